@@ -1,0 +1,38 @@
+"""Where a command's words and its JSON go."""
+
+from collections.abc import Iterable
+
+import click
+
+from rankwise.records.finding import Finding
+from rankwise.records.text import as_plain_text
+from rankwise.report.json_output import STANDARD_OUTPUT, write_json
+
+
+class Output:
+    """With `--json -`, words move to standard error so that standard output holds the JSON alone."""
+
+    def __init__(self, json_target: str | None) -> None:
+        self.json_target = json_target
+        self.words_to_stderr = json_target == STANDARD_OUTPUT
+
+    def say(self, text: str = "") -> None:
+        click.echo(as_plain_text(text), err=self.words_to_stderr)
+
+    def show(self, finding: Finding) -> None:
+        label, _, rest = as_plain_text(str(finding)).partition(":")
+        colour = "red" if finding.severity == "error" else "yellow"
+        click.echo(f"{click.style(label, fg=colour, bold=True)}:{rest}", err=self.words_to_stderr)
+
+    def write_json(self, findings: Iterable[Finding], **fields: object) -> None:
+        if self.json_target is not None:
+            write_json(self.json_target, findings, **fields)
+
+
+json_option = click.option(
+    "--json",
+    "output",
+    type=click.Path(dir_okay=False, allow_dash=True),
+    callback=lambda _context, _parameter, target: Output(target),
+    help="Also write the result as JSON; - is standard output.",
+)

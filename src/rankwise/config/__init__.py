@@ -1,0 +1,1 @@
+"""`[tool.rankwise]` in pyproject.toml. No torch and no pytest."""

@@ -1,0 +1,1 @@
+"""Which accelerator there is, its backend, and what it can do."""

@@ -1,0 +1,1 @@
+"""Starts, watches and ends rank processes. Knows nothing of tests, devices or instruments."""

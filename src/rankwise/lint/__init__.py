@@ -1,0 +1,1 @@
+"""Finds and ports CUDA-only code."""

@@ -1,0 +1,1 @@
+"""Memory budgets, tracking and snapshots."""

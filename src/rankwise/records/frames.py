@@ -1,0 +1,82 @@
+"""Finds the user's line in a stack that also holds torch's, pytest's and our own frames."""
+
+import enum
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
+from types import FrameType
+
+from rankwise.records.finding import Location
+
+Line = tuple[str, int]
+"""A file name and a line number."""
+
+_MACHINERY_PACKAGES = ("rankwise", "torch", "_pytest", "pluggy", "xdist", "execnet", "typing_extensions")
+
+
+class Owner(enum.Enum):
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    """An installed package. Its line is shown only when the stack has none of the user's."""
+    MACHINERY = enum.auto()
+    """Python, torch, pytest and Rankwise. Never shown as a location."""
+
+
+@functools.cache
+def _machinery_paths() -> tuple[str, ...]:
+    paths = [os.path.join(sysconfig.get_path("scripts"), "")]
+    for name in _MACHINERY_PACKAGES:
+        if (spec := find_spec(name)) and spec.origin:
+            paths.append(spec.origin.removesuffix("__init__.py"))
+    return tuple(paths)
+
+
+@functools.lru_cache(maxsize=8192)
+def owner_of(filename: str) -> Owner:
+    if filename.startswith(("<frozen", "<eval_with_key", *_machinery_paths())):
+        return Owner.MACHINERY
+    if filename.startswith("<") or "site-packages" in filename or "dist-packages" in filename:
+        return Owner.LIBRARY
+    if filename.startswith(os.path.join(os.path.dirname(os.__file__), "")):
+        return Owner.MACHINERY
+    return Owner.USER
+
+
+def user_line(innermost_first: Iterable[Line]) -> Line | None:
+    """The innermost line of the user's own code, or failing that, of a library."""
+    fallback = None
+    for line in innermost_first:
+        owner = owner_of(line[0])
+        if owner is Owner.USER:
+            return line
+        if owner is Owner.LIBRARY and fallback is None:
+            fallback = line
+    return fallback
+
+
+def walk(frame: FrameType | None) -> Iterator[Line]:
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+
+
+def locate(line: Line | None, rank: int | None = None, note: str = "") -> tuple[Location, ...]:
+    """The location of a line with its source text, ready for `Finding.locations`; empty for no line."""
+    if line is None:
+        return ()
+    path, number = line
+    return (Location(path, number, rank, source=linecache.getline(path, number).strip(), note=note),)
+
+
+def calling_line() -> Line | None:
+    return user_line(walk(sys._getframe(1)))
+
+
+def raising_line(error: BaseException) -> Line | None:
+    lines = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
+    return user_line(reversed(lines))

@@ -1,0 +1,1 @@
+"""Shows findings and runs to people."""

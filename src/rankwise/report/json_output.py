@@ -1,0 +1,23 @@
+"""The JSON document that every command can write."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from rankwise.records.files import write_atomically
+from rankwise.records.finding import Finding
+from rankwise.records.record_file import encode
+
+FORMAT = 1
+STANDARD_OUTPUT = "-"
+
+
+def write_json(target: str, findings: Iterable[Finding], **fields: object) -> None:
+    document = msgspec.json.format(encode({"format": FORMAT, "findings": list(findings), **fields})) + b"\n"
+    if target == STANDARD_OUTPUT:
+        sys.stdout.write(document.decode())
+        sys.stdout.flush()
+    else:
+        write_atomically(Path(target), document)

@@ -1,0 +1,1 @@
+"""Puts a run together: device, ranks, instruments and record."""
