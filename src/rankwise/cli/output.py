@@ -1,9 +1,11 @@
 """Where a command's words and its JSON go."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 import click
 
+from rankwise.records.files import reserve
 from rankwise.records.finding import Finding
 from rankwise.records.text import as_plain_text
 from rankwise.report.json_output import STANDARD_OUTPUT, write_json
@@ -19,10 +21,20 @@ class Output:
     def say(self, text: str = "") -> None:
         click.echo(as_plain_text(text), err=self.words_to_stderr)
 
-    def show(self, finding: Finding) -> None:
+    def show(self, finding: Finding, *, on_stderr: bool = False) -> None:
         label, _, rest = as_plain_text(str(finding)).partition(":")
         colour = "red" if finding.severity == "error" else "yellow"
-        click.echo(f"{click.style(label, fg=colour, bold=True)}:{rest}", err=self.words_to_stderr)
+        click.echo(
+            f"{click.style(label, fg=colour, bold=True)}:{rest}", err=on_stderr or self.words_to_stderr
+        )
+
+    def echo_ranks(self, stream: str, text: str) -> None:
+        click.echo(text, nl=False, err=stream == "stderr" or self.words_to_stderr)
+
+    def check_writable(self) -> None:
+        """For a long command: refuse now, and leave no earlier run's JSON to be taken for this one's."""
+        if self.json_target is not None and self.json_target != STANDARD_OUTPUT:
+            reserve(Path(self.json_target))
 
     def write_json(self, findings: Iterable[Finding], **fields: object) -> None:
         if self.json_target is not None:

@@ -1,1 +1,66 @@
-"""The pytest plugin."""
+"""The pytest plugin. Loading it imports no torch, so a suite without `ranks` tests pays nothing."""
+
+import contextlib
+from collections.abc import Iterator
+
+import pytest
+
+from rankwise.launch.forking import python_threads
+from rankwise.plugin import extensions, options
+from rankwise.plugin.marker import DESCRIPTION
+from rankwise.plugin.recorder import Recorder
+from rankwise.plugin.runner import RankRunner
+from rankwise.plugin.state import IN_RANK, THREADS_AT_START, uncaptured
+from rankwise.plugin.variants import Expander
+from rankwise.records.errors import UsageError
+from rankwise.session.device_choice import AUTO, find, install
+from rankwise.session.world import World
+
+pytest_plugins = extensions.module_names()
+
+
+@contextlib.contextmanager
+def _as_pytest_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise pytest.UsageError(f"rankwise: {error}") from None
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    options.add_options(parser)
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A virtual device that is the only one named is there for the user's imports and skip marks too."""
+    early_config.stash[THREADS_AT_START] = python_threads()
+    with _as_pytest_usage_error():
+        chosen = options.read_options(early_config)
+    if len(chosen.devices) == 1 and chosen.devices[0].startswith("virtual"):
+        # If it cannot be had, that is an error for the tests that need it, and is reported there.
+        with uncaptured(early_config), contextlib.suppress(UsageError):
+            install(find(chosen.devices[0], chosen.settings))
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", DESCRIPTION)
+    config.stash.setdefault(THREADS_AT_START, python_threads())
+    with _as_pytest_usage_error():
+        chosen = options.read_options(config)
+        config.pluginmanager.register(Expander(chosen), "rankwise-expander")
+        if IN_RANK in config.stash:
+            return
+        for name in chosen.devices if chosen.devices_are_from_option else ():
+            if name != AUTO:
+                find(name, chosen.settings)
+        config.pluginmanager.register(RankRunner(config, chosen), "rankwise-runner")
+        if not hasattr(config, "workerinput"):
+            config.pluginmanager.register(Recorder(config), "rankwise-recorder")
+
+
+@pytest.fixture(scope="session")
+def world(request: pytest.FixtureRequest) -> World:
+    """This rank's `rank`, `size`, `device`, `backend`, `mesh(...)` and shared `tmp_path`."""
+    if IN_RANK not in request.config.stash:
+        pytest.fail("the world fixture needs a test that is marked @pytest.mark.ranks(n)", pytrace=False)
+    return request.config.stash[IN_RANK].world

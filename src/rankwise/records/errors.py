@@ -10,9 +10,9 @@ class UsageError(ValueError):
 class FindingError(RuntimeError):
     """Stops the user's code at a fault. The finding is reported in place of a traceback."""
 
-    def __init__(self, finding: Finding) -> None:
-        super().__init__(finding)
+    def __init__(self, finding: Finding, *others: Finding) -> None:
+        super().__init__(finding, *others)
         self.finding = finding
 
     def __str__(self) -> str:
-        return str(self.finding)
+        return "\n".join(map(str, self.args))

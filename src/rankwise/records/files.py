@@ -37,6 +37,15 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise UsageError(f"cannot write {path}: {error.strerror}") from error
 
 
+def reserve(path: Path) -> None:
+    """Check that the file can be written later, and remove what an earlier run left there."""
+    if path.is_file() or not path.exists():
+        write_atomically(path, b"")
+        path.resolve().unlink()
+    elif path.is_dir():
+        raise UsageError(f"cannot write {path}: it is a folder")
+
+
 def _replace(target: Path, data: bytes) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     draft = target.with_name(f".rankwise-{secrets.token_hex(6)}.tmp")

@@ -1,0 +1,56 @@
+"""The parts of torch's state that a fork breaks, or wrongly shares."""
+
+import contextlib
+import importlib
+import sys
+import warnings
+
+import torch
+
+_SLOW_MODULES = (
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.checkpoint.state_dict",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor",
+    "torch.distributed.tensor.parallel",
+)
+# torch draws 64 bits when it is given no seed; people choose smaller numbers.
+_LARGEST_CHOSEN_SEED = 2**40
+
+
+def import_slow_modules() -> None:
+    """The modules that the first optimizer, DDP or FSDP call would otherwise import in every rank."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in _SLOW_MODULES:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+
+
+def accelerator_has_started() -> bool:
+    """Whether this process, or the one it was forked from, has a device context."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return False
+    module = torch.get_device_module(accelerator)
+    return any(getattr(module, name, bool)() for name in ("_is_in_bad_fork", "is_initialized"))
+
+
+def try_backward(device: str) -> None:
+    """Raises if autograd set up its threads before the fork, or before the device was registered."""
+    with torch.enable_grad():
+        torch.ones(1, device=device, requires_grad=True).sum().backward()
+
+
+def reseed_unless_seeded() -> None:
+    """Give this fork the random numbers of a new process: its own, unless the user's import chose a seed."""
+    if torch.initial_seed() > _LARGEST_CHOSEN_SEED:
+        torch.default_generator.seed()
+    numpy_random = sys.modules.get("numpy.random")
+    if numpy_random is not None and numpy_random.get_bit_generator().seed_seq is not None:
+        numpy_random.set_bit_generator(numpy_random.MT19937())
+
+
+def minds_forks(kind: str) -> bool:
+    return hasattr(torch.get_device_module(kind), "_is_in_bad_fork")

@@ -1,0 +1,77 @@
+"""Process groups and stores, where torch has no public call."""
+
+import gc
+import importlib
+import inspect
+import itertools
+import os
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+LOOPBACK = "127.0.0.1"
+
+_kept_until_exit: list[object] = []
+
+
+def host_store() -> dist.TCPStore:
+    """A store on a loopback port that the system picks."""
+    listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def limit_agent_store_to(port: int) -> None:
+    """Make `env://` and `tcp://` work in two cases that hang under torchrun.
+
+    A program that picks its own port must host its own store, and one that makes its default group a
+    second time must not find the first one's addresses.
+    """
+    rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
+    if not hasattr(rendezvous, "_create_c10d_store"):
+        return
+    create: Callable[..., dist.Store] = inspect.unwrap(rendezvous._create_c10d_store)
+    uses = itertools.count()
+
+    def create_store(hostname: str, wanted_port: int, *arguments: Any, **keywords: Any) -> dist.Store:
+        is_ours = wanted_port == port
+        before = os.environ.get("TORCHELASTIC_USE_AGENT_STORE", "False")
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = str(is_ours)
+        try:
+            store = create(hostname, wanted_port, *arguments, **keywords)
+        finally:
+            os.environ["TORCHELASTIC_USE_AGENT_STORE"] = before
+        use = next(uses) if is_ours else 0
+        return dist.PrefixStore(f"use{use}", store) if use else store
+
+    create_store.__wrapped__ = create  # type: ignore[attr-defined]
+    rendezvous._create_c10d_store = create_store
+
+
+def group_count() -> int:
+    return len(distributed_c10d._world.pg_map)
+
+
+def keep_groups_until_exit() -> None:
+    """A group that is freed joins its threads while it holds the GIL, which they may be waiting for."""
+    holders = (dist.ProcessGroup, dist.Reducer)
+    _kept_until_exit.extend(item for item in gc.get_referents(*gc.get_objects()) if type(item) in holders)
+
+
+def clear_sharding_caches() -> None:
+    """DTensor's caches would hand one test's mesh to the next."""
+    if "torch.distributed.tensor" not in sys.modules:
+        return
+    debug = importlib.import_module("torch.distributed.tensor.debug")
+    if clear := getattr(debug, "_clear_sharding_prop_cache", None):
+        clear()
+    redistribute = sys.modules.get("torch.distributed.tensor._redistribute")
+    if plans := getattr(redistribute, "_gen_transform_infos", None):
+        getattr(plans, "cache_clear", bool)()
+    getattr(redistribute, "clear_redistribute_planner_cache", bool)()

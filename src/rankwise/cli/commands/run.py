@@ -1,0 +1,99 @@
+"""`rankwise run`."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import click
+
+from rankwise.cli.output import Output, json_option
+from rankwise.config.settings import Settings, load_project
+from rankwise.launch.program import Program
+from rankwise.records.errors import UsageError
+from rankwise.records.ignoring import known_codes
+from rankwise.records.record_file import RecordWriter
+from rankwise.session.device_choice import AUTO, Choice, choose, device_names, one_device_name
+from rankwise.session.environment import describe_environment
+from rankwise.session.job import Job, check_world_size
+
+_EVERY_DEVICE = ("auto", "gpu")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-n",
+    "--nproc-per-node",
+    "--nproc_per_node",
+    "ranks",
+    default="2",
+    metavar="N",
+    help="The number of ranks, or auto for one on each device. [default: 2]",
+)
+@click.option("--device", help="cpu, virtual, or an accelerator such as cuda. [default: auto]")
+@click.option("-m", "--module", "is_module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
+@click.option("--timeout", type=click.FloatRange(min=0), default=0, help="Stop after this many seconds.")
+@click.option("--sanitize/--no-sanitize", default=None, help="Check communication. [default: on]")
+@click.option("--ignore", multiple=True, metavar="CODE", help="Switch a finding code off.")
+@click.option("--record", type=click.Path(dir_okay=False, path_type=Path), help="Write the run record here.")
+@click.option(
+    "--standalone", is_flag=True, expose_value=False, help="Accepted as torchrun's; it is the default."
+)
+@json_option
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def command(
+    ranks: str,
+    device: str | None,
+    is_module: bool,
+    timeout: float,
+    sanitize: bool | None,
+    ignore: tuple[str, ...],
+    record: Path | None,
+    output: Output,
+    script: str,
+    arguments: tuple[str, ...],
+) -> int:
+    """Run a script on several ranks, as torchrun does, and say why it failed."""
+    settings = load_project(Path.cwd()).settings
+    ignored = known_codes([*settings.ignore, *(code for codes in ignore for code in codes.split(","))])
+    if not is_module and not os.path.exists(script):
+        raise UsageError(f"there is no script {script}")
+    output.check_writable()
+    name = one_device_name(device) if device is not None else device_names(settings.device or AUTO)[0]
+    size, choice = _fit(ranks, name, settings)
+    if choice.reason:
+        click.echo(f"rankwise: using {choice}", err=True)
+
+    from rankwise.session.script import ScriptTask, run_script
+
+    job = Job(
+        ScriptTask(Program(script, arguments, is_module)),
+        choice.device,
+        size,
+        init=False,
+        timeout=timeout,
+        sanitize=settings.sanitize if sanitize is None else sanitize,
+        ignore=ignored,
+        is_script=True,
+    )
+    writer = RecordWriter(record, describe_environment(["rankwise", *sys.argv[1:]])) if record else None
+    outcome, interruption = run_script(script, job, output.echo_ranks)
+    status = 128 + interruption if interruption else int(outcome.status != "passed")
+    for finding in outcome.findings:
+        output.show(finding, on_stderr=True)
+    if interruption:
+        click.echo(f"rankwise: interrupted by {signal.Signals(interruption).name}", err=True)
+    output.write_json(outcome.findings, status=outcome.status, device=outcome.device, ranks=outcome.ranks)
+    if writer:
+        writer.add(outcome)
+        writer.close(status)
+    return status
+
+
+def _fit(ranks: str, device: str, settings: Settings) -> tuple[int, Choice]:
+    if ranks.lower() in _EVERY_DEVICE:
+        choice = choose(device, 1, settings)
+        return choice.device.count, choice
+    size = check_world_size(int(ranks) if ranks.strip().isdecimal() and len(ranks) < 100 else ranks)
+    return size, choose(device, size, settings)

@@ -1,0 +1,193 @@
+"""The rank processes of one run, as their supervisor sees them."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import select
+import signal
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from rankwise.launch.rank_process import Descriptors, Entry
+from rankwise.launch.stacks import DUMP_SIGNAL, Stack
+from rankwise.launch.template import Template
+from rankwise.launch.template_server import kill_group
+from rankwise.launch.wire import FrameSplitter, FrameWriter
+
+Stream = Literal["stdout", "stderr"]
+
+_PIPE_BYTES = 2**20
+_DUMP_SECONDS = 0.3
+_KILL_SECONDS = 10
+
+
+class Sent(NamedTuple):
+    rank: int
+    frame: bytes
+
+
+class Published(NamedTuple):
+    rank: int
+    frames: list[bytes]
+
+
+class Printed(NamedTuple):
+    rank: int
+    stream: Stream
+    data: bytes
+
+
+class Exited(NamedTuple):
+    rank: int
+    status: int
+    """Negative for a signal."""
+    stack: Stack
+
+
+News = Sent | Published | Printed | Exited
+
+
+class Terminal(NamedTuple):
+    """The descriptors that a debugger in a rank talks through."""
+
+    input: int = 0
+    output: int = 1
+
+
+class _Member:
+    def __init__(self, rank: int, template: Template, entry: Entry, terminal: Terminal) -> None:
+        self.rank = rank
+        self.control, their_control = (end.detach() for end in socket.socketpair())
+        pipes = [os.pipe() for _ in range(4)]
+        self.events, self.stacks, self.stdout, self.stderr = (reader for reader, _ in pipes)
+        self.open = {self.control, *(reader for reader, _ in pipes)}
+        theirs = [their_control, *(writer for _, writer in pipes)]
+        with contextlib.suppress(AttributeError, OSError):
+            fcntl.fcntl(self.events, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        try:
+            self.pid = template.start_rank(entry, Descriptors(*theirs, *terminal))
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            for descriptor in theirs:
+                os.close(descriptor)
+        self._sent, self._published = FrameSplitter(), FrameSplitter()
+
+    def read(self, descriptor: int) -> bytes:
+        """What is there now, without blocking."""
+        if descriptor not in self.open or not _ready([descriptor], 0):
+            return b""
+        try:
+            data = os.read(descriptor, _PIPE_BYTES)
+        except ConnectionError:
+            data = b""
+        if not data:
+            self.open.remove(descriptor)
+            os.close(descriptor)
+        return data
+
+    def news(self, *, last: bool) -> Iterator[News]:
+        """Messages are read first and given last, so all that came before them is given before them."""
+        sent = self._sent.feed(self.read(self.control))
+        while last and (data := self.read(self.control)):
+            sent += self._sent.feed(data)
+        if published := self._published.feed(self.read(self.events)):
+            yield Published(self.rank, published)
+        if data := self.read(self.stdout):
+            yield Printed(self.rank, "stdout", data)
+        if data := self.read(self.stderr):
+            yield Printed(self.rank, "stderr", data)
+        yield from (Sent(self.rank, frame) for frame in sent)
+
+    def read_stack(self) -> Stack:
+        return Stack.parse(self.read(self.stacks).decode(errors="replace"))
+
+    def close(self) -> None:
+        while self.open:
+            os.close(self.open.pop())
+
+
+class Crew:
+    def __init__(self, template: Template, ranks: Sequence[int], entry: Entry, terminal: Terminal) -> None:
+        self.template = template
+        self._members: dict[int, _Member] = {}
+        _allow_descriptors(len(ranks) * len(Descriptors._fields))
+        try:
+            for rank in ranks:
+                self._members[rank] = _Member(rank, template, entry, terminal)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def running(self) -> list[int]:
+        return list(self._members)
+
+    def send(self, rank: int, frame: bytes) -> None:
+        """A rank that has died is not an error here: its exit is on its way as news."""
+        member = self._members.get(rank)
+        if member is not None and member.control in member.open:
+            with contextlib.suppress(ConnectionError):
+                FrameWriter(member.control).write(frame)
+
+    def poll(self, timeout: float) -> list[News]:
+        """Wait for news. Published events do not end the wait, so they cost the ranks no context switch."""
+        waking = [
+            descriptor
+            for member in self._members.values()
+            for descriptor in member.open & {member.control, member.stdout, member.stderr}
+        ]
+        if self.template.alive:
+            _ready([*waking, self.template.fileno()], timeout)
+        self.template.collect_exits()
+        news: list[News] = []
+        for member in list(self._members.values()):
+            status = self.template.exit_status(member.pid)
+            news += member.news(last=status is not None)
+            if status is not None:
+                news.append(Exited(member.rank, status, member.read_stack()))
+                self._members.pop(member.rank).close()
+        return news
+
+    def stacks(self, ranks: Sequence[int]) -> dict[int, Stack]:
+        members = [self._members[rank] for rank in ranks if rank in self._members]
+        for member in members:
+            member.read_stack()
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(member.pid, DUMP_SIGNAL)
+        deadline = time.monotonic() + _DUMP_SECONDS
+        for member in members:
+            _ready(list(member.open & {member.stacks}), max(deadline - time.monotonic(), 0))
+        time.sleep(0.03)  # A dump is written a word at a time, and has no end mark.
+        return {member.rank: member.read_stack() for member in members}
+
+    def signal(self, rank: int, number: int) -> None:
+        if rank in self._members:
+            kill_group(self._members[rank].pid, number)
+
+    def close(self) -> None:
+        for rank in self._members:
+            self.signal(rank, signal.SIGKILL)
+        deadline = time.monotonic() + _KILL_SECONDS
+        while self._members and time.monotonic() < deadline:
+            self.poll(0.05)
+        while self._members:
+            self._members.popitem()[1].close()
+
+
+def _ready(descriptors: Sequence[int], timeout: float) -> bool:
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(timeout * 1000))
+
+
+def _allow_descriptors(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = count + 512
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

@@ -1,0 +1,57 @@
+"""Ends a forked process as the interpreter would, without undoing what its parent set up.
+
+The interpreter's own shutdown would run the parent's clean-up a second time, and takes longer than a test.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import io
+import logging
+import os
+import sys
+import threading
+import weakref
+from typing import Any, NoReturn
+
+_exit = os._exit
+_libc = ctypes.CDLL(None)
+
+
+def forget_inherited_exit_handlers() -> None:
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for finalizer in finalize._registry:
+        finalizer.atexit = False
+    finalize._registered_with_atexit = False
+    # These two serve whichever process runs them, and are registered only on import.
+    atexit.register(logging.shutdown)
+    if workers := sys.modules.get("multiprocessing.util"):
+        sys.modules["multiprocessing.process"]._children.clear()
+        atexit.register(workers._exit_function)
+
+
+def join_threads() -> None:
+    """Wait for the threads that the interpreter would wait for."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def run_exit_handlers() -> None:
+    atexit._run_exitfuncs()
+
+
+def flush_open_files() -> None:
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), io.IOBase):
+            with contextlib.suppress(Exception):
+                candidate.flush()
+
+
+def leave(status: int) -> NoReturn:
+    run_exit_handlers()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    _libc.fflush(None)
+    _exit(status)

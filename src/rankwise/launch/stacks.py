@@ -1,0 +1,100 @@
+"""Python stacks of ranks that are blocked or dying, by way of faulthandler."""
+
+import faulthandler
+import functools
+import linecache
+import os
+import re
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rankwise.records.finding import short_path
+from rankwise.records.frames import Line, Owner, owner_of, user_line
+
+# Trainers take SIGUSR1 and SIGUSR2 for themselves.
+DUMP_SIGNAL = signal.SIGRTMIN + 5 if sys.platform == "linux" else signal.SIGUSR2
+
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM)
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_ESCAPE = re.compile(r"\\x([0-9a-f]{2})|\\u([0-9a-f]{4})|\\U([0-9a-f]{8})")
+_THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+")
+
+
+def dump_to(descriptor: int) -> None:
+    """Write this process's stacks there when it is asked to, and when it dies."""
+    faulthandler.enable(descriptor)
+    faulthandler.register(DUMP_SIGNAL, descriptor)
+    for number in _ENDING_SIGNALS:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            faulthandler.unregister(number)
+            faulthandler.register(number, descriptor, chain=True)
+    rank = os.getpid()
+
+    def dumping(function: Callable[..., Any], is_fatal: Callable[..., bool]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            if os.getpid() == rank and is_fatal(*arguments):
+                faulthandler.dump_traceback(descriptor)
+            return function(*arguments, **keywords)
+
+        return wrapper
+
+    # No handler runs for these ways to die, so the stack is written beforehand.
+    os._exit = dumping(os._exit, lambda *_: True)  # type: ignore[assignment]
+    os.kill = dumping(os.kill, lambda *target: target == (rank, signal.SIGKILL))
+    signal.raise_signal = dumping(signal.raise_signal, lambda *number: number == (signal.SIGKILL,))
+
+
+class Frame(NamedTuple):
+    path: str
+    line: int
+    function: str
+
+
+class Stack(NamedTuple):
+    threads: tuple[tuple[Frame, ...], ...] = ()
+    """Innermost frame first. The thread that caught the signal leads, or else the main thread."""
+
+    @classmethod
+    def parse(cls, dump: str) -> "Stack":
+        threads: list[list[Frame]] = []
+        current = None
+        for text in dump.splitlines():
+            if header := _THREAD.match(text):
+                threads.append([])
+                current = threads[-1] if header.group(1) == "Current thread" else current
+            elif threads and (frame := _FRAME.fullmatch(_unescape(text))) and frame.group(1) != __file__:
+                threads[-1].append(Frame(frame.group(1), int(frame.group(2)), frame.group(3)))
+        threads.reverse()  # faulthandler lists the main thread last.
+        ordered = sorted(threads, key=lambda thread: thread is not current)
+        return cls(tuple(tuple(thread) for thread in ordered if thread))
+
+    @property
+    def user_line(self) -> Line | None:
+        return user_line((frame.path, frame.line) for thread in self.threads for frame in thread)
+
+    @property
+    def is_communicating(self) -> bool:
+        return any("/torch/distributed/" in thread[0].path for thread in self.threads)
+
+    def __str__(self) -> str:
+        return "\nanother thread:\n".join(_format(thread) for thread in self.threads)
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(int(match.group()[2:], 16)), text)
+
+
+def _format(thread: tuple[Frame, ...]) -> str:
+    """Outermost first, from the first frame that is not the harness's."""
+    frames = list(reversed(thread))
+    own = (index for index, frame in enumerate(frames) if owner_of(frame.path) is not Owner.MACHINERY)
+    lines = []
+    for frame in frames[next(own, 0) :]:
+        path = short_path(frame.path).rpartition("site-packages/")[2]
+        lines.append(f"  {path}:{frame.line} in {frame.function}")
+        if source := linecache.getline(frame.path, frame.line).strip():
+            lines.append(f"    {source}")
+    return "\n".join(lines)

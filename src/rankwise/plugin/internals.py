@@ -1,0 +1,133 @@
+"""Every use of pytest's and pluggy's private parts."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import pytest
+from _pytest import debugging, python, skipping
+from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
+from _pytest.config import _prepareconfig
+from _pytest.unittest import TestCaseFunction
+
+
+class _TestCaseVariant(TestCaseFunction):
+    def _getinstance(self) -> Any:
+        parent: Any = self.parent
+        return parent.obj(self.originalname)
+
+
+def with_parameter_id(item: pytest.Function, name: str) -> pytest.Function:
+    """A copy of the item with one more part in its id. Unlike parametrize, this serves unittest cases too."""
+    call: Any = (
+        getattr(item, "callspec", None) or (vars(python).get("CallSpec") or vars(python)["CallSpec2"])()
+    )
+    call = dataclasses.replace(call, _idlist=[*call._idlist, name])
+    kind: Any = _TestCaseVariant if type(item) is TestCaseFunction else type(item)
+    copy: pytest.Function = kind.from_parent(
+        item.parent,
+        name=f"{item.originalname}[{call.id}]",
+        callspec=call,
+        fixtureinfo=item._fixtureinfo,
+        keywords={**item.keywords, call.id: True},
+        originalname=item.originalname,
+    )
+    copy.own_markers[:] = item.own_markers
+    return copy
+
+
+def skip_reason(item: pytest.Item) -> str | None:
+    skip = skipping.evaluate_skip_marks(item)
+    return None if skip is None else skip.reason
+
+
+def any_failure_is_expected(item: pytest.Item) -> str | None:
+    """The reason of an xfail mark that does not ask for a certain exception."""
+    xfail = None if item.config.getoption("runxfail") else skipping.evaluate_xfail_marks(item)
+    return xfail.reason if xfail is not None and xfail.raises is None else None
+
+
+def tear_down_for(session: pytest.Session, next_item: pytest.Item | None) -> None:
+    """End the fixtures that the next item does not share."""
+    session._setupstate.teardown_exact(next_item)
+
+
+def failure_text(text: str, path: str, line: int, message: str) -> Any:
+    """A `longrepr` that xdist can carry, with the one line that the summary and JUnit XML show."""
+    return ReprExceptionInfo(ReprTracebackNative([text + "\n"]), ReprFileLocation(path, line, message))
+
+
+def restore_subtest_arguments(report: pytest.SubtestReport, serialized: dict[str, Any]) -> None:
+    """pytest takes their repr once more when it reads a report, which turns `i=1` into `i='1'`."""
+    object.__setattr__(report.context, "kwargs", serialized["_subtest.context"]["kwargs"])
+
+
+def keep_only(config: pytest.Config, plugin: object, hooks: Iterable[str]) -> None:
+    for name in hooks:
+        caller = getattr(config.hook, name)
+        for other in {implementation.plugin for implementation in caller.get_hookimpls()} - {plugin}:
+            caller._remove_plugin(other)
+
+
+def send_output_to_standard_streams(config: pytest.Config) -> None:
+    """In a rank: the supervisor does the capturing, and the parent's capture files are not ours to use."""
+    config.option.capture = "no"
+    manager: Any = config.pluginmanager.getplugin("capturemanager")
+    if manager is not None:
+        inherited = manager._global_capturing
+        for capture, stream in ((inherited.out, sys.stdout), (inherited.err, sys.stderr)):
+            if capture is not None:
+                capture.tmpfile.write = stream.write  # Log handlers made on import still hold it.
+        config.add_cleanup(lambda: inherited)  # Freeing it would close those files.
+        manager._method, manager._global_capturing = "no", None
+        manager.start_global_capturing()
+    reporter: Any = config.pluginmanager.getplugin("terminalreporter")
+    if reporter is not None:
+        reporter._tw._file = sys.stdout
+
+
+def stop_capturing(config: pytest.Config) -> None:
+    """For a config that has been parsed but not yet configured."""
+    manager: Any = config.pluginmanager.getplugin("capturemanager")
+    if manager is not None:
+        manager.resume_global_capture()
+        manager._global_capturing.pop_outerr_to_orig()
+        manager.suspend_global_capture(in_=True)
+
+
+def base_temp(config: pytest.Config) -> Path:
+    folder: Path = config._tmp_path_factory.getbasetemp()  # type: ignore[attr-defined]
+    return folder
+
+
+def set_base_temp(config: pytest.Config, folder: Path) -> None:
+    if factory := getattr(config, "_tmp_path_factory", None):
+        factory._basetemp = folder
+
+
+def post_mortem(traceback: TracebackType) -> None:
+    debugging.post_mortem(traceback)
+
+
+def parse_config(arguments: list[str], plugins: list[str]) -> pytest.Config:
+    return _prepareconfig(arguments, plugins)
+
+
+def start_session(config: pytest.Config) -> pytest.Session:
+    session = pytest.Session.from_config(config)
+    config._do_configure()
+    reporter: Any = config.pluginmanager.getplugin("terminalreporter")
+    if reporter is not None:
+        for hook in ("pytest_sessionstart", "pytest_collectreport", "pytest_collection_finish"):
+            getattr(config.hook, hook)._remove_plugin(reporter)
+    config.hook.pytest_sessionstart(session=session)
+    return session
+
+
+def item_place(item: pytest.Item) -> tuple[str, int]:
+    path, line, _ = item.reportinfo()
+    return os.fspath(path), (line or 0) + 1

@@ -1,0 +1,162 @@
+"""The parent's side of a `ranks` test: send it to the ranks, and report one result."""
+
+import os
+import sys
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from rankwise.launch.crew import Stream, Terminal
+from rankwise.launch.template import TemplateError
+from rankwise.plugin import internals, task
+from rankwise.plugin.coverage_data import CoverageCollector
+from rankwise.plugin.options import Options
+from rankwise.plugin.planning import Plan, Refusal, plan
+from rankwise.plugin.reports import MergedReports, local_report, replay_warnings
+from rankwise.plugin.state import THREADS_AT_START, uncaptured
+from rankwise.session.job import Job
+
+if TYPE_CHECKING:
+    from rankwise.session.pool import Pool
+
+_OUTER_TIMEOUT = pytest.StashKey[float]()
+
+
+class RankRunner:
+    def __init__(self, config: pytest.Config, options: Options) -> None:
+        self._config = config
+        self._options = options
+        self._plans: dict[pytest.Item, Plan | Refusal] = {}
+        self._pool: Pool | None = None
+        self._coverage = CoverageCollector()
+        self._random_state = task.RandomState()
+
+    # Innermost, so that this ends before pytest-cov takes stock.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        items = [item for item in session.items if item.get_closest_marker("ranks")]
+        if not items or self._config.getoption("collectonly"):
+            return (yield)
+        try:
+            with uncaptured(self._config):
+                self._plans = {item: plan(item, self._options) for item in items}
+            self._open_pool(session)
+            result = yield
+            self._dismiss_idle_ranks(session)
+            return result
+        finally:
+            if self._pool is not None:
+                self._pool.close()
+            self._coverage.hand_over()
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        """The supervisor keeps pytest-timeout's limit instead, and so can show every rank's stack."""
+        if item not in self._plans:
+            return None
+        item.stash[_OUTER_TIMEOUT] = settings.timeout
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        if item not in self._plans:
+            return None
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        *reports, teardown = self._reports(item, nextitem)
+        for report in reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        # Tests before this one may have left fixtures here that the next does not share.
+        own = local_report(item, "teardown", lambda: internals.tear_down_for(item.session, nextitem))
+        item.ihook.pytest_runtest_logreport(report=own if own.failed and not teardown.failed else teardown)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if item.get_closest_marker("ranks"):
+            pytest.fail("another plugin ran this ranks test without its ranks", pytrace=False)
+
+    def _open_pool(self, session: pytest.Session) -> None:
+        plans = [entry for entry in self._plans.values() if isinstance(entry, Plan)]
+        if not plans:
+            return
+        from rankwise.session.pool import Pool
+
+        with uncaptured(self._config):
+            terminal = Terminal(_duplicate(0), _duplicate(1))
+        self._config.add_cleanup(lambda: os.close(terminal.input))
+        self._config.add_cleanup(lambda: os.close(terminal.output))
+        is_worker = hasattr(self._config, "workerinput")
+        lease_folder = internals.base_temp(self._config).parent if is_worker else None
+        self._pool = Pool(terminal, lease_folder, jobs=len(plans))
+        if self._options.settings.warm_start:
+            with task.inherited_by_forks(session, self._random_state):
+                devices = dict.fromkeys(entry.choice.device for entry in plans)
+                self._pool.fork_templates(devices, self._config.stash[THREADS_AT_START])
+
+    def _dismiss_idle_ranks(self, session: pytest.Session) -> None:
+        if self._pool is None:
+            return
+        self._pool.dismiss_idle_ranks()
+        for exited in self._pool.unclean_exits[:1]:
+            session.testsfailed += 1
+            raise session.Failed(
+                f"reused rank {exited.rank} exited with status {exited.status}\n{exited.stack}"
+            )
+
+    def _reports(self, item: pytest.Item, next_item: pytest.Item | None) -> list[pytest.TestReport]:
+        entry = self._plans[item]
+        setup = local_report(item, "setup", lambda: self._check(item, entry))
+        if isinstance(entry, Refusal) or not setup.passed:
+            return [setup, local_report(item, "teardown")]
+        try:
+            return self._run(item, entry, next_item)
+        except (TemplateError, OSError) as error:
+            reason = f"the ranks could not be started: {error}"
+            failed = local_report(item, "setup", lambda: pytest.fail(reason, pytrace=False))
+            return [failed, local_report(item, "teardown")]
+
+    def _check(self, item: pytest.Item, entry: Plan | Refusal) -> None:
+        reason = internals.skip_reason(item)
+        if reason is None and isinstance(entry, Refusal):
+            if not entry.is_skip:
+                pytest.fail(entry.reason, pytrace=False)
+            reason = entry.reason
+        if reason is not None:
+            raise pytest.skip.Exception(reason, _use_item_location=True)
+
+    def _run(self, item: pytest.Item, entry: Plan, next_item: pytest.Item | None) -> list[pytest.TestReport]:
+        assert self._pool is not None
+        job = self._job(item, entry, None)
+        following = self._plans.get(next_item) if next_item is not None else None
+        shares_ranks = False
+        if job.reuse and isinstance(following, Plan):
+            next_job = following.job(job.task, self._options)
+            shares_ranks = next_job.reuse and next_job.crew_key == job.crew_key
+        if shares_ranks:
+            job = self._job(item, entry, next_item)
+        is_live = self._config.getoption("capture") == "no"
+        result = self._pool.run(job, self._echo if is_live else None, keep_devices=shares_ranks)
+        self._coverage.add(result)
+        replay_warnings(item, result)
+        for reason in (reason for state in result.ranks for reason in state.values(task.EXIT)):
+            item.session.shouldstop = reason
+        notes = [f"using {entry.choice}"] if entry.choice.reason else []
+        if why := self._pool.why_not_forked:
+            notes.append(f"each rank imports the tests itself, which is slower: on import, {why}")
+        return MergedReports(item, job, result, notes, with_output=not is_live).all()
+
+    def _job(self, item: pytest.Item, entry: Plan, next_item: pytest.Item | None) -> Job:
+        test = task.TestTask.of(item, next_item, self._coverage.settings())
+        return entry.job(test, self._options, item.stash.get(_OUTER_TIMEOUT, None))
+
+    def _echo(self, stream: Stream, text: str) -> None:
+        print(text, end="", file=getattr(sys, stream), flush=True)
+
+
+def _duplicate(descriptor: int) -> int:
+    try:
+        return os.dup(descriptor)
+    except OSError:
+        return os.open(os.devnull, os.O_RDWR)

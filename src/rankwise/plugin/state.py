@@ -1,0 +1,38 @@
+"""What the parts of the plugin share."""
+
+import contextlib
+from typing import TYPE_CHECKING
+
+import pytest
+
+from rankwise.config.settings import Project, load_project
+from rankwise.records.run import Run
+
+if TYPE_CHECKING:
+    pass
+
+IN_RANK = pytest.StashKey["Rank"]()
+"""On the config, only inside a rank. `rank.probe()` reports findings and attachments."""
+
+RUN = pytest.StashKey[Run]()
+"""On the config of the reporting process, only when `wants_outcomes`. Whole at `pytest_unconfigure`."""
+
+THREADS_AT_START = pytest.StashKey[frozenset[int]]()
+
+_PROJECT = pytest.StashKey[Project]()
+_OUTPUT_OPTIONS = ("rankwise_json", "rankwise_record", "rankwise_html")
+
+
+def project(config: pytest.Config) -> Project:
+    if _PROJECT not in config.stash:
+        config.stash[_PROJECT] = load_project(config.rootpath)
+    return config.stash[_PROJECT]
+
+
+def wants_outcomes(config: pytest.Config) -> bool:
+    return any(config.getoption(name, None) for name in _OUTPUT_OPTIONS)
+
+
+def uncaptured(config: pytest.Config) -> contextlib.AbstractContextManager[None]:
+    capture = config.pluginmanager.getplugin("capturemanager")
+    return capture.global_and_fixture_disabled() if capture else contextlib.nullcontext()

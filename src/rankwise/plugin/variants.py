@@ -1,0 +1,70 @@
+"""Makes one test item for each world size and device."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterable
+from typing import NamedTuple, TypeVar
+
+import pytest
+
+from rankwise.plugin.internals import with_parameter_id
+from rankwise.plugin.marker import RanksMarker, SizeRange, read_marker
+from rankwise.plugin.options import Options
+from rankwise.records.errors import UsageError
+
+Node = TypeVar("Node", pytest.Item, pytest.Item | pytest.Collector)
+
+
+class Variant(NamedTuple):
+    sizes: SizeRange
+    device: str
+
+
+VARIANT = pytest.StashKey[Variant]()
+
+
+class Expander:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+
+    # Innermost, so that `--lf` and node ids on the command line see the variants.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+        report = yield
+        report.result = self._expand_all(report.result)
+        return report
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """For markers that a conftest has added."""
+        items[:] = self._expand_all(items)
+
+    def _expand_all(self, nodes: Iterable[Node]) -> list[Node]:
+        return [variant for node in nodes for variant in self._expand(node) or [node]]
+
+    def _expand(self, node: pytest.Item | pytest.Collector) -> list[pytest.Item]:
+        if not isinstance(node, pytest.Function) or VARIANT in node.stash:
+            return []
+        marker = None
+        if node.get_closest_marker("ranks"):
+            with contextlib.suppress(UsageError):  # It is reported when the test's turn comes.
+                marker = read_marker(node)
+        if marker is None:
+            return []
+        items: list[pytest.Item] = []
+        for (size_id, sizes), (device_id, device) in itertools.product(_sizes(marker), self._devices(marker)):
+            name = "-".join(filter(None, (device_id, size_id)))
+            item = with_parameter_id(node, name) if name else node
+            item.stash[VARIANT] = Variant(sizes, device)
+            items.append(item)
+        return items
+
+    def _devices(self, marker: RanksMarker) -> list[tuple[str, str]]:
+        devices = marker.devices or self._options.devices
+        return [(name if len(devices) > 1 else "", name) for name in devices]
+
+
+def _sizes(marker: RanksMarker) -> list[tuple[str, SizeRange]]:
+    if isinstance(marker.sizes, SizeRange):
+        return [("", marker.sizes)]
+    return [(f"{size}rank{'s' * (size > 1)}", SizeRange(size, size)) for size in marker.sizes]

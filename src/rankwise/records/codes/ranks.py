@@ -1,0 +1,36 @@
+"""Codes for ranks that fail, die or take too long."""
+
+from rankwise.records.codes.code import Code
+
+PART = "Ranks"
+
+CODES = (
+    Code(
+        "rank-failed",
+        "A rank's code raised an exception, or a script exited with a status other than 0.",
+        "Ranks that fail with the same kind of error at the same line share one finding. Errors that only "
+        "say that a peer has gone are footnotes.",
+        "Read the traceback. `--pdb` opens a debugger in the rank that failed, and `rankwise reproduce` "
+        "tells whether the failure needs several ranks or this device.",
+    ),
+    Code(
+        "rank-crashed",
+        "A rank's process died, or a test's rank exited before the test had ended.",
+        "The finding names the signal or the exit status, and shows the Python stack at that moment. "
+        "A SIGKILL from outside leaves no stack, and most often means that the machine ran out of memory.",
+        "For SIGSEGV and SIGABRT, read the rank's last output: native code prints its reason there.",
+    ),
+    Code(
+        "timeout",
+        "The ranks did not finish in time.",
+        "The finding shows every unfinished rank's stack. It blames the ranks that are outside a "
+        "communication call, since the others are most likely waiting for them.",
+        "If the code is only slow, raise `timeout` in the marker or in `[tool.rankwise]`; 0 is no limit.",
+    ),
+    Code(
+        "instrument-crashed",
+        "One of Rankwise's own checkers raised an error and was switched off.",
+        "The run went on, but the faults that this checker looks for would not have been found.",
+        "Report it to Rankwise's maintainers, with the traceback.",
+    ),
+)

@@ -1,0 +1,123 @@
+"""Turns a device's name into a device, and `auto` into the best one there is."""
+
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rankwise.config.settings import Settings
+from rankwise.records.errors import UsageError
+from rankwise.records.suggest import unknown_name
+from rankwise.session.job import Device
+
+AUTO = "auto"
+
+_MAX_VIRTUAL_DEVICES = 127
+_COMMON_NAMES = (AUTO, "cpu", "virtual", "cuda", "xpu")
+
+
+class DeviceUnavailable(UsageError):
+    """The name is a device's, but this machine cannot offer it."""
+
+
+class Choice(NamedTuple):
+    device: Device
+    reason: str = ""
+    """Why `auto` took it."""
+
+    def __str__(self) -> str:
+        return f"{self.device.name} ({self.device.backend})" + (f": {self.reason}" if self.reason else "")
+
+
+def device_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """`"CPU, virtual"` and `["cpu", "virtual"]` are the same."""
+    listed = [names] if isinstance(names, str) else list(names)
+    split = (name.strip().lower() for entry in listed for name in entry.split(","))
+    unique = tuple(dict.fromkeys(name for name in split if name))
+    if not unique:
+        raise UsageError("no device is named; give one such as cpu, virtual or cuda")
+    return unique
+
+
+def one_device_name(names: str | Iterable[str]) -> str:
+    first, *others = device_names(names)
+    if others:
+        raise UsageError(f"name one device, not {', '.join([first, *others])}")
+    return first
+
+
+def choose(name: str, size: int, settings: Settings) -> Choice:
+    """A device that is asked for by name is never swapped for another."""
+    if name != AUTO:
+        return Choice(_find_with_room(name, size, settings))
+    real = _real_kind()
+    try:
+        if real is None:
+            raise DeviceUnavailable("this machine has no accelerator")
+        device = _find_with_room(real, size, settings)
+        return Choice(device, f"this machine has {device.count}")
+    except DeviceUnavailable as lack:
+        try:
+            return Choice(_find_with_room("virtual", size, settings), str(lack))
+        except DeviceUnavailable as second_lack:
+            return Choice(find("cpu", settings), f"{lack}, and {second_lack}")
+
+
+def check_room(device: Device, size: int) -> None:
+    if device.is_virtual and size > _MAX_VIRTUAL_DEVICES:
+        raise DeviceUnavailable(f"torch allows at most {_MAX_VIRTUAL_DEVICES} virtual devices")
+    if device.is_real and device.count < size:
+        raise DeviceUnavailable(
+            f"{size} {device.name} devices are needed and this machine has {device.count}"
+        )
+
+
+def find(name: str, settings: Settings) -> Device:
+    if name == "cpu":
+        return Device(name, name, "gloo", settings.virtual_devices)
+    if name == "virtual":
+        if reason := _why_no_virtual_device():
+            raise DeviceUnavailable(reason)
+        return Device(name, name, "vccl", settings.virtual_devices, memory=settings.virtual_memory)
+    return _find_real(name)
+
+
+def install(device: Device, size: int = 0) -> None:
+    """Make a virtual device known to torch in this process."""
+    if device.is_virtual:
+        from rankwise import virtual
+
+        virtual.install(devices=max(device.count, size), memory=device.memory)
+
+
+def _find_with_room(name: str, size: int, settings: Settings) -> Device:
+    device = find(name, settings)
+    check_room(device, size)
+    return device
+
+
+@functools.cache
+def _why_no_virtual_device() -> str | None:
+    from rankwise.virtual.availability import unavailable_reason
+
+    return unavailable_reason()
+
+
+def _real_kind() -> str | None:
+    from rankwise.devices.accelerator import registered_kind
+
+    kind = registered_kind()
+    return None if kind == "virtual" else kind
+
+
+def _find_real(name: str) -> Device:
+    from rankwise.devices.accelerator import backend_for, count_devices, is_device_kind
+
+    if not is_device_kind(name):
+        raise unknown_name("device", name, _COMMON_NAMES)
+    count = count_devices(name)
+    if count == 0:
+        raise DeviceUnavailable(f"this machine has no {name} device")
+    backend = backend_for(name)
+    if backend is None:
+        raise DeviceUnavailable(f"this torch has no communication backend for {name}")
+    return Device(name, name, backend, count, is_real=True)

@@ -1,0 +1,118 @@
+"""The templates and the warm ranks that a series of jobs shares."""
+
+import contextlib
+from collections.abc import Hashable, Iterable, Set
+from pathlib import Path
+from typing import NamedTuple
+
+from rankwise.devices.accelerator import Accelerator
+from rankwise.launch.crew import Exited, Terminal
+from rankwise.launch.leases import Lease
+from rankwise.launch.output import Echo
+from rankwise.launch.template import Template
+from rankwise.session import templates
+from rankwise.session.job import Device, Job
+from rankwise.session.ranks import Ranks
+from rankwise.session.result import Result
+
+_MAX_IDLE_CREWS = 4
+
+
+class _Held(NamedTuple):
+    ranks: Ranks
+    lease: Lease | None
+
+
+class Pool:
+    def __init__(self, terminal: Terminal, lease_folder: Path | None, *, jobs: int) -> None:
+        """With a `lease_folder`, real devices are shared with the other processes that use that folder."""
+        self.why_not_forked = ""
+        self.unclean_exits: list[Exited] = []
+        self._terminal = terminal
+        self._lease_folder = lease_folder
+        self._has_many_jobs = jobs >= templates.MANY_JOBS
+        self._forked: dict[Device, Template] = {}
+        self._ready: dict[Device, Template] = {}
+        self._idle: dict[Hashable, _Held] = {}
+
+    def fork_templates(self, devices: Iterable[Device], harmless_threads: Set[int]) -> None:
+        """Copy this process now. Without such a copy, or where it is unsafe, a new interpreter is used."""
+        try:
+            for device in devices:
+                self._forked[device] = templates.fork_template(harmless_threads)
+        except templates.ForkIsUnsafe as reason:
+            self.why_not_forked = str(reason)
+
+    def run(self, job: Job, echo: Echo | None, *, keep_devices: bool = False) -> Result:
+        """`keep_devices`: the next job is for the same ranks, so they may hold leased devices until then."""
+        held = self._idle.pop(job.crew_key, None) if job.reuse else None
+        if held is not None and not held.ranks.are_all_alive():
+            _close(held)
+            held = None
+        held = held or self._start(job)
+        with contextlib.ExitStack() as clean_up:
+            clean_up.callback(_close, held)
+            result = held.ranks.run(job, echo)
+            if result.reusable:
+                clean_up.pop_all()
+                self._idle[job.crew_key] = held
+        if result.reusable and held.lease is not None and not keep_devices:
+            self._dismiss(job.crew_key)
+        while len(self._idle) > _MAX_IDLE_CREWS:
+            self._dismiss(next(iter(self._idle)))
+        return result
+
+    def dismiss_idle_ranks(self) -> None:
+        for key in list(self._idle):
+            self._dismiss(key)
+
+    def close(self) -> None:
+        while self._idle:
+            _close(self._idle.popitem()[1])
+        for template in [*self._forked.values(), *self._ready.values()]:
+            template.close()
+
+    def _dismiss(self, key: Hashable) -> None:
+        held = self._idle.pop(key)
+        self.unclean_exits += held.ranks.dismiss()
+        _close(held)
+
+    def _start(self, job: Job) -> _Held:
+        template = self._template(job.device)
+        if self._lease_folder is None or not job.device.is_real:
+            return _Held(Ranks(template, job.size, self._terminal), None)
+        self.dismiss_idle_ranks()  # Waiting for devices while holding some could deadlock.
+        accelerator = Accelerator(job.device.kind, job.device.count)
+        wanted = job.size if accelerator.can_be_divided else accelerator.devices
+        lease = Lease(self._lease_folder, wanted, accelerator.devices)
+        try:
+            environment = accelerator.environment_for(lease.indices)
+            return _Held(Ranks(template, job.size, self._terminal, environment), lease)
+        except BaseException:
+            lease.release()
+            raise
+
+    def _template(self, device: Device) -> Template:
+        if (template := self._ready.get(device)) is not None:
+            template.collect_exits()
+            if template.alive:
+                return template
+            template.close()
+        if device in self._forked:
+            template = self._ready[device] = self._forked.pop(device)
+            try:
+                templates.prepare(template, device, thoroughly=self._has_many_jobs)
+                templates.check_autograd(template, device)
+                return template
+            except templates.ForkIsUnsafe as reason:
+                self.why_not_forked = str(reason)
+                template.close()
+        template = self._ready[device] = Template.start()
+        templates.prepare(template, device, thoroughly=self._has_many_jobs)
+        return template
+
+
+def _close(held: _Held) -> None:
+    held.ranks.close()
+    if held.lease is not None:
+        held.lease.release()

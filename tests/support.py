@@ -1,0 +1,80 @@
+"""Quick ways to run code on real ranks. They share one warm template for each device."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+from rankwise.config.settings import Settings
+from rankwise.launch.program import Program
+from rankwise.session.blame import Verdict, judge
+from rankwise.session.device_choice import choose
+from rankwise.session.job import Job
+from rankwise.session.result import Result
+from rankwise.session.script import ScriptTask
+from rankwise.session.spawn import FunctionTask, returned_values, run_on_fresh_ranks
+
+
+@dataclass
+class Ran:
+    result: Result
+    verdict: Verdict
+
+    @property
+    def findings(self):
+        return self.verdict.findings
+
+    @property
+    def codes(self):
+        return [finding.code for finding in self.findings]
+
+    @property
+    def values(self):
+        return returned_values(self.result)
+
+    @property
+    def sources(self):
+        """The text of every line that a finding points at."""
+        return [at.source for finding in self.findings for at in finding.locations]
+
+    @property
+    def stdout(self):
+        return self.result.transcript.text("stdout")
+
+    def __repr__(self):
+        return "\n".join([*map(str, self.findings), self.stdout, self.result.transcript.text("stderr")])
+
+
+def _run(task, ranks, device, options):
+    job = Job(task, choose(device, ranks, Settings()).device, ranks, **{"timeout": 120, **options})
+    result = run_on_fresh_ranks(job)
+    return Ran(result, judge(result))
+
+
+def run_on_ranks(function, *arguments, ranks=2, device="cpu", **options):
+    """Like `rankwise.spawn`, but gives the findings. `options` are those of `Job`."""
+    return _run(FunctionTask.of(function, *arguments), ranks, device, options)
+
+
+def run_script(source, *arguments, ranks=2, device="cpu", **options):
+    """Like `rankwise run`, without the seconds that a new interpreter takes."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "program.py")
+        path.write_text(textwrap.dedent(source))
+        task = ScriptTask(Program(str(path), arguments))
+        return _run(task, ranks, device, {"init": False, "is_script": True, **options})
+
+
+def outside_environment():
+    """This process's environment, without what would tell a child pytest that it is an xdist worker."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+
+
+def run_command(*arguments, **options):
+    """The real `rankwise` command."""
+    command = [sys.executable, "-m", "rankwise", *map(str, arguments)]
+    options = {"env": outside_environment(), "timeout": 240, **options}
+    return subprocess.run(command, capture_output=True, text=True, check=False, **options)
