@@ -1,0 +1,144 @@
+"""Runs the rules on one file, and weighs what they found against each other."""
+
+import functools
+from collections.abc import Iterator
+
+import libcst as cst
+
+from rankwise.lint.guards import Pins, cuda_dependencies, is_vendor_dispatch
+from rankwise.lint.rules import PORTING_RULES, RULES_BY_CODE, gated_features
+from rankwise.lint.rules.literals import cuda_strings
+from rankwise.lint.sites import Context, Role, Site
+from rankwise.lint.suppressions import Suppressions
+from rankwise.lint.tree import Node, last_name, string
+from rankwise.lint.usage import compared_with
+
+
+def find_sites(context: Context, codes: frozenset[str]) -> list[Site]:
+    suppressions = Suppressions(context.tree)
+    sites = _Porting(context, codes, suppressions).sites()
+    sites += [site for code, rule in RULES_BY_CODE.items() if code in codes for site in rule(context)]
+    return [
+        site
+        for site in sites
+        if site.code in codes and not suppressions.covers(site.code, site.anchor or site.node)
+    ]
+
+
+class _Porting:
+    """A guard may be ported only together with everything that it protects."""
+
+    def __init__(self, context: Context, codes: frozenset[str], suppressions: Suppressions) -> None:
+        self._context = context
+        self._tree = tree = context.tree
+        self._codes = codes
+        self._found = [site for rule in PORTING_RULES for site in rule(context)]
+        self._guards = {site.node: site for site in self._found if site.role is Role.GUARD}
+        self._suppressed = {
+            site.node
+            for site in self._found
+            if site.role is not Role.OTHER and suppressions.covers(site.code, site.anchor or site.node)
+        }
+        self._dispatches = {guard for guard in self._guards if is_vendor_dispatch(tree, guard)}
+
+    def sites(self) -> list[Site]:
+        for site in self._found:
+            if site.node in self._suppressed:
+                site.fix = None
+        reported = [site for site in self._found if self._is_reported(site)]
+        self._settle_comparisons(reported)
+        self._hold_back_guards(reported)
+        portable = {
+            site.node: site for site in reported if site.role is Role.GUARD and site.severity == "error"
+        }
+        return [*reported, *gated_features.check(self._context, portable)]
+
+    @functools.cached_property
+    def _needed(self) -> dict[Node, Node]:
+        """Each guard of code that really needs CUDA, with that code."""
+        if not self._guards:
+            return {}
+        pins = Pins(self._context, self._guards)
+        pins.add(site.node for site in self._found if site.role is Role.CUDA_ONLY)
+        pins.add(cuda_dependencies(self._tree))
+        pins.add(site.node for site in self._found if site.role is Role.USE and site.node in self._suppressed)
+        pins.add_settings(node for node, name in self._tree.imported if name.startswith("torch.backends.cud"))
+        return pins.causes
+
+    def _guards_around(self, node: Node) -> Iterator[Node]:
+        conditions = self._context.conditions
+        return (guard for condition in conditions.at(node) for guard in conditions.cuda_guards(condition))
+
+    def _is_reported(self, site: Site) -> bool:
+        """Code below a guard that stays is meant for CUDA, so only the guard and its cause are shown."""
+        if site.node in self._dispatches:
+            return False
+        around = set(self._guards_around(site.node))
+        is_dispatched = not around.isdisjoint(self._dispatches)
+        is_sheltered = any(guard in self._needed or guard in self._suppressed for guard in around)
+        if site.role is Role.OTHER:
+            site.fix = None if is_dispatched or is_sheltered else site.fix
+            return True
+        if site.role is Role.CUDA_ONLY and is_sheltered:
+            site.severity = "warning"
+            site.hint = "A check for CUDA protects it, so other accelerators go without."
+            return not is_dispatched
+        if is_dispatched or is_sheltered:
+            return False
+        if site.role is Role.GUARD and (cause := self._needed.get(site.node)):
+            site.fix, site.severity, site.related = None, "warning", cause
+            site.hint = f"It stays, because {self._describe(cause)} needs CUDA."
+        return True
+
+    def _describe(self, node: Node) -> str:
+        code = " ".join(self._tree.code(node).split())
+        return (
+            f"`{code if len(code) < 60 else last_name(node)}` on line {self._tree.position(node).start.line}"
+        )
+
+    def _settle_comparisons(self, sites: list[Site]) -> None:
+        """`x.is_cuda` may choose a kernel. It is safe in a test's assertion, or if it guards ported calls."""
+        ported = {
+            guard
+            for site in sites
+            if site.fix and self._tree.qualified(site.node).startswith("torch.cuda.")
+            for guard in self._guards_around(site.node)
+        }
+        for site in sites:
+            is_comparison = compared_with(self._tree, site.node) or last_name(site.node) == "is_cuda"
+            is_open = site.role is Role.GUARD and is_comparison and site.node not in ported
+            if is_open and site.fix and not self._is_test_assertion(site.node):
+                site.fix.unsafe("the comparison may choose code that needs CUDA")
+
+    def _is_test_assertion(self, node: Node) -> bool:
+        function = self._tree.enclosing(node, cst.FunctionDef)
+        statement = self._tree.statement(node)
+        called = getattr(getattr(statement, "value", None), "func", None)
+        is_assertion = isinstance(statement, cst.Assert) or last_name(called).startswith("assert")
+        return is_assertion and function is not None and function.name.value.lstrip("_").startswith("test")
+
+    def _hold_back_guards(self, sites: list[Site]) -> None:
+        """Porting a guard while the code below still names CUDA would turn a skip into a crash."""
+        pins = Pins(self._context, self._guards)
+        pins.add(site.node for site in sites if site.role is Role.USE and not self._will_be_fixed(site))
+        pins.add(self._unexplained_strings())
+        for site in sites:
+            if site.role is Role.GUARD and site.fix and (cause := pins.causes.get(site.node)):
+                site.fix.unsafe(f"{self._describe(cause)} must be ported first")
+
+    def _will_be_fixed(self, site: Site) -> bool:
+        fix = site.fix
+        if fix is None or fix.obstacle or site.code not in self._codes:
+            return False
+        return not fix.doubt or self._context.options.unsafe_fixes
+
+    def _unexplained_strings(self) -> Iterator[Node]:
+        """A "cuda" that is passed to some function may be a device, though no rule can tell."""
+        tree = self._tree
+        known = {site.node for site in self._found}
+        backends = (text for text in tree.all(cst.SimpleString) if string(text) == "nccl")
+        for text in (*cuda_strings(tree), *backends):
+            call = tree.parent(tree.parent(text))
+            is_word = isinstance(call, cst.Call) and last_name(call.func) in ("print", "getattr", "info")
+            if text not in known and not is_word and compared_with(tree, text) is None:
+                yield text

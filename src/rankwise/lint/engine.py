@@ -1,0 +1,156 @@
+"""Checks and fixes one file."""
+
+import difflib
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from rankwise.lint import header
+from rankwise.lint.analysis import find_sites
+from rankwise.lint.fixes import Fix, apply_edits
+from rankwise.lint.options import SYNTAX_ERROR, UNREADABLE_FILE, Options
+from rankwise.lint.results import FileResult, LintFinding, Mode, failure
+from rankwise.lint.sites import Context, Site
+from rankwise.lint.source import LINE_END, SourceError, decode, read_bytes
+from rankwise.lint.tree import Node, Tree, python_error
+from rankwise.records.errors import UsageError
+from rankwise.records.files import write_atomically
+from rankwise.records.finding import Location
+
+MAX_PASSES = 6
+MAX_SHOWN_SOURCE = 300
+_RECURSION_LIMIT = 5000
+
+
+class _Pass(NamedTuple):
+    context: Context
+    sites: list[Site]
+
+
+class _FixError(Exception):
+    """The fixes are dropped, and the file stays as it is."""
+
+
+def lint_file(path: Path, options: Options, mode: Mode) -> FileResult:
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))  # libcst takes several frames for each level.
+    try:
+        return _lint_file(path, options, mode)
+    except SourceError as error:
+        found = failure(path, SYNTAX_ERROR, f"cannot check the file: {error}", error.line, error.column)
+    except RecursionError:
+        found = failure(path, SYNTAX_ERROR, "cannot check the file: it is nested too deeply")
+    except Exception as error:  # One file's fault must not stop the others, nor pass as clean.
+        found = failure(path, UNREADABLE_FILE, f"the linter failed on this file: {error!r}")
+    finally:
+        sys.setrecursionlimit(limit)
+    return FileResult(path=str(path), findings=(found,), parsed=True)
+
+
+def _lint_file(path: Path, options: Options, mode: Mode) -> FileResult:
+    data = read_bytes(path)
+    source = decode(data)
+    first = _analyse(Tree(source.text, path), options)
+    if mode is Mode.CHECK or not _fixes(first):
+        return FileResult(path=str(path), findings=_findings(first), parsed=True)
+    try:
+        if source.text.encode(source.encoding) != data:
+            raise _FixError(f"its bytes would change on the way through {source.encoding}")
+        last, fixed = _fix_all(first)
+        new_data = last.context.tree.text.encode(source.encoding)
+        if mode is Mode.DIFF:
+            diff = _diff(path, data, new_data)
+            return FileResult(path=str(path), findings=_findings(first), fixed=fixed, diff=diff, parsed=True)
+        _write(path, data, new_data)
+    except (_FixError, UsageError, UnicodeEncodeError) as error:
+        found = failure(path, UNREADABLE_FILE, f"the file is left as it was: {error}")
+        return FileResult(path=str(path), findings=(found, *_findings(first)), parsed=True)
+    return FileResult(path=str(path), findings=_findings(last), fixed=fixed, parsed=True)
+
+
+def _analyse(tree: Tree, options: Options) -> _Pass:
+    context = Context(tree, options)
+    return _Pass(context, find_sites(context, options.codes_for(tree.path)))
+
+
+def _fixes(current: _Pass) -> list[Fix]:
+    """One for each finding that can be fixed, so a fix that two findings share is listed twice."""
+    fixes = (site.fix for site in current.sites if site.fix and not site.fix.obstacle)
+    return [fix for fix in fixes if not fix.doubt or current.context.options.unsafe_fixes]
+
+
+def _fix_all(current: _Pass) -> tuple[_Pass, int]:
+    """Fix until nothing is left to fix, so that a second run changes nothing."""
+    options, original = current.context.options, current.context.tree
+    if _lines(original.module.code) != _lines(original.text):
+        raise _FixError("libcst does not reproduce its layout")
+    unused_before = header.unused_imports(original)
+    fixed = 0
+    for _ in range(MAX_PASSES):
+        if not (fixes := _fixes(current)):
+            return current, fixed
+        fixed += len(fixes)
+        edits = [
+            *header.header_edits(current.context.vocabulary, fixes),
+            *(e for f in fixes for e in f.edits),
+        ]
+        tree = _reparse(current.context.tree, apply_edits(current.context.tree.text, edits))
+        if removals := list(header.import_removals(tree, header.unused_imports(tree) - unused_before)):
+            tree = _reparse(tree, apply_edits(tree.text, removals))
+        current = _analyse(tree, options)
+    raise _FixError("its fixes do not settle")
+
+
+def _lines(text: str) -> list[str]:
+    return [line.rstrip() for line in LINE_END.split(text.rstrip())]
+
+
+def _reparse(old: Tree, text: str) -> Tree:
+    try:
+        if (error := python_error(text)) and not python_error(old.text):
+            raise SourceError(error.msg)
+        return Tree(text, old.path)
+    except SourceError as error:
+        raise _FixError(f"the fixed text would not parse ({error})") from error
+
+
+def _write(path: Path, old: bytes, new: bytes) -> None:
+    if not os.access(path, os.W_OK):
+        raise _FixError("it is read-only")
+    if read_bytes(path) != old:
+        raise _FixError("it changed while it was being checked")
+    write_atomically(path, new)
+
+
+def _diff(path: Path, old: bytes, new: bytes) -> bytes:
+    name = os.fsencode(path)
+    lines = difflib.diff_bytes(difflib.unified_diff, old.splitlines(True), new.splitlines(True), name, name)
+    no_end = b"\n\\ No newline at end of file\n"
+    return b"".join(line if line.endswith((b"\n", b"\r")) else line + no_end for line in lines)
+
+
+def _findings(current: _Pass) -> tuple[LintFinding, ...]:
+    findings = [_finding(current.context.tree, site) for site in current.sites]
+    return tuple(
+        sorted(findings, key=lambda each: (each.locations[0].line, each.locations[0].column, each.code))
+    )
+
+
+def _finding(tree: Tree, site: Site) -> LintFinding:
+    fix = site.fix
+    reason = fix and (fix.obstacle or fix.doubt)
+    return LintFinding(
+        code=site.code,
+        severity=site.severity,
+        message=site.message,
+        hint=f"{site.hint} Not fixed: {reason}." if reason else site.hint,
+        locations=tuple(_location(tree, node) for node in (site.anchor or site.node, site.related) if node),
+        fix=None if fix is None or fix.obstacle else "unsafe" if fix.doubt else "safe",
+    )
+
+
+def _location(tree: Tree, node: Node) -> Location:
+    start = tree.position(node).start
+    source = tree.line(start.line).strip()[:MAX_SHOWN_SOURCE]
+    return Location(str(tree.path), start.line, column=start.column + 1, source=source)

@@ -1,0 +1,213 @@
+"""Decides which checks for CUDA must stay, because the code that they protect cannot run elsewhere."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+import libcst as cst
+
+from rankwise.lint import project
+from rankwise.lint.conditions import Condition, Origin, small_statements
+from rankwise.lint.sites import Context
+from rankwise.lint.tree import Node, Tree, dotted, last_name, string, walk
+
+_CUDA_PACKAGES = frozenset(
+    {"apex", "cuda", "cudf", "cuml", "cupy", "cupyx", "deep_ep", "deep_gemm", "flashinfer", "nvidia"}
+    | {"pycuda", "transformer_engine", "xformers"}
+)
+_CUDA_TECHNOLOGY = re.compile(
+    r"triton|cutlass|cublas|cudnn|cusparse|cute_?dsl|cuda_?graph|flash_?attn|nvml|nvshmem|tensorrt"
+    r"|cpp_extension|(?<![a-z])sm_?(?:at_least|\d\d)|(?<![a-z])mi\d\d\d|processgroupnccl",
+    re.IGNORECASE,
+)
+_CUDA_WORD = re.compile(r"(?<![a-z])cuda(?![a-z])", re.IGNORECASE)
+_TEST_HELPER = re.compile(r"skip|require|only|^test_|^has_|^is_", re.IGNORECASE)
+_BUILDS_KERNELS = re.compile(r"^[ \t]*@triton\.(?:jit|autotune)|cpp_extension|cupy\.Raw", re.MULTILINE)
+_PORTABLE_OPERATORS = frozenset({"aten", "prims", "c10d", "_c10d_functional", "higher_order"})
+_OTHER_VENDOR = re.compile(
+    r"(?<![a-z])(?:xpu|mps|hpu|npu|mtia|mlu|musa|xla|xccl|hccl)(?![a-z])", re.IGNORECASE
+)
+_SET_UP = frozenset({"__init__", "setUp", "setUpClass", "setup_method", "setup_class"})
+
+
+def cuda_dependencies(tree: Tree) -> Iterator[Node]:
+    """The places that use kernels or libraries made for CUDA. `torch.cuda` itself is left to the rules."""
+    for node, name in tree.imported:
+        if _is_cuda_library(name) or (tree.call_of(node) and _builds_kernels(name, tree)):
+            yield node
+    for alias in tree.all(cst.ImportAlias):
+        statement = tree.parent(alias)
+        name = f"{dotted(getattr(statement, 'module', None))}.{alias.evaluated_name}".lstrip(".")
+        if tree.enclosing(alias, cst.IndentedBlock) and _is_cuda_library(name):
+            yield alias
+    for attribute in tree.all(cst.Attribute):
+        if attribute.attr.value == "cuda_stream":
+            yield attribute
+    for call in tree.all(cst.Call):
+        is_launch = isinstance(call.func, cst.Subscript) and "kernel" in last_name(call.func.value).lower()
+        if is_launch or (not tree.qualified(call.func) and _CUDA_TECHNOLOGY.search(last_name(call.func))):
+            yield call.func
+    for function in tree.all(cst.FunctionDef):
+        if _CUDA_TECHNOLOGY.search(function.name.value):
+            yield function.name
+
+
+def _is_cuda_library(name: str) -> bool:
+    parts = name.split(".")
+    if parts[0] == "torch":
+        if parts[1:2] == ["ops"] and len(parts) > 2:
+            return parts[2] not in _PORTABLE_OPERATORS
+        is_flag = parts[1:2] == ["backends"]
+        return name in ("torch.version.cuda", "torch.version.hip") or (
+            not is_flag and bool(_CUDA_TECHNOLOGY.search(name))
+        )
+    if parts[0] in _CUDA_PACKAGES or _CUDA_TECHNOLOGY.search(name):
+        return True
+    return bool(_CUDA_WORD.search(name)) and not _TEST_HELPER.search(parts[-1])
+
+
+def _builds_kernels(name: str, tree: Tree) -> bool:
+    found = None if name.startswith("torch.") else project.find_module(name, tree.path)
+    return found is not None and _has_kernels(project.text_of(found[0]))
+
+
+@functools.lru_cache(maxsize=256)
+def _has_kernels(text: str) -> bool:
+    return bool(_BUILDS_KERNELS.search(text))
+
+
+def names_other_vendor(node: Node) -> bool:
+    words = (string(each) or (each.value if isinstance(each, cst.Name) else "") for each in walk(node))
+    return any(" " not in word and _OTHER_VENDOR.search(word) for word in words)
+
+
+def is_vendor_dispatch(tree: Tree, guard: Node) -> bool:
+    """Whether the check is one arm of code that knows about other accelerators already."""
+    holder = next(
+        above
+        for above in tree.ancestors(guard)
+        if isinstance(above, cst.Decorator | cst.BaseSmallStatement | cst.BaseStatement | cst.Module)
+    )
+    if not isinstance(holder, cst.If):
+        return not isinstance(holder, cst.BaseCompoundStatement) and names_other_vendor(holder)
+    while isinstance(above := tree.parent(holder), cst.If):
+        holder = above
+    siblings = small_statements(tree.parent(holder))
+    index = siblings.index(holder)
+    for branch in siblings[max(0, index - 1) : index + 2]:
+        arm: Node | None = branch
+        while isinstance(arm, cst.If):
+            # A neighbour that only skips another vendor says nothing about this check.
+            if names_other_vendor(arm.test) and (branch is holder or not _skips(arm)):
+                return True
+            arm = arm.orelse
+    return False
+
+
+def _skips(branch: cst.If) -> bool:
+    return any(isinstance(each, cst.Name) and "skip" in each.value.lower() for each in walk(branch.body))
+
+
+class Pins:
+    """Walks outward from code that needs CUDA, through its callers, to the checks that protect it."""
+
+    def __init__(self, context: Context, guards: Collection[Node]) -> None:
+        self._tree = context.tree
+        self._conditions = context.conditions
+        self._guards = guards
+        self._seen: set[Node] = set()
+        self._searched: set[Node] = set()
+        self.causes: dict[Node, Node] = {}
+        """Each check that must stay, with the code that needs it."""
+
+    def add(self, needs: Iterable[Node]) -> None:
+        for cause in needs if self._guards else ():
+            pending = [cause]
+            while pending:
+                if (node := pending.pop()) not in self._seen:
+                    self._seen.add(node)
+                    pending.extend(self._protect(node, cause))
+
+    def add_settings(self, settings: Iterable[Node]) -> None:
+        """A setting such as `cudnn.benchmark` is harmless anywhere, so it keeps only its own `if`."""
+        for node in settings:
+            condition = next(self._conditions.at(node), None)
+            if condition and condition.origin is Origin.BRANCH:
+                self._pin(condition, node)
+
+    def _protect(self, node: Node, cause: Node) -> Iterator[Node]:
+        """Pins the checks around the node, and yields the places that inherit its need."""
+        for condition in self._conditions.at(node):
+            if self._pin(condition, cause) and condition.origin is Origin.BRANCH:
+                return
+        function = self._tree.enclosing(node, cst.FunctionDef)
+        if function is not None:
+            yield from self._protect_function(function, cause)
+            return
+        statement = self._tree.statement(node)
+        if isinstance(statement, cst.Import | cst.ImportFrom):
+            return
+        self._pin_within(statement.test if isinstance(statement, cst.If) else statement, cause)
+        for target in statement.targets if isinstance(statement, cst.Assign) else ():
+            if isinstance(target.target, cst.Name):
+                yield from self._tree.references(target.target)
+
+    def _protect_function(self, function: cst.FunctionDef, cause: Node) -> Iterator[Node]:
+        if function in self._seen:
+            return
+        self._seen.add(function)
+        self._pin_within(function, cause)
+        for condition in (*self._conditions.skips(function), *self._conditions.at(function)):
+            self._pin(condition, cause)
+        owner = self._tree.parent(self._tree.parent(function))
+        if not isinstance(owner, cst.ClassDef):
+            yield from self._tree.references(function.name)
+            return
+        for member in small_statements(owner.body):
+            if isinstance(member, cst.FunctionDef) and member.name.value in _SET_UP:
+                self._pin_within(member, cause)
+        yield from self._method_calls[function.name.value]
+        if not function.name.value.startswith("test"):
+            yield from self._tree.references(owner.name)
+
+    @functools.cached_property
+    def _method_calls(self) -> dict[str, list[Node]]:
+        calls: dict[str, list[Node]] = defaultdict(list)
+        for attribute in self._tree.all(cst.Attribute):
+            if dotted(attribute.value) in ("self", "cls"):
+                calls[attribute.attr.value].append(attribute)
+        return calls
+
+    def _pin(self, condition: Condition, cause: Node) -> bool:
+        guards = self._conditions.cuda_guards(condition)
+        for guard in guards:
+            self.causes.setdefault(guard, cause)
+        return bool(guards)
+
+    def _pin_within(self, root: Node, cause: Node) -> None:
+        """Also follows variables and decorators, since one of them may choose the device or skip the test."""
+        pending = [root]
+        while pending:
+            if (top := pending.pop()) in self._searched:
+                continue
+            self._searched.add(top)
+            for node in walk(top):
+                if node in self._guards:
+                    self.causes.setdefault(node, cause)
+                elif isinstance(node, cst.Attribute) or (
+                    isinstance(node, cst.Name) and self._tree.is_read(node)
+                ):
+                    pending.extend(self._sources(node, cause))
+
+    def _sources(self, node: cst.Name | cst.Attribute, cause: Node) -> Iterator[Node]:
+        for value in filter(None, self._tree.values(node)):
+            if value not in self._searched:
+                for condition in self._conditions.at(value):
+                    self._pin(condition, cause)
+                yield value
+        if isinstance(node, cst.Name):
+            is_decorator = self._tree.enclosing(node, cst.Decorator) is not None
+            for found in self._tree.definitions(node):
+                if isinstance(found, cst.FunctionDef) and (is_decorator or "device" in node.value.lower()):
+                    yield found

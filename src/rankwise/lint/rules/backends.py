@@ -1,0 +1,110 @@
+"""`"nccl"`, `Backend.NCCL` and `requires_nccl`."""
+
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from rankwise.lint.fixes import Fix
+from rankwise.lint.guards import names_other_vendor
+from rankwise.lint.sites import BACKEND, Context, Role, Site
+from rankwise.lint.tree import Node, Tree, last_name, string, walk
+from rankwise.lint.usage import Purpose, compared_with, serves
+
+_BACKEND = Purpose(
+    names=re.compile(r"(?:^|_)backends?(?:_?(?:name|str|type))?$", re.IGNORECASE),
+    positions={"init_process_group": 0, "new_group": 2, "Backend": 0},
+)
+_HINT = "Use torch.distributed.get_default_backend_for_device(device)."
+_PER_DEVICE = re.compile(r"(?:\w+:\w+,)*cuda:nccl(?:,\w+:\w+)*")
+_TEST_HELPERS = "torch.testing._internal.common_distributed"
+_REQUIRES = "requires_accelerator_dist_backend"
+
+
+def check(context: Context) -> Iterator[Site]:
+    tree = context.tree
+    for text in tree.all(cst.SimpleString):
+        if (string(text) or "").lower() == "nccl":
+            yield from _named_backend(context, text, serves(tree, text, _BACKEND))
+        elif "cuda:nccl" in text.value and _PER_DEVICE.fullmatch(string(text) or ""):
+            yield from _backend_per_device(context, text)
+    for node, name in tree.imported:
+        if name == f"{_TEST_HELPERS}.requires_nccl":
+            hint = f"Use {_REQUIRES}()."
+            message = "`requires_nccl` skips on every other accelerator"
+            yield Site(BACKEND, node, message, hint, _requires_fix(context, node), Role.GUARD)
+        elif name.startswith("torch.distributed.") and name.endswith(".Backend.NCCL"):
+            yield from _named_backend(context, node, _is_passed_on(tree, node))
+        elif name.startswith("torch.distributed.") and name.endswith(".is_nccl_available"):
+            message = "`is_nccl_available` is false on every other accelerator"
+            hint = "Pass the device's default backend to torch.distributed.is_backend_available()."
+            yield Site(BACKEND, node, message, hint, role=Role.GUARD)
+
+
+def _is_passed_on(tree: Tree, node: Node) -> bool:
+    parent = tree.parent(node)
+    return not isinstance(parent, cst.DictElement | cst.Index | cst.MatchValue | cst.Element) or serves(
+        tree, node, _BACKEND
+    )
+
+
+def _default_backend(fix: Fix) -> str:
+    return f"{fix.torch('distributed.get_default_backend_for_device', (2, 7))}({fix.device_type()})"
+
+
+def _named_backend(context: Context, node: Node, is_backend: bool) -> Iterator[Site]:
+    tree = context.tree
+    parent = tree.parent(node)
+    if isinstance(parent, cst.ConcatenatedString) or tree.enclosing(node, cst.Annotation):
+        return
+    if isinstance(parent, cst.Element | cst.IfExp) and names_other_vendor(
+        tree.parent(parent) if isinstance(parent, cst.Element) else parent
+    ):
+        return
+    other = compared_with(tree, node)
+    if other is not None:
+        is_backend = string(node) is None or any("backend" in last_name(each).lower() for each in walk(other))
+    if not is_backend:
+        return
+    fix = context.fix(node)
+    fix.replace(node, _default_backend(fix))
+    holder = tree.parent(parent)
+    is_direct = isinstance(holder, cst.Call) and last_name(holder.func) in _BACKEND.positions
+    if string(node) not in (None, "nccl") and not is_direct:
+        fix.unsafe("the generic form is in lower case")
+    if isinstance(holder, cst.Call) and any(last_name(each.keyword) == "choices" for each in holder.args):
+        fix.unsafe("the option's `choices` would have to allow the new default")
+    if other is None:
+        yield Site(BACKEND, node, f"{tree.code(node)} is the backend of CUDA only", _HINT, fix, Role.USE)
+    else:
+        message = f"the comparison with {tree.code(node)} is false on every other accelerator"
+        hint = "If it means the accelerator's backend, compare with that; if it needs NCCL itself, keep it."
+        yield Site(BACKEND, node, message, hint, fix, Role.GUARD)
+
+
+def _backend_per_device(context: Context, node: cst.SimpleString) -> Iterator[Site]:
+    if serves(context.tree, node, _BACKEND) and not re.search(r"\b(?!cpu|cuda)\w+:", node.raw_value):
+        fix = context.fix(node)
+        pair = f"{{{fix.device_type()}}}:{{{_default_backend(fix)}}}"
+        if '"' in pair:
+            fix.obstacle = "the file has no place for a constant with the device type"
+        fix.replace(node, f"f{node.quote}{node.raw_value.replace('cuda:nccl', pair)}{node.quote}")
+        yield Site(
+            BACKEND, node, f"{node.value} has a backend for no other accelerator", _HINT, fix, Role.USE
+        )
+
+
+def _requires_fix(context: Context, node: Node) -> Fix | None:
+    tree, fix = context.tree, context.fix(node)
+    fix.needs((2, 9))
+    if isinstance(node, cst.Attribute):
+        return fix.replace(node.attr, _REQUIRES)
+    if tree.imported_as(_REQUIRES, node) == f"{_TEST_HELPERS}.{_REQUIRES}":
+        return fix.replace(node, _REQUIRES)
+    imports = tree.definitions(node) if isinstance(node, cst.Name) else []
+    aliases = context.vocabulary.aliases.get(f"{_TEST_HELPERS}.requires_nccl", [])
+    aliases = [alias for alias in aliases if tree.parent(alias) in imports]
+    if len(aliases) != 1 or _REQUIRES in context.vocabulary.identifiers:
+        return None
+    start = tree.span(aliases[0])[0]
+    return fix.insert(start, f"{_REQUIRES},{fix.separator(start)}").replace(node, _REQUIRES)

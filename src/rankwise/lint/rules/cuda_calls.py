@@ -1,0 +1,115 @@
+"""Names in `torch.cuda`, apart from AMP, and the profiler's CUDA activity."""
+
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from rankwise.lint import cuda_api
+from rankwise.lint.fixes import Fix
+from rankwise.lint.sites import DEPRECATED, DEVICE, Context, Role, Site
+from rankwise.lint.tree import Node, Tree, last_name
+
+_LEGACY_TYPE = re.compile(r"[A-Z]\w*(Tensor|Storage)")
+
+
+def check(context: Context) -> Iterator[Site]:
+    tree = context.tree
+    for whole, qualified in tree.imported:
+        if qualified.startswith("torch.") and qualified.endswith(".ProfilerActivity.CUDA"):
+            yield from _profiler_activity(context, whole)
+        elif qualified.startswith("torch.cuda.") and not isinstance(tree.parent(whole), cst.AssignTarget):
+            node, name = _member(whole, qualified)
+            if name != "amp" and not is_assigned_alias(tree, node):
+                yield from _sites(context, node, name)
+
+
+def _member(node: cst.BaseExpression, qualified: str) -> tuple[cst.BaseExpression, str]:
+    """The part of a dotted expression that names a member of `torch.cuda`."""
+    parts = qualified.split(".")[2:]
+    if parts[0] in cuda_api.SUBMODULES and len(parts) > 1:
+        parts = parts[1:]
+    for _ in parts[1:]:
+        node = node.value if isinstance(node, cst.Attribute) else node
+    return node, parts[0]
+
+
+def is_assigned_alias(tree: Tree, node: Node) -> bool:
+    """After `sync = torch.cuda.synchronize`, the assignment is what is reported and fixed."""
+    return isinstance(node, cst.Name) and any(tree.values(node))
+
+
+def _sites(context: Context, node: cst.BaseExpression, written: str) -> Iterator[Site]:
+    name = cuda_api.RENAMED.get(written, written)
+    message = f"`torch.cuda.{written}` works only on CUDA"
+    if _LEGACY_TYPE.fullmatch(name):
+        yield Site(DEVICE, node, message, "Give `dtype=` and `device=` instead.", role=Role.USE)
+        return
+    if not _is_portable(context.tree, node, name):
+        hint = cuda_api.ADVICE.get(name, cuda_api.NO_EQUIVALENT)
+        yield Site(DEVICE, node, f"`torch.cuda.{name}` has no generic form", hint, role=Role.CUDA_ONLY)
+        return
+    fix = context.fix(node)
+    hint = f"Use {_rewrite(context, fix, node, name)}."
+    is_arithmetic = isinstance(context.tree.parent(context.tree.parent(node)), cst.BinaryOperation)
+    if name in cuda_api.QUERIES and not is_arithmetic:
+        yield Site(DEVICE, node, f"`torch.cuda.{name}` sees only CUDA devices", hint, fix, Role.GUARD)
+    else:
+        yield Site(DEVICE, node, message, hint, fix, Role.USE)
+    if name != written:
+        yield Site(DEPRECATED, node, f"`torch.cuda.{written}` is deprecated", hint, fix)
+
+
+def _is_portable(tree: Tree, node: Node, name: str) -> bool:
+    if name != "get_device_properties":
+        return name in cuda_api.DEVICE_MODULE or name in cuda_api.TOP_LEVEL
+    call = tree.call_of(node)
+    holder = tree.parent(call or node)
+    reads: list[Node] = [call or node]
+    if isinstance(holder, cst.Assign) and isinstance(variable := holder.targets[0].target, cst.Name):
+        reads = tree.references(variable)
+    return all(last_name(tree.parent(read)) in cuda_api.COMMON_PROPERTIES for read in reads)
+
+
+def _rewrite(context: Context, fix: Fix, node: cst.BaseExpression, name: str) -> str:
+    """Returns the new form, for the hint."""
+    tree = context.tree
+    call = tree.call_of(node)
+    if tree.enclosing(node, cst.Annotation) and name not in cuda_api.ANNOTATIONS:
+        fix.obstacle = "an annotation cannot hold a call"
+    elif since := (cuda_api.ANNOTATIONS if tree.enclosing(node, cst.Annotation) else cuda_api.TOP_LEVEL).get(
+        name
+    ):
+        fix.replace(node, fix.torch(name, since))
+        return f"torch.{name}"
+    generic = cuda_api.ACCELERATOR.get(name)
+    if generic and call and fix.supports(generic.since) and _acts_the_same(context, call, name):
+        fix.replace(node, fix.torch(f"accelerator.{generic.name}"))
+        for given in call.args:
+            if given.keyword and isinstance(given.equal, cst.AssignEqual):
+                start = tree.span(given)[0]
+                fix.edit(
+                    start, start + len(tree.code(given.keyword) + tree.module.code_for_node(given.equal)), ""
+                )
+        return f"torch.accelerator.{generic.name}()"
+    fix.replace(node, f"{fix.device_module()}.{name}")
+    return f"torch.get_device_module(device_type).{name}"
+
+
+def _acts_the_same(context: Context, call: cst.Call, name: str) -> bool:
+    """Whether `torch.accelerator` would do what `torch.cuda` did, also on a machine with no device."""
+    if context.patches_cuda or any(given.star for given in call.args):
+        return False
+    if name in cuda_api.QUERIES or context.conditions.has_device(call):
+        return True
+    # Without a device both forms raise, though not the same exception.
+    return not cuda_api.ACCELERATOR[name].needs_device and not context.catches_errors(call)
+
+
+def _profiler_activity(context: Context, node: cst.BaseExpression) -> Iterator[Site]:
+    if not isinstance(node, cst.Attribute):
+        return
+    fix, activities = context.fix(node), context.tree.code(node.value)
+    fix.replace(node, f"getattr({activities}, {fix.device_type()}.upper(), {activities}.PrivateUse1)")
+    message = "`ProfilerActivity.CUDA` records nothing on other accelerators"
+    yield Site(DEVICE, node, message, "Look the activity up by the accelerator's type.", fix, Role.USE)

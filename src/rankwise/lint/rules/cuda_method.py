@@ -1,0 +1,96 @@
+"""`x.cuda()` and `x.cuda(rank)`."""
+
+import re
+from collections.abc import Iterator
+
+import libcst as cst
+
+from rankwise.lint import project
+from rankwise.lint.fixes import Fix
+from rankwise.lint.sites import DEVICE, Context, Role, Site
+from rankwise.lint.tree import MAX_HOPS, Node, Tree, argument, dotted, last_name, string
+
+_DEFINES_CUDA = re.compile(r"def\s+cuda\s*\(")
+_INDEX_FUNCTIONS = frozenset({"int", "get_rank", "get_local_rank", "current_device", "current_device_index"})
+_RANK = re.compile(r"(?:^|_)rank$", re.IGNORECASE)
+
+
+def check(context: Context) -> Iterator[Site]:
+    tree = context.tree
+    defines_cuda = any(function.name.value == "cuda" for function in tree.all(cst.FunctionDef))
+    for node in tree.all(cst.Attribute):
+        call = tree.call_of(node) if node.attr.value == "cuda" else None
+        if call is None or tree.qualified(node) == "torch.cuda":
+            continue
+        function = tree.enclosing(node, cst.FunctionDef)
+        if function and function.name.value == "cuda":
+            continue  # A `cuda` method is meant to use CUDA.
+        fix = _fix(context, call, node)
+        if _may_lack_to(tree, node.value, defines_cuda):
+            fix.unsafe("the object may have a `cuda` method of its own, which `to` would bypass")
+        hint = "Use `.to(device)`, with the type of torch.accelerator.current_accelerator()."
+        yield Site(DEVICE, node, "`.cuda()` moves to CUDA only", hint, fix, Role.USE, anchor=node.attr)
+
+
+def _fix(context: Context, call: cst.Call, method: cst.Attribute) -> Fix:
+    tree, fix = context.tree, context.fix(call)
+    fix.replace(method.attr, "to")
+    given = argument(call, 0, "device")
+    others = [each for each in call.args if each is not given]
+    if any(last_name(each.keyword) not in ("non_blocking", "memory_format") for each in others):
+        fix.obstacle = "`to` takes these arguments in another order"
+    elif tree.qualified(method.value) in ("torch.Tensor", "torch.nn.Module"):
+        fix.obstacle = "the method is called through its class"
+    elif given is None:
+        fix.prepend_argument(call, fix.device())
+    elif dotted(given.value) == "None":
+        fix.replace(given.value, fix.device())
+    elif _is_index(tree, given.value, MAX_HOPS):
+        start, end = tree.span(given.value)
+        fix.insert(start, f"{fix.torch('device')}({fix.device()}, ").insert(end, ")")
+    elif not _is_cuda_device(tree, given.value):
+        fix.unsafe("the argument may be None or a CPU device, which `to` accepts without moving anything")
+    return fix
+
+
+def _is_index(tree: Tree, node: Node, hops: int) -> bool:
+    """Whether the value is a number, or else None, which `torch.device` takes in the same way."""
+    if isinstance(node, cst.Integer):
+        return True
+    if isinstance(node, cst.Call):
+        return last_name(node.func) in _INDEX_FUNCTIONS
+    if isinstance(node, cst.BinaryOperation):
+        return hops > 0 and _is_index(tree, node.left, hops - 1)
+    if values := [value for value in tree.values(node) if value]:
+        is_known = len(values) == len(tree.values(node))
+        return is_known and hops > 0 and all(_is_index(tree, value, hops // 2) for value in values)
+    found = tree.definitions(node) if isinstance(node, cst.Name) else []
+    return bool(_RANK.search(last_name(node))) or (len(found) == 1 and _is_declared_int(tree, found[0]))
+
+
+def _is_declared_int(tree: Tree, definition: Node) -> bool:
+    if isinstance(definition, cst.Param):
+        return definition.annotation is not None and dotted(definition.annotation.annotation) == "int"
+    loop = tree.parent(definition)
+    is_loop = isinstance(loop, cst.For | cst.CompFor) and isinstance(loop.iter, cst.Call)
+    return is_loop and dotted(getattr(getattr(loop, "iter", None), "func", None)) == "range"
+
+
+def _is_cuda_device(tree: Tree, node: Node) -> bool:
+    node = tree.value(node) or node
+    if isinstance(node, cst.Call) and tree.qualified(node.func) == "torch.device" and node.args:
+        node = node.args[0].value
+    text = node.parts[0] if isinstance(node, cst.FormattedString) and node.parts else None
+    return (string(node) or str(getattr(text, "value", ""))).startswith("cuda")
+
+
+def _may_lack_to(tree: Tree, receiver: Node, defines_cuda: bool) -> bool:
+    """Tensors and modules have both methods. A storage, or a class of the project's, may not."""
+    made_by = [each.func for each in (receiver, *tree.values(receiver)) if isinstance(each, cst.Call)]
+    if any("storage" in last_name(each).lower() for each in (receiver, *made_by)):
+        return True
+    names = [tree.qualified(function) for function in made_by]
+    if names and all(name.startswith("torch.") for name in names):
+        return False
+    modules = [found for name in names if name and (found := project.find_module(name, tree.path))]
+    return defines_cuda or any(_DEFINES_CUDA.search(project.text_of(path)) for path, _ in modules)
