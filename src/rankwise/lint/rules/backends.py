@@ -64,14 +64,13 @@ def _named_backend(context: Context, node: Node, is_backend: bool) -> Iterator[S
     other = compared_with(tree, node)
     if other is not None:
         is_backend = string(node) is None or any("backend" in last_name(each).lower() for each in walk(other))
-    if not is_backend:
+    holder = tree.parent(parent)
+    is_direct = isinstance(holder, cst.Call) and last_name(holder.func) in _BACKEND.positions
+    # Only a process group takes any case. Elsewhere "NCCL" names something else, such as symmetric memory.
+    if not is_backend or (string(node) not in (None, "nccl") and not is_direct):
         return
     fix = context.fix(node)
     fix.replace(node, _default_backend(fix))
-    holder = tree.parent(parent)
-    is_direct = isinstance(holder, cst.Call) and last_name(holder.func) in _BACKEND.positions
-    if string(node) not in (None, "nccl") and not is_direct:
-        fix.unsafe("the generic form is in lower case")
     if isinstance(holder, cst.Call) and any(last_name(each.keyword) == "choices" for each in holder.args):
         fix.unsafe("the option's `choices` would have to allow the new default")
     if other is None:

@@ -1,7 +1,7 @@
 """`x.cuda()` and `x.cuda(rank)`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
@@ -11,7 +11,14 @@ from rankwise.lint.sites import DEVICE, Context, Role, Site
 from rankwise.lint.tree import MAX_HOPS, Node, Tree, argument, dotted, last_name, string
 
 _DEFINES_CUDA = re.compile(r"def\s+cuda\s*\(")
-_INDEX_FUNCTIONS = frozenset({"int", "get_rank", "get_local_rank", "current_device", "current_device_index"})
+_INDEX_FUNCTIONS = (
+    "int",
+    "get_rank",
+    "get_local_rank",
+    "get_device",
+    "current_device",
+    "current_device_index",
+)
 _RANK = re.compile(r"(?:^|_)rank$", re.IGNORECASE)
 
 
@@ -26,7 +33,10 @@ def check(context: Context) -> Iterator[Site]:
         if function and function.name.value == "cuda":
             continue  # A `cuda` method is meant to use CUDA.
         fix = _fix(context, call, node)
-        if _may_lack_to(tree, node.value, defines_cuda):
+        makers = [each.func for each in (node.value, *tree.values(node.value)) if isinstance(each, cst.Call)]
+        if any("storage" in last_name(each).lower() for each in (node.value, *makers)):
+            fix.obstacle = "a storage's `to` takes only `device=`, with a torch.device"
+        elif _may_have_own_method(tree, makers, defines_cuda):
             fix.unsafe("the object may have a `cuda` method of its own, which `to` would bypass")
         hint = "Use `.to(device)`, with the type of torch.accelerator.current_accelerator()."
         yield Site(DEVICE, node, "`.cuda()` moves to CUDA only", hint, fix, Role.USE, anchor=node.attr)
@@ -84,12 +94,9 @@ def _is_cuda_device(tree: Tree, node: Node) -> bool:
     return (string(node) or str(getattr(text, "value", ""))).startswith("cuda")
 
 
-def _may_lack_to(tree: Tree, receiver: Node, defines_cuda: bool) -> bool:
-    """Tensors and modules have both methods. A storage, or a class of the project's, may not."""
-    made_by = [each.func for each in (receiver, *tree.values(receiver)) if isinstance(each, cst.Call)]
-    if any("storage" in last_name(each).lower() for each in (receiver, *made_by)):
-        return True
-    names = [tree.qualified(function) for function in made_by]
+def _may_have_own_method(tree: Tree, makers: Sequence[Node], defines_cuda: bool) -> bool:
+    """`makers` are the functions and classes that the object may come from."""
+    names = [tree.qualified(maker) for maker in makers]
     if names and all(name.startswith("torch.") for name in names):
         return False
     modules = [found for name in names if name and (found := project.find_module(name, tree.path))]
