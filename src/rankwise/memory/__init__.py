@@ -1,1 +1,32 @@
 """Memory budgets, tracking and snapshots."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rankwise.memory.budget import Budget
+    from rankwise.memory.fsdp import FsdpBudget, fsdp_budget
+    from rankwise.memory.tracker import Tracker, track
+    from rankwise.memory.usage import Usage
+
+__all__ = ["Budget", "FsdpBudget", "Tracker", "Usage", "fsdp_budget", "track"]
+
+# Loaded on first use, because snapshots are read without torch.
+_HOMES = {
+    "Budget": "budget",
+    "FsdpBudget": "fsdp",
+    "Tracker": "tracker",
+    "Usage": "usage",
+    "fsdp_budget": "fsdp",
+    "track": "tracker",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,72 @@
+"""Finds memory that grows from each step to the next."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from rankwise.memory.holdings import holdings_of, lines_without_location, locations_of
+from rankwise.memory.kind import Kind
+from rankwise.memory.trace import Mask, Numbers, Trace
+from rankwise.records.finding import Finding, Severity
+from rankwise.records.units import format_size
+
+MIN_STEPS = 4
+MIN_GROWTH_BYTES = 1024
+"""For each step. A list of scalar losses stays below it."""
+
+_CANDIDATE_LINES = 50
+
+
+def find_leak(
+    trace: Trace, step_ends: Sequence[int], where: str, *, severity: Severity, is_local: bool
+) -> Finding | None:
+    """Only growth in every step counts, so that lazy state and a cache that fills up are no leak."""
+    if len(step_ends) < MIN_STEPS:
+        return None
+    ends = np.array(step_ends, np.int64)
+    steps = len(ends) - 1
+    counted = trace.kinds != Kind.OPTIMIZER
+    level = _level_at(trace, counted, ends)
+    if level[-1] - level[0] < MIN_GROWTH_BYTES * steps:
+        return None
+    kept = counted & (trace.born > ends[0]) & (trace.born <= ends[-1]) & (trace.freed > ends[-1])
+    leaked = np.zeros_like(kept)
+    growth = 0
+    for rows in _rows_by_line(trace, kept):
+        level = _level_at(trace, rows & counted, ends)
+        if (np.diff(level) > 0).all():
+            leaked |= rows & kept
+            growth += int(level[-1] - level[0])
+    if growth < MIN_GROWTH_BYTES * steps:
+        return None
+    share = growth / int(trace.size[leaked].sum()) / steps
+    holdings = [
+        msgspec.structs.replace(holding, bytes=round(holding.bytes * share), count=1)
+        for holding in holdings_of(trace, leaked, trace.kinds)
+    ]
+    return Finding(
+        code="memory-leak",
+        severity=severity,
+        message=f"memory {where} grew by {format_size(growth / steps)} a step, in each of {steps} steps",
+        locations=locations_of(holdings, is_local=is_local, unit=" a step of"),
+        details="\n".join(lines_without_location(holdings, unit=" a step of")),
+        hint="something keeps these tensors, or a result whose graph saved them. "
+        "Keep tensor.item() or tensor.detach().cpu(), or clear the container.",
+    )
+
+
+def _level_at(trace: Trace, rows: Mask, positions: Numbers) -> Numbers:
+    change = np.zeros(len(positions) + 1, np.int64)
+    np.add.at(change, np.searchsorted(positions, trace.born[rows]), trace.size[rows])
+    np.subtract.at(change, np.searchsorted(positions, trace.freed[rows]), trace.size[rows])
+    return np.cumsum(change[:-1])
+
+
+def _rows_by_line(trace: Trace, kept: Mask) -> list[Mask]:
+    """All the rows of each line, for the lines that keep the most."""
+    numbers: defaultdict[object, int] = defaultdict(lambda: len(numbers))
+    line = np.array([numbers[origin.line or origin.what] for origin in trace.origins])[trace.origin]
+    sizes = np.bincount(line[kept], weights=trace.size[kept])
+    return [line == number for number in np.argsort(-sizes)[:_CANDIDATE_LINES] if sizes[number]]
