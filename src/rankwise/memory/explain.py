@@ -7,7 +7,7 @@ import numpy as np
 
 from rankwise.memory import holdings as table
 from rankwise.memory.kind import Kind
-from rankwise.memory.origin import SUMMING
+from rankwise.memory.origin import SUMMING, WIDENING
 from rankwise.memory.spikes import SUMMING_HINT, Spike, spike_hint
 from rankwise.memory.trace import Failure, Mask, Trace
 from rankwise.records.finding import Finding, Location, short_path
@@ -131,7 +131,7 @@ def _failure_hint(failure: Failure, active: int, cached: int, capacity: int | No
             "the allocator has enough memory cached, but in pieces that are too small: fragmentation. "
             "Try PYTORCH_ALLOC_CONF=expandable_segments:True."
         )
-    if failure.origin.what.startswith(SUMMING):
+    if SUMMING in failure.origin.what or WIDENING in failure.origin.what:
         return f"this is a spike from summing gradients in backward: {SUMMING_HINT}"
     if failure.size > active:
         return "the request is larger than all that is alive. Check its shape, or work in chunks."

@@ -26,7 +26,9 @@ def holdings_of(trace: Trace, rows: Mask, kinds: Numbers) -> list[Holding]:
     sizes = np.zeros(len(keys), np.int64)
     np.add.at(sizes, groups, trace.size[rows])
     merged: dict[object, tuple[Origin, Kind, int, int]] = {}
-    for size, count, key in sorted(zip(sizes.tolist(), counts.tolist(), keys.tolist(), strict=True), reverse=True):
+    for size, count, key in sorted(
+        zip(sizes.tolist(), counts.tolist(), keys.tolist(), strict=True), reverse=True
+    ):
         origin, kind = trace.origins[key // len(Kind)], Kind(key % len(Kind))
         place = (origin.line, kind, origin.what if origin.backward or not origin.line else "")
         largest, _, size_so_far, count_so_far = merged.get(place, (origin, kind, 0, 0))
@@ -40,7 +42,13 @@ def _holding(origin: Origin, kind: Kind, size: int, count: int) -> Holding:
     if not (what or path):
         what = "inside torch" if origin.stack else _NO_STACK
     return Holding(
-        kind=kind.label, bytes=size, count=count, path=path, line=line, what=what, stack=readable_stack(origin)
+        kind=kind.label,
+        bytes=size,
+        count=count,
+        path=path,
+        line=line,
+        what=what,
+        stack=readable_stack(origin),
     )
 
 
@@ -51,16 +59,16 @@ def bytes_by_kind(holdings: Iterable[Holding]) -> dict[str, int]:
     return dict(totals.most_common())
 
 
-def note_of(holding: Holding, unit: str = "") -> str:
+def note_of(holding: Holding) -> str:
     count = f" in {holding.count:,} blocks" if holding.count > 1 else ""
     what = f" ({holding.what})" if holding.what else ""
-    return f"{format_size(holding.bytes)}{unit} {holding.kind}{count}{what}"
+    return f"{format_size(holding.bytes)} {holding.kind}{count}{what}"
 
 
-def locations_of(holdings: Sequence[Holding], *, is_local: bool, unit: str = "") -> tuple[Location, ...]:
+def locations_of(holdings: Sequence[Holding], *, is_local: bool) -> tuple[Location, ...]:
     """The largest that have a line. Source text is read only for code that ran here."""
     return tuple(
-        located((holding.path, holding.line), note_of(holding, unit), is_local=is_local)
+        located((holding.path, holding.line), note_of(holding), is_local=is_local)
         for holding in _largest(holdings)
         if holding.path
     )
@@ -73,12 +81,12 @@ def located(line: tuple[str, int], note: str, *, is_local: bool) -> Location:
     return Location(*line, source=source, note=note)
 
 
-def lines_without_location(holdings: Sequence[Holding], unit: str = "") -> list[str]:
+def lines_without_location(holdings: Sequence[Holding]) -> list[str]:
     """What `locations_of` leaves out."""
     shown = _largest(holdings)
-    lines = [f"with no line: {note_of(holding, unit)}" for holding in shown if not holding.path]
+    lines = [f"with no line: {note_of(holding)}" for holding in shown if not holding.path]
     if rest := holdings[len(shown) :]:
-        lines.append(f"and {format_size(sum(holding.bytes for holding in rest))}{unit} in smaller holders")
+        lines.append(f"and {format_size(sum(holding.bytes for holding in rest))} in smaller holders")
     return lines
 
 
@@ -95,11 +103,23 @@ def place_of(holding: Holding) -> str:
     return f"{short_path(holding.path)}:{holding.line}" if holding.path else holding.what
 
 
+def holding_rows(holdings: Sequence[Holding], top: int) -> list[str]:
+    rows = [
+        (format_size(holding.bytes), holding.kind, place_of(holding), holding.what if holding.path else "")
+        for holding in holdings[:top]
+    ]
+    if rest := holdings[top:]:
+        rows.append((format_size(sum(holding.bytes for holding in rest)), f"in {len(rest)} more", "", ""))
+    return columns(rows, [0])
+
+
 def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[str]:
     """A table as aligned lines; the columns numbered in `right` hold figures."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     sides = [">" if index in set(right) else "<" for index in range(len(widths))]
     return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()
+        "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)
+        ).rstrip()
         for row in rows
     ]

@@ -32,26 +32,22 @@ def find_leak(
     if level[-1] - level[0] < MIN_GROWTH_BYTES * steps:
         return None
     kept = counted & (trace.born > ends[0]) & (trace.born <= ends[-1]) & (trace.freed > ends[-1])
-    leaked = np.zeros_like(kept)
-    growth = 0
-    for rows in _rows_by_line(trace, kept):
-        level = _level_at(trace, rows & counted, ends)
-        if (np.diff(level) > 0).all():
-            leaked |= rows & kept
-            growth += int(level[-1] - level[0])
-    if growth < MIN_GROWTH_BYTES * steps:
+    holdings = []
+    for rows in _rows_by_source(trace, kept):
+        growth = np.diff(_level_at(trace, rows & counted, ends))
+        if (growth > 0).all():
+            largest = holdings_of(trace, rows & kept, trace.kinds)[0]
+            holdings.append(msgspec.structs.replace(largest, bytes=int(growth.mean()), count=1))
+    holdings.sort(key=lambda holding: -holding.bytes)
+    total = sum(holding.bytes for holding in holdings)
+    if total < MIN_GROWTH_BYTES:
         return None
-    share = growth / int(trace.size[leaked].sum()) / steps
-    holdings = [
-        msgspec.structs.replace(holding, bytes=round(holding.bytes * share), count=1)
-        for holding in holdings_of(trace, leaked, trace.kinds)
-    ]
     return Finding(
         code="memory-leak",
         severity=severity,
-        message=f"memory {where} grew by {format_size(growth / steps)} a step, in each of {steps} steps",
-        locations=locations_of(holdings, is_local=is_local, unit=" a step of"),
-        details="\n".join(lines_without_location(holdings, unit=" a step of")),
+        message=f"memory {where} grew by {format_size(total)} in each of {steps} steps",
+        locations=locations_of(holdings, is_local=is_local),
+        details="\n".join(lines_without_location(holdings)),
         hint="something keeps these tensors, or a result whose graph saved them. "
         "Keep tensor.item() or tensor.detach().cpu(), or clear the container.",
     )
@@ -64,9 +60,9 @@ def _level_at(trace: Trace, rows: Mask, positions: Numbers) -> Numbers:
     return np.cumsum(change[:-1])
 
 
-def _rows_by_line(trace: Trace, kept: Mask) -> list[Mask]:
-    """All the rows of each line, for the lines that keep the most."""
+def _rows_by_source(trace: Trace, kept: Mask) -> list[Mask]:
+    """All the rows of each line and operator, for those that keep the most."""
     numbers: defaultdict[object, int] = defaultdict(lambda: len(numbers))
-    line = np.array([numbers[origin.line or origin.what] for origin in trace.origins])[trace.origin]
+    line = np.array([numbers[origin.line, origin.what] for origin in trace.origins])[trace.origin]
     sizes = np.bincount(line[kept], weights=trace.size[kept])
     return [line == number for number in np.argsort(-sizes)[:_CANDIDATE_LINES] if sizes[number]]

@@ -15,6 +15,8 @@ Stack = tuple[Frame, ...]
 """Innermost first."""
 
 SUMMING = "gradient accumulation in backward: autograd summed two gradients out of place"
+WIDENING = "a gradient of the whole tensor's size for one piece of it"
+_TAKES_A_PIECE = {"select", "slice", "index", "index_select", "gather", "narrow", "take"}
 
 
 class Backward(NamedTuple):
@@ -49,7 +51,11 @@ _PURPOSES = [
             "FSDP unsharded parameters",
         ),
         (r"distributed/fsdp/.*all_gather", Kind.COMMUNICATION, "FSDP all-gather"),
-        (r"distributed/fsdp/.*:_init_(sharded_param|param_handle_from_params)$", Kind.PARAMETERS, "FSDP shards"),
+        (
+            r"distributed/fsdp/.*:_init_(sharded_param|param_handle_from_params)$",
+            Kind.PARAMETERS,
+            "FSDP shards",
+        ),
         (r"distributed/fsdp/.*:_move_\w+_to_device$", Kind.PARAMETERS, "FSDP moves the module"),
         (r"distributed/(distributed_c10d|_functional_collectives)\.py:", Kind.COMMUNICATION, "a collective"),
         (r"nn/parallel/distributed\.py:(_ddp_init_helper|_pre_forward)$", Kind.COMMUNICATION, "DDP buckets"),
@@ -67,10 +73,14 @@ _NATIVE_PURPOSES = [
     ]
 ]
 _ENGINE_ENTRY = "_engine_run_backward"
-_NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+Backward\d*|AccumulateGrad|CopySlices)(?:::|_)apply")
+_NODE = re.compile(
+    r"torch::autograd::(?:generated::)?(\w+Backward\d*|AccumulateGrad|CopySlices)(?:::|_)apply"
+)
 _OPERATOR = re.compile(r"at::_ops::(\w+?)(?:_(?:Tensor|Scalar|dim|dtype|int|self|memory_format)\w*)?::call\b")
 _TORCH_PATH = re.compile(r"(?:-packages|pytorch|\.runfiles|link-tree)/torch/(.*)")
-_FOREIGN_MACHINERY = re.compile(r"-packages/(_pytest|pluggy|rankwise)/|/(lib/python3[.\d]*|Lib)/(?!.*-packages/)")
+_FOREIGN_MACHINERY = re.compile(
+    r"-packages/(_pytest|pluggy|rankwise)/|/(lib/python3[.\d]*|Lib)/(?!.*-packages/)"
+)
 
 
 def is_python(frame: Frame) -> bool:
@@ -78,7 +88,9 @@ def is_python(frame: Frame) -> bool:
 
 
 def _looks_native(frame: Frame) -> bool:
-    return "::" in frame[2] or frame[0].endswith((".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".S", "??"))
+    return "::" in frame[2] or frame[0].endswith(
+        (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".S", "??")
+    )
 
 
 @functools.lru_cache(maxsize=8192)
@@ -119,17 +131,19 @@ def _purpose(frame: Frame) -> tuple[Kind, str] | None:
     return next(((kind, what) for pattern, kind, what in _PURPOSES if pattern.match(subject)), None)
 
 
-def read_stack(stack: Stack, backward: Backward | None = None) -> Origin:
-    """`backward` is given where the engine was watched; otherwise the stack must show it."""
+def read_stack(stack: Stack, backward: Backward | None = None, operator: str = "") -> Origin:
+    """`backward` and `operator` are given where they were watched; otherwise the stack must show them."""
     native = [frame[2] for frame in stack if not is_python(frame)]
     entry = next((index for index, frame in enumerate(stack) if frame[2] == _ENGINE_ENTRY), None)
     backward = backward or _native_backward(native) or (None if entry is None else Backward())
     inner = stack[:entry]
     unknown = Kind.OTHER if backward is None else Kind.GRADIENTS
     kind, what = next(filter(None, map(_purpose, inner)), (unknown, ""))
-    operator = _outermost_operator(native)
-    line = line_of(inner) or (backward and line_of(backward.forward)) or line_of(stack)
+    operator = operator or _outermost_operator(native)
+    hook_line = line_of(inner)
+    line = hook_line or (backward and line_of(backward.forward)) or line_of(stack)
     if backward is not None:
+        backward = backward._replace(is_summing=backward.is_summing and not hook_line)
         what = _backward_words(backward, what, operator, line)
     if any("functorch::" in name for name in native) or any("/_functorch/eager" in at[0] for at in stack):
         what = f"{what or operator or 'an operator'}, inside a torch.func transform"
@@ -165,10 +179,14 @@ def _backward_words(backward: Backward, purpose: str, operator: str, line: Line 
     if backward.node.endswith("AccumulateGrad"):
         return "a parameter's .grad, stored in backward"
     words = f"backward of {forward_operator(backward.node)}" if backward.node else "backward"
-    if operator:
-        words += f" (its {operator})"
+    if forward_operator(backward.node) in _TAKES_A_PIECE:
+        words += f": {WIDENING}"
+    elif operator and not operator.endswith("_backward"):
+        words += f", in {operator}"
     forward = line_of(backward.forward)
-    return f"{words}, for {forward[0].rpartition('/')[2]}:{forward[1]}" if forward and forward != line else words
+    return (
+        f"{words}, for {forward[0].rpartition('/')[2]}:{forward[1]}" if forward and forward != line else words
+    )
 
 
 def forward_operator(node: str) -> str:

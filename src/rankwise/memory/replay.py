@@ -177,7 +177,16 @@ class _Replay:
         table = (self._address, self._size, self._origin, self._born, self._freed, self._released)
         address, size, origin, born, freed, released = (np.array(column, np.int64) for column in table)
         return Trace(
-            address, size, origin, born, freed, released, times, self._origins.all, self._freed_by, self._failures
+            address,
+            size,
+            origin,
+            born,
+            freed,
+            released,
+            times,
+            self._origins.all,
+            self._freed_by,
+            self._failures,
         )
 
 

@@ -134,7 +134,9 @@ def _findings(history: DeviceHistory, where: str) -> list[Finding]:
     ]
     if len(trace.failures) > _FAILURES_SHOWN:
         earlier = f"{len(trace.failures) - _FAILURES_SHOWN:,} earlier out-of-memory events are not shown"
-        findings[0] = msgspec.structs.replace(findings[0], details=f"{findings[0].details}\n{earlier}".strip())
+        findings[0] = msgspec.structs.replace(
+            findings[0], details=f"{findings[0].details}\n{earlier}".strip()
+        )
     if spike := find_spike(trace, 0, trace.end):
         findings.append(spike_finding(spike, where, is_local=False))
     is_step = [origin.kind is Kind.OPTIMIZER and origin.backward is None for origin in trace.origins]

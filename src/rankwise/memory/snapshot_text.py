@@ -1,6 +1,6 @@
 """Snapshot analysis for the terminal."""
 
-from rankwise.memory.holdings import columns, kinds_line, place_of
+from rankwise.memory.holdings import columns, holding_rows, kinds_line
 from rankwise.records.memory import Comparison, DeviceMemory
 from rankwise.records.units import format_size
 
@@ -11,13 +11,8 @@ def describe_device(device: DeviceMemory, top: int) -> str:
     peak, cache = device.peak, device.fragmentation
     lines = [_when(device)]
     if peak.holdings:
-        rows = [
-            (format_size(holding.bytes), holding.kind, place_of(holding), holding.what if holding.path else "")
-            for holding in peak.holdings[:top]
-        ]
-        if rest := peak.holdings[top:]:
-            rows.append((format_size(sum(holding.bytes for holding in rest)), f"in {len(rest)} more", "", ""))
-        lines += [kinds_line(peak.kinds), "alive at the peak:", *(f"  {row}" for row in columns(rows, [0]))]
+        rows = (f"  {row}" for row in holding_rows(peak.holdings, top))
+        lines += [kinds_line(peak.kinds), "alive at the peak:", *rows]
     lines.append(
         f"fragmentation at the end: {format_size(cache.free_bytes)} free of "
         f"{format_size(cache.reserved_bytes)} reserved, {format_size(cache.trapped_bytes)} of it between "

@@ -6,7 +6,7 @@ import numpy as np
 
 from rankwise.memory.holdings import holdings_of, lines_without_location, locations_of, place_of
 from rankwise.memory.kind import Kind
-from rankwise.memory.origin import SUMMING
+from rankwise.memory.origin import SUMMING, WIDENING
 from rankwise.memory.trace import NEVER, Numbers, Trace, highest
 from rankwise.records.finding import Finding
 from rankwise.records.memory import Holding
@@ -29,9 +29,8 @@ class Spike(NamedTuple):
 
     @property
     def sums_gradients(self) -> bool:
-        return any(
-            holding.what.startswith(SUMMING) and holding.bytes * 4 >= self.saving for holding in self.holdings
-        )
+        summed = (holding for holding in self.holdings if SUMMING in holding.what or WIDENING in holding.what)
+        return 2 * sum(holding.bytes for holding in summed) >= self.saving
 
     @property
     def advice(self) -> str:
@@ -46,7 +45,9 @@ class Spike(NamedTuple):
 
 def find_spike(trace: Trace, start: int, stop: int, baseline: int = 0) -> Spike | None:
     position = highest(trace.active, start, stop)
-    is_sum = trace.rows_where([bool(origin.backward and origin.backward.is_summing) for origin in trace.origins])
+    is_sum = trace.rows_where(
+        [bool(origin.backward and origin.backward.is_summing) for origin in trace.origins]
+    )
     gone = np.where(is_sum, _next_release(trace), trace.released)
     is_brief = (is_sum | (trace.kinds == Kind.TEMPORARIES)) & (trace.born > 0)
     at_peak = is_brief & (trace.born <= position) & (position < gone) & (position < trace.freed)
@@ -84,7 +85,9 @@ def spike_hint(spike: Spike) -> str:
     """For a finding whose cause is this spike."""
     named = next((holding for holding in spike.holdings if holding.path), None)
     at = f", at {place_of(named)}" if named else ""
-    return f"{spike.summary}{at}; removing them would save {format_size(spike.saving)}. {_capital(spike.advice)}"
+    return (
+        f"{spike.summary}{at}; removing them would save {format_size(spike.saving)}. {_capital(spike.advice)}"
+    )
 
 
 def _capital(text: str) -> str:

@@ -70,6 +70,31 @@ class Trace:
         np.subtract.at(change, np.minimum(gone, self.end + 1), size)
         return np.cumsum(change[:-1])
 
+    def between(self, start: int, stop: int) -> "Trace":
+        """As if it had been recorded from `start` to `stop`, and what was freed before had never been."""
+        rows = np.flatnonzero((self.born <= stop) & (self.freed > start))
+        renumbered = np.full(len(self.size), -1)
+        renumbered[rows] = np.arange(len(rows))
+        freed, released = (
+            np.where(at[rows] > stop, NEVER, at[rows] - start) for at in (self.freed, self.released)
+        )
+        return Trace(
+            self.address[rows],
+            self.size[rows],
+            self.origin[rows],
+            np.maximum(self.born[rows] - start, 0),
+            freed,
+            released,
+            self.times[start : stop + 1],
+            self.origins,
+            {int(renumbered[row]): origin for row, origin in self.freed_by.items()},
+            [
+                at._replace(position=at.position - start)
+                for at in self.failures
+                if start < at.position <= stop
+            ],
+        )
+
     def active_at(self, position: int) -> Mask:
         return (self.born <= position) & (position < self.released)
 
@@ -124,7 +149,9 @@ class Trace:
     def _outlives_run(self, rows: Mask) -> Mask:
         """Those of the rows that are still there when something outside their run next allocates."""
         outside = np.append(self._births[~rows[self._order]], self.end)
-        return rows & (self.freed > outside[np.minimum(np.searchsorted(outside, self.born), len(outside) - 1)])
+        return rows & (
+            self.freed > outside[np.minimum(np.searchsorted(outside, self.born), len(outside) - 1)]
+        )
 
     def _freed_during(self, rows: Mask) -> Mask:
         """Allocations that were freed between two of these."""

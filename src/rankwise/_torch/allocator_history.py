@@ -1,0 +1,76 @@
+"""An accelerator's own allocator trace, through the private calls that CUDA, XPU and `virtual` share."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_lock = threading.Lock()
+_users: Counter[str] = Counter()
+_started_here: set[str] = set()
+
+
+def _memory(device_type: str) -> Any:
+    module = getattr(torch, device_type, None)
+    return getattr(module, "memory", module)
+
+
+def has_history(device_type: str) -> bool:
+    return all(hasattr(_memory(device_type), name) for name in ("_record_memory_history", "_snapshot"))
+
+
+def _is_recording(device_type: str) -> bool:
+    ask = getattr(_memory(device_type), "_is_history_enabled", None)
+    ask = ask or getattr(torch._C, f"_{device_type}_isHistoryEnabled", None)
+    return bool(ask and is_started(device_type) and ask())
+
+
+def is_started(device_type: str) -> bool:
+    return bool(getattr(getattr(torch, device_type, None), "is_initialized", lambda: True)())
+
+
+@contextlib.contextmanager
+def recording(device_type: str) -> Iterator[bool]:
+    """Yields whether the trace begins here. A recording that the user started is left as it is."""
+    record = _memory(device_type)._record_memory_history
+    with _lock:
+        is_fresh = _users[device_type] == 0 and not _is_recording(device_type)
+        if is_fresh:
+            record("all", context="all", stacks="python", clear_history=True)
+            _started_here.add(device_type)
+        _users[device_type] += 1
+    try:
+        yield is_fresh
+    finally:
+        with _lock:
+            _users[device_type] -= 1
+            if _users[device_type] == 0 and device_type in _started_here:
+                _started_here.remove(device_type)
+                record(None)
+
+
+def snapshot(device_type: str) -> dict[str, Any]:
+    taken: dict[str, Any] = _memory(device_type)._snapshot()
+    return taken
+
+
+def bytes_ever_requested(device_type: str) -> list[int]:
+    """For each device, by the allocator's counters, which do not depend on its trace."""
+    module = getattr(torch, device_type)
+    count = module.device_count()
+    if not is_started(device_type):
+        return [0] * count
+    stats = (module.memory_stats(index) for index in range(count))
+    return [
+        of.get("requested_bytes.all.allocated", of.get("allocated_bytes.all.allocated", 0)) for of in stats
+    ]
+
+
+def capacity(device: torch.device) -> int | None:
+    try:
+        return int(getattr(torch, device.type).get_device_properties(device.index).total_memory)
+    except (AttributeError, RuntimeError):
+        return None

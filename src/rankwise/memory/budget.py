@@ -1,0 +1,42 @@
+"""A limit on memory, which may be a sum of named terms."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rankwise.memory.kind import Kind
+from rankwise.records.units import parse_size
+
+
+class Term(NamedTuple):
+    formula: str
+    bytes: int
+    kind: Kind | None = None
+    """None for slack, which covers whatever has no term of its own."""
+    is_later: bool = False
+    """Counts only once the optimizer has stepped."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    terms: tuple[Term, ...]
+    at_end: bool = False
+    """Bounds what is left when the phase ends, not its peak."""
+    tolerance: int = 0
+    """Bytes by which it may be missed."""
+
+    @property
+    def bytes(self) -> int:
+        """In the first step."""
+        return sum(term.bytes for term in self.terms if not term.is_later)
+
+    @property
+    def later_bytes(self) -> int:
+        """In later steps, which begin with the optimizer's state in place."""
+        return sum(term.bytes for term in self.terms)
+
+
+Limit = Budget | int | float | str
+
+
+def as_budget(limit: Limit) -> Budget:
+    return limit if isinstance(limit, Budget) else Budget((Term("", parse_size(limit)),))

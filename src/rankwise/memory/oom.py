@@ -1,0 +1,48 @@
+"""Explains an out-of-memory error, also where nothing was tracking. Nothing is loaded until one comes."""
+
+import re
+import sys
+
+from rankwise.records.finding import Finding
+
+_ATTRIBUTE = "_rankwise_finding"
+_HOST_MESSAGE = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return _out_of_memory_in(error) is not None
+
+
+def _out_of_memory_in(error: BaseException | None) -> BaseException | None:
+    """The error itself, or one that it was raised `from`."""
+    torch = sys.modules.get("torch")
+    seen = set()
+    while torch is not None and error is not None and id(error) not in seen:
+        if isinstance(error, torch.OutOfMemoryError):
+            return error
+        if isinstance(error, RuntimeError) and _HOST_MESSAGE.search(str(error)):
+            return error
+        seen.add(id(error))
+        error = error.__cause__
+    return None
+
+
+def attach(error: BaseException, finding: Finding) -> None:
+    """The error keeps its type, since programs catch it to retry with less."""
+    failure = _out_of_memory_in(error)
+    if failure is not None and not hasattr(failure, _ATTRIBUTE):
+        setattr(failure, _ATTRIBUTE, finding)
+        if sys.version_info >= (3, 11):
+            error.add_note(str(finding))
+
+
+def explain(error: BaseException) -> Finding | None:
+    failure = _out_of_memory_in(error)
+    if failure is None:
+        return None
+    tracked: Finding | None = getattr(failure, _ATTRIBUTE, None)
+    if tracked is not None:
+        return tracked
+    from rankwise.memory.post_mortem import explain_untracked
+
+    return explain_untracked(failure)

@@ -1,0 +1,199 @@
+"""Records the allocations of the devices that a tracker watches, and hands them over as traces."""
+
+import bisect
+import contextlib
+import gc
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from rankwise._torch import allocation_tap, allocator_history
+from rankwise._torch.allocation_tap import Site, TapLog
+from rankwise._torch.storages import live_storages
+from rankwise.memory.origin import Backward, Origin, read_stack
+from rankwise.memory.replay import BackwardAt, DeviceHistory, replay_snapshot
+from rankwise.memory.trace import Failure, Trace
+from rankwise.records.errors import UsageError
+from rankwise.records.frames import Line
+
+
+class Mark(NamedTuple):
+    """An instant, by the CPU log's count and by the clock that accelerators stamp their events with."""
+
+    position: int
+    time: int
+
+
+class Recorded(NamedTuple):
+    device: str
+    trace: Trace
+    """From the start of the recording."""
+    position_of: Callable[[Mark], int]
+    stream_lines: list[Line]
+    """The lines that called `record_stream`."""
+    capacity: int | None = None
+    reserved: Callable[[int], int] | None = None
+
+
+def cannot_measure(device: object, reason: object) -> UsageError:
+    return UsageError(f"memory on {device} cannot be measured: {reason}")
+
+
+def _present_accelerator() -> str | None:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return None if accelerator is None else accelerator.type
+
+
+class Recording:
+    """With no device named, it watches the CPU and every device of the accelerator."""
+
+    def __init__(self, device: torch.device | None, running: contextlib.ExitStack) -> None:
+        self._device = device
+        self._accelerator = self._choose_accelerator()
+        self._tap_problem: UsageError | None = None
+        self._is_fresh = False
+        self._requested: list[int] = []
+        wants_cpu = device is None or device.type == "cpu"
+        try:
+            running.enter_context(allocation_tap.tapping(cpu=wants_cpu, accelerator=bool(self._accelerator)))
+        except UsageError as problem:
+            if self._accelerator is None:
+                raise cannot_measure("cpu", problem) from problem
+            self._tap_problem = problem  # The accelerator's own trace lacks only the link to forward.
+        if _find_older_storages(adopt=wants_cpu and self._tap_problem is None):
+            gc.collect()  # Garbage that was freed inside the block would hide as many new bytes.
+        if self._accelerator is not None:
+            try:
+                self._is_fresh = running.enter_context(allocator_history.recording(self._accelerator))
+            except RuntimeError as error:
+                raise cannot_measure(self._accelerator, str(error).partition("\n")[0]) from error
+        self._start = self.mark()
+        if self._accelerator is not None:
+            self._requested = allocator_history.bytes_ever_requested(self._accelerator)
+
+    def _choose_accelerator(self) -> str | None:
+        present, device = _present_accelerator(), self._device
+        if device is None:
+            return present if present and allocator_history.has_history(present) else None
+        if device.type == "cpu":
+            return None
+        if device.type != present or (device.index or 0) >= torch.accelerator.device_count():
+            raise cannot_measure(device, "this process has no such device")
+        if not allocator_history.has_history(device.type):
+            raise cannot_measure(device, f"torch.{device.type} keeps no allocation history in this version")
+        return device.type
+
+    def mark(self) -> Mark:
+        position = 0 if self._tap_problem else allocation_tap.position()
+        microsecond = time.time_ns() // 1000
+        # Traces count microseconds, so let this one pass before the next event.
+        while self._accelerator and time.time_ns() // 1000 == microsecond:
+            pass
+        return Mark(position, microsecond * 1000 + 999)
+
+    def read(self) -> list[Recorded]:
+        """The accelerator's devices that were allocated on, or else the device named, or else the CPU."""
+        log = None if self._tap_problem else allocation_tap.read_log()
+        used = self._read_accelerator(self._accelerator, log) if self._accelerator else []
+        if used:
+            return used
+        if self._device is None:
+            self._check_no_accelerator_was_missed()
+        if log is None:
+            raise cannot_measure("cpu", self._tap_problem)
+        return [self._read_cpu(log)]
+
+    def _check_no_accelerator_was_missed(self) -> None:
+        present = _present_accelerator()
+        if present is None or present == self._accelerator or not allocator_history.is_started(present):
+            return
+        if allocator_history.has_history(present):
+            raise cannot_measure(present, "the device appeared after tracking began; set it up first")
+        raise cannot_measure(
+            present, f"torch.{present} keeps no allocation history; pass device='cpu' for the host"
+        )
+
+    def _read_cpu(self, log: TapLog) -> Recorded:
+        address, size, site, born, freed = log.blocks.T
+        origins = [_origin(site) for site in log.sites]
+        failures = [Failure(at, size, None, origins[site]) for at, size, site in log.failures.tolist()]
+        times = np.append(0, log.times)
+        first = self._start.position
+        times[first] = self._start.time
+        whole = Trace(
+            address, size, site % len(origins), born, freed, freed, times, origins, failures=failures
+        )
+        return Recorded("cpu", whole.between(first, whole.end), lambda mark: mark.position - first, [])
+
+    def _read_accelerator(self, kind: str, log: TapLog | None) -> list[Recorded]:
+        requested = allocator_history.bytes_ever_requested(kind)
+        histories = replay_snapshot(allocator_history.snapshot(kind), log and _backward_by_time(log))
+        named = None if self._device is None else self._device.index
+        stream_lines = _stream_lines(log, self._start.time) if log else []
+        found = []
+        for index in range(len(requested)) if named is None else [named]:
+            history = histories.get(index) or replay_snapshot({"segments": [_unused_segment(index)]})[index]
+            recorded = self._recorded(torch.device(kind, index), history, stream_lines)
+            whole = history.trace
+            if int(whole.size[whole.born > 0].sum()) < requested[index] - self._requested[index]:
+                raise cannot_measure(
+                    recorded.device, "its allocation history was stopped or cut while tracking"
+                )
+            found.append(recorded)
+        used = [recorded for recorded in found if recorded.trace.born.any() or recorded.trace.failures]
+        return used or ([] if self._device is None else found[:1])
+
+    def _recorded(self, device: torch.device, history: DeviceHistory, stream_lines: list[Line]) -> Recorded:
+        whole = history.trace
+
+        def events_before(mark: Mark) -> int:
+            return int(np.searchsorted(whole.times[1:], mark.time, "right"))
+
+        first = 0 if self._is_fresh else events_before(self._start)
+        trace = whole.between(first, whole.end)
+        trace.times = np.append(self._start.time, trace.times[1:])
+        return Recorded(
+            str(device),
+            trace,
+            lambda mark: max(0, events_before(mark) - first),
+            stream_lines,
+            allocator_history.capacity(device) if allocator_history.is_started(device.type) else None,
+            lambda position: int(history.reserved[position + first]),
+        )
+
+
+def _find_older_storages(*, adopt: bool) -> bool:
+    storages = live_storages()
+    if adopt:
+        allocation_tap.adopt(storage for storage in storages if storage.device.type == "cpu")
+    return bool(storages)
+
+
+def _unused_segment(index: int) -> dict[str, object]:
+    return {"device": index, "total_size": 0, "blocks": []}
+
+
+def _backward(site: Site) -> Backward | None:
+    if not site.node:
+        return None
+    return Backward(site.node, site.forward, is_summing=site.is_after_node and site.operator == "add")
+
+
+def _origin(site: Site) -> Origin:
+    return read_stack(site.stack, _backward(site), site.operator)
+
+
+def _backward_by_time(log: TapLog) -> BackwardAt:
+    by_site = [_backward(site) for site in log.sites]
+    times, sites = log.backward_moments[:, 0].tolist(), [-1, *log.backward_moments[:, 1].tolist()]
+    return lambda time: by_site[sites[bisect.bisect_right(times, time)]]
+
+
+def _stream_lines(log: TapLog, since: int) -> list[Line]:
+    """The latest first."""
+    calls = log.record_stream_calls
+    sites = (log.sites[site] for site in dict.fromkeys(calls[calls[:, 0] > since, 1][::-1].tolist()))
+    return list(dict.fromkeys(filter(None, (_origin(site).line for site in sites))))

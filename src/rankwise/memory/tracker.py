@@ -1,0 +1,195 @@
+"""`track()`: measures a block of code and its phases, and holds them to their budgets."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from types import TracebackType
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from rankwise._torch.storages import live_objects
+from rankwise.memory import census, oom
+from rankwise.memory.budget import Limit, as_budget
+from rankwise.memory.listening import announce
+from rankwise.memory.measurement import Measurement, Notes, Visit, measure
+from rankwise.memory.recording import Recording, cannot_measure
+from rankwise.memory.usage import Usage
+from rankwise.records.errors import FindingError, UsageError
+from rankwise.records.finding import Finding
+from rankwise.records.frames import calling_line
+from rankwise.records.suggest import unknown_name
+
+_STEPS_LABELLED = 2
+
+
+def track(
+    budget: Limit | None = None,
+    *,
+    device: torch.device | str | None = None,
+    phases: Mapping[str, Limit] | None = None,
+    warm_up: Callable[[], object] | bool = False,
+) -> "Tracker":
+    """Measure the tensor memory of a `with` block. Going over a budget raises `FindingError` at its end.
+
+    With no `device`, it is the accelerator if the block allocates there, and otherwise the CPU.
+    `phases` gives the budgets of `Tracker.phase` by name, and takes an `fsdp_budget`. `warm_up` runs
+    before the baseline is taken; `True` runs a small matrix product, forward and backward, which makes
+    BLAS libraries allocate their workspaces.
+    """
+    return Tracker(budget, device, phases, warm_up)
+
+
+class Tracker:
+    """Made by `track()`. Its figures are bytes over the baseline, and can be read during the block or after."""
+
+    def __init__(
+        self,
+        budget: Limit | None,
+        device: torch.device | str | None,
+        phases: Mapping[str, Limit] | None,
+        warm_up: Callable[[], object] | bool,
+    ) -> None:
+        if not (callable(warm_up) or isinstance(warm_up, bool)):
+            raise UsageError(f"warm_up must be True, False or a function, not {warm_up!r}")
+        self._device = _as_device(device)
+        self._budgets = {name: as_budget(limit) for name, limit in (phases or {}).items()}
+        self._warm_up = warm_up
+        self._notes = Notes(None if budget is None else as_budget(budget), calling_line())
+        self._steps: defaultdict[int, int] = defaultdict(int)
+        self._running = contextlib.ExitStack()
+        self._recording: Recording | None = None
+        self._final: Measurement | None = None
+        self._was_entered = False
+
+    @property
+    def usage(self) -> Usage:
+        return self._measurement().usage
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.usage.peak_bytes
+
+    @property
+    def peak_active_bytes(self) -> int:
+        return self.usage.peak_active_bytes
+
+    @property
+    def phases(self) -> dict[str, Usage]:
+        """For a phase entered many times, the highest of its visits."""
+        return self._measurement().phases
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Errors first."""
+        return self._measurement().findings
+
+    @contextlib.contextmanager
+    def phase(self, name: str, budget: Limit | None = None, *, at_end: bool = False) -> Iterator[None]:
+        """Name a part of the block. With `at_end`, its budget bounds what it leaves, not its peak."""
+        recording = self._active_recording()
+        bound = self._budgets.get(name) if budget is None else as_budget(budget)
+        if bound is not None and at_end:
+            bound = replace(bound, at_end=True)
+        line, is_later, start = calling_line(), bool(self._steps), recording.mark()
+        try:
+            yield
+        finally:
+            self._notes.visits.append(Visit(name, start, recording.mark(), bound, line, is_later))
+
+    def step(self) -> None:
+        """Mark the end of a step. Growth from each step to the next is then a `memory-leak` error."""
+        self._notes.marked_steps.append(self._active_recording().mark())
+
+    def __enter__(self) -> "Tracker":
+        if self._was_entered:
+            raise UsageError("a tracker measures one block; call track() again for the next")
+        self._was_entered = True
+        if self._warm_up:
+            _warm_up_workspaces(self._device) if self._warm_up is True else self._warm_up()
+        with contextlib.ExitStack() as running:
+            self._recording = Recording(self._device, running)
+            running.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
+            running.enter_context(register_module_parameter_registration_hook(self._on_new_parameter))
+            self._running = running.pop_all()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            # What the block itself raised matters more than a measurement that failed with it.
+            with contextlib.suppress(UsageError) if error else contextlib.nullcontext():
+                self._final = self._measure(error)
+        finally:
+            self._recording = None
+            self._running.close()
+        if self._final is None:
+            return
+        for news in self._final.news if error is None else self._final.curves:
+            announce(news)
+        if error is not None:
+            if self._final.out_of_memory is not None:
+                oom.attach(error, self._final.out_of_memory)
+        elif self._final.error is not None:
+            raise FindingError(self._final.error)
+        else:
+            self._check_phase_names()
+
+    def _check_phase_names(self) -> None:
+        """A budget under a mistyped name would pass by measuring nothing."""
+        visits = self._notes.visits
+        unused = self._budgets.keys() - {visit.name for visit in visits}
+        if unused and not visits:
+            raise UsageError(f"no phase was entered, so none was checked; use tracker.phase({min(unused)!r})")
+        for visit in visits:
+            if unused and visit.budget is None:
+                raise unknown_name("phase", visit.name, unused)
+
+    def _active_recording(self) -> Recording:
+        if self._recording is None:
+            raise UsageError("the tracker is not running; use it inside `with track() as tracker:`")
+        return self._recording
+
+    def _measurement(self) -> Measurement:
+        return self._final or self._measure(None)
+
+    def _measure(self, error: BaseException | None) -> Measurement:
+        recording = self._active_recording()
+        self._label(census.label(*live_objects()))
+        return measure(
+            recording.read(), self._notes, ran_out=error is not None and oom.is_out_of_memory(error)
+        )
+
+    def _label(self, labels: census.Labels) -> None:
+        if self._recording is not None:
+            self._notes.labels.append((self._recording.mark(), labels))
+
+    def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
+        if torch.compiler.is_compiling() or self._recording is None:
+            return
+        self._steps[id(optimizer)] += 1
+        if self._steps[id(optimizer)] <= _STEPS_LABELLED:
+            self._label(census.label((), [optimizer]))
+        if id(optimizer) == next(iter(self._steps)):
+            self._notes.optimizer_steps.append(self._recording.mark())
+
+    def _on_new_parameter(self, _module: torch.nn.Module, _name: str, parameter: torch.nn.Parameter) -> None:
+        if not torch.compiler.is_compiling():
+            self._label(census.label([parameter]))
+
+
+def _as_device(device: torch.device | str | None) -> torch.device | None:
+    try:
+        return None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise cannot_measure(repr(device), "torch knows no such device") from error
+
+
+def _warm_up_workspaces(device: torch.device | None) -> None:
+    device = device or torch.accelerator.current_accelerator(check_available=True)
+    with torch.inference_mode(False), torch.enable_grad():
+        matrix = torch.ones(64, 64, device=device, requires_grad=True)
+        torch.nn.functional.linear(matrix, matrix, matrix[0]).sum().backward()
