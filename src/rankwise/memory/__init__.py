@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rankwise.memory.budget import Budget
     from rankwise.memory.fsdp import FsdpBudget, fsdp_budget
-    from rankwise.memory.tracker import Tracker, track
+    from rankwise.memory.tracker import Tracker, current, track
     from rankwise.memory.usage import Usage
 
-__all__ = ["Budget", "FsdpBudget", "Tracker", "Usage", "fsdp_budget", "track"]
+__all__ = ["Budget", "FsdpBudget", "Tracker", "Usage", "current", "fsdp_budget", "track"]
 
 # Loaded on first use, because snapshots are read without torch.
 _HOMES = {
@@ -17,6 +17,7 @@ _HOMES = {
     "FsdpBudget": "fsdp",
     "Tracker": "tracker",
     "Usage": "usage",
+    "current": "tracker",
     "fsdp_budget": "fsdp",
     "track": "tracker",
 }

@@ -1,9 +1,11 @@
 """A limit on memory, which may be a sum of named terms."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rankwise.memory.kind import Kind
+from rankwise.records.errors import UsageError
 from rankwise.records.units import parse_size
 
 
@@ -39,4 +41,6 @@ Limit = Budget | int | float | str
 
 
 def as_budget(limit: Limit) -> Budget:
+    if isinstance(limit, Mapping):
+        raise UsageError("a budget for each phase goes in phases=")
     return limit if isinstance(limit, Budget) else Budget((Term("", parse_size(limit)),))

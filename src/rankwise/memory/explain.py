@@ -15,7 +15,7 @@ from rankwise.records.frames import Line
 from rankwise.records.units import format_size
 
 _ADVICE = {
-    Kind.ACTIVATIONS: "use a smaller batch or activation checkpointing, or torch.no_grad() if no backward follows",
+    Kind.ACTIVATIONS: "use a smaller batch, checkpointing, or torch.no_grad() if no backward follows",
     Kind.PARAMETERS: "shard them further, reshard after forward, or use a narrower dtype",
     Kind.GRADIENTS: "shard them, step the optimizer in backward, or call zero_grad() sooner",
     Kind.OPTIMIZER: "shard or offload it, or use an optimizer with less state",

@@ -1,19 +1,32 @@
-"""Where trackers send their warnings and curves: to the run that is in progress, if there is one."""
+"""Where trackers send their warnings and curves: to the test or the rank that is running, if there is one."""
 
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from rankwise.records.finding import Finding
 from rankwise.records.run import MemoryCurve
 
-Listener = Callable[[Finding | MemoryCurve], None]
 
-listeners: list[Listener] = []
+class Listener(NamedTuple):
+    report: Callable[[Finding], None]
+    attach: Callable[[MemoryCurve], None]
+    rank: int | None = None
+
+
+def _warn(finding: Finding) -> None:
+    warnings.warn(str(finding), RuntimeWarning, stacklevel=3)
+
+
+listeners = [Listener(_warn, lambda _curve: None)]
 """Only the last one hears."""
 
 
-def announce(news: Finding | MemoryCurve) -> None:
-    if listeners:
-        listeners[-1](news)
-    elif isinstance(news, Finding):
-        warnings.warn(str(news), RuntimeWarning, stacklevel=4)
+def on_rank(finding: Finding, rank: int | None) -> Finding:
+    if rank is None:
+        return finding
+    return replace(
+        finding, ranks=(rank,), locations=tuple(replace(at, rank=rank) for at in finding.locations)
+    )

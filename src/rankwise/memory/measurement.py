@@ -11,6 +11,7 @@ from rankwise.memory.budget import Budget
 from rankwise.memory.census import Labels, apply_labels
 from rankwise.memory.explain import out_of_memory
 from rankwise.memory.leaks import find_leak
+from rankwise.memory.listening import listeners, on_rank
 from rankwise.memory.recording import Mark, Recorded
 from rankwise.memory.usage import Usage
 from rankwise.memory.verdict import Span, Verdict
@@ -64,11 +65,11 @@ class Measurement(NamedTuple):
         return msgspec.structs.replace(errors[0], details="\n".join(lines))
 
     @property
-    def news(self) -> list[Finding | MemoryCurve]:
-        """What to announce. A spike that fits inside a budget needs nobody's attention."""
+    def warnings(self) -> list[Finding]:
+        """Those worth showing. A spike that fits inside a budget needs nobody's attention."""
         is_quiet = self.has_budget and not has_error(self.findings)
         warnings = [finding for finding in self.findings if finding.severity == "warning"]
-        return [*self.curves, *(it for it in warnings if not (is_quiet and it.code == "memory-spike"))]
+        return [warning for warning in warnings if not (is_quiet and warning.code == "memory-spike")]
 
 
 def measure(devices: Sequence[Recorded], notes: Notes, *, ran_out: bool) -> Measurement:
@@ -79,10 +80,13 @@ def measure(devices: Sequence[Recorded], notes: Notes, *, ran_out: bool) -> Meas
     findings += [
         finding for other in each[1:] for finding in other.findings if finding.code != "slack-budget"
     ]
-    wanted = [finding for finding in findings if finding.code not in ignored_codes()]
+    rank = listeners[-1].rank
+    wanted = [on_rank(finding, rank) for finding in findings if finding.code not in ignored_codes()]
     return each[0]._replace(
         findings=sorted(wanted, key=lambda finding: finding.severity != "error"),
-        curves=[curve for measurement in each for curve in measurement.curves],
+        curves=[
+            msgspec.structs.replace(curve, rank=rank) for measurement in each for curve in measurement.curves
+        ],
     )
 
 

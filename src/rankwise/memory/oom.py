@@ -18,9 +18,8 @@ def _out_of_memory_in(error: BaseException | None) -> BaseException | None:
     torch = sys.modules.get("torch")
     seen = set()
     while torch is not None and error is not None and id(error) not in seen:
-        if isinstance(error, torch.OutOfMemoryError):
-            return error
-        if isinstance(error, RuntimeError) and _HOST_MESSAGE.search(str(error)):
+        is_host = isinstance(error, RuntimeError) and _HOST_MESSAGE.search(str(error))
+        if is_host or issubclass(type(error), torch.OutOfMemoryError):
             return error
         seen.add(id(error))
         error = error.__cause__

@@ -12,7 +12,8 @@ from rankwise.memory import census
 from rankwise.memory.explain import out_of_memory
 from rankwise.memory.origin import Origin, read_stack
 from rankwise.memory.replay import DeviceHistory, replay_snapshot
-from rankwise.memory.trace import Failure
+from rankwise.memory.trace import Failure, Trace
+from rankwise.memory.variables import holders_in_traceback
 from rankwise.records.finding import Finding
 from rankwise.records.frames import locate, raising_line
 from rankwise.records.units import parse_size
@@ -34,6 +35,7 @@ def explain_untracked(error: BaseException) -> Finding:
         return Finding(code="out-of-memory", message=message, locations=locate(raising_line(error)))
     history = _allocator_state(device) or _reachable_state(device)
     trace = history.trace
+    _name_holders(trace, holders_in_traceback(error, device))
     census.apply_labels(trace, [(0, census.label(*live_objects()).get(str(device), {}))])
     finding = out_of_memory(
         trace,
@@ -44,6 +46,14 @@ def explain_untracked(error: BaseException) -> Finding:
         reserved=history.fragmentation.reserved_bytes,
     )
     return msgspec.structs.replace(finding, hint=f"{finding.hint} {_TRACK_HINT}".strip())
+
+
+def _name_holders(trace: Trace, holders: dict[int, Origin]) -> None:
+    numbers = {origin: number for number, origin in enumerate(set(holders.values()), len(trace.origins))}
+    for row, address in enumerate(trace.address.tolist()):
+        if address in holders and trace.origins[trace.origin[row]].line is None:
+            trace.origin[row] = numbers[holders[address]]
+    trace.origins = [*trace.origins, *numbers]
 
 
 def _size_in(pattern: re.Pattern[str], text: str) -> int | None:

@@ -110,7 +110,7 @@ def _high_points(trace: Trace) -> set[int]:
     """The top of each slice of the curve, unless something higher is close by."""
     width = trace.end // _PEAK_SLICES + 1
     tops = {highest(trace.allocated, left, left + width - 1) for left in range(0, trace.end + 1, width)}
-    reach = max(1, width // 2)
+    reach = max(1, width // 8)
     return {top for top in tops if top == highest(trace.allocated, max(0, top - reach), top + reach)}
 
 

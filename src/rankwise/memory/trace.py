@@ -1,6 +1,7 @@
 """One device's history, as a table of allocations. Snapshots and live tracking both end up here."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -125,7 +126,8 @@ class Trace:
     def run_ends(self, rows: Mask) -> Numbers:
         """The position of the last allocation in each unbroken run of these."""
         is_in = rows[self._order]
-        return self._births[is_in & ~np.append(is_in[1:], False)[: len(is_in)]]
+        is_last: Mask = is_in & ~np.append(is_in[1:], False)[: len(is_in)]
+        return self._births[is_last]
 
     @functools.cached_property
     def _order(self) -> NDArray[np.intp]:
@@ -144,7 +146,7 @@ class Trace:
         """Life is counted in allocations, not in time, so that a slow machine gives the same answer."""
         later = np.searchsorted(self._births, self.freed) - np.searchsorted(self._births, self.born, "right")
         limit = min(_LONGEST_LIFE, max(_SHORTEST_LIFE, len(self._births) // 8))
-        return (self.born > 0) & (self.freed != NEVER) & (later <= limit)
+        return np.asarray((self.born > 0) & (self.freed != NEVER) & (later <= limit))
 
     def _outlives_run(self, rows: Mask) -> Mask:
         """Those of the rows that are still there when something outside their run next allocates."""
@@ -169,7 +171,7 @@ def thin(levels: Sequence[Numbers], start: int, stop: int, slices: int) -> list[
     """Positions that draw the curves: both ends, and each curve's extremes in each slice."""
     positions = {start, stop}
     edges = np.unique(np.linspace(start, stop + 1, slices + 1).astype(np.int64)).tolist()
-    for left, right in zip(edges, edges[1:], strict=False):
+    for left, right in itertools.pairwise(edges):
         positions.update(left + int(level[left:right].argmax()) for level in levels)
         positions.add(left + int(levels[0][left:right].argmin()))
     return sorted(positions)

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rankwise._torch.storages import live_objects
 from rankwise.memory import census, oom
 from rankwise.memory.budget import Limit, as_budget
-from rankwise.memory.listening import announce
+from rankwise.memory.listening import listeners
 from rankwise.memory.measurement import Measurement, Notes, Visit, measure
 from rankwise.memory.recording import Recording, cannot_measure
 from rankwise.memory.usage import Usage
@@ -23,6 +23,8 @@ from rankwise.records.frames import calling_line
 from rankwise.records.suggest import unknown_name
 
 _STEPS_LABELLED = 2
+
+_running_trackers: list["Tracker"] = []
 
 
 def track(
@@ -42,8 +44,15 @@ def track(
     return Tracker(budget, device, phases, warm_up)
 
 
+def current() -> "Tracker":
+    """The innermost tracker that is running, such as the one that a `memory_budget` marker started."""
+    if not _running_trackers:
+        raise UsageError("no memory tracker is running; use track() or the memory_budget marker")
+    return _running_trackers[-1]
+
+
 class Tracker:
-    """Made by `track()`. Its figures are bytes over the baseline, and can be read during the block or after."""
+    """Made by `track()`. Its figures are bytes over the baseline, and can be read in the block or after."""
 
     def __init__(
         self,
@@ -52,6 +61,10 @@ class Tracker:
         phases: Mapping[str, Limit] | None,
         warm_up: Callable[[], object] | bool,
     ) -> None:
+        if not isinstance(phases, Mapping | None):
+            raise UsageError(
+                f"phases must map names to budgets, such as {{'forward': '1GiB'}}, not {phases!r}"
+            )
         if not (callable(warm_up) or isinstance(warm_up, bool)):
             raise UsageError(f"warm_up must be True, False or a function, not {warm_up!r}")
         self._device = _as_device(device)
@@ -113,6 +126,8 @@ class Tracker:
             self._recording = Recording(self._device, running)
             running.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
             running.enter_context(register_module_parameter_registration_hook(self._on_new_parameter))
+            _running_trackers.append(self)
+            running.callback(_running_trackers.remove, self)
             self._running = running.pop_all()
         return self
 
@@ -128,8 +143,10 @@ class Tracker:
             self._running.close()
         if self._final is None:
             return
-        for news in self._final.news if error is None else self._final.curves:
-            announce(news)
+        for curve in self._final.curves:
+            listeners[-1].attach(curve)
+        for warning in self._final.warnings if error is None else ():
+            listeners[-1].report(warning)
         if error is not None:
             if self._final.out_of_memory is not None:
                 oom.attach(error, self._final.out_of_memory)
