@@ -71,8 +71,12 @@ class _Porting:
 
     def _is_reported(self, site: Site) -> bool:
         """Code below a guard that stays is meant for CUDA, so only the guard and its cause are shown."""
-        if site.node in self._dispatches:
+        if self._is_for_old_torch(site.node):
             return False
+        if site.node in self._dispatches:
+            site.fix, site.severity = None, "warning"
+            site.hint = "Other accelerators are listed beside it; torch.accelerator would cover them all."
+            return self._tree.qualified(site.node).startswith("torch.cuda.")
         around = set(self._guards_around(site.node))
         is_dispatched = not around.isdisjoint(self._dispatches)
         is_sheltered = any(guard in self._needed or guard in self._suppressed for guard in around)
@@ -89,6 +93,13 @@ class _Porting:
             site.fix, site.severity, site.related = None, "warning", cause
             site.hint = f"It stays, because {self._describe(cause)} needs CUDA."
         return True
+
+    def _is_for_old_torch(self, node: Node) -> bool:
+        """Whether it is the `else` of `hasattr(torch, "accelerator")`."""
+        conditions = self._context.conditions
+        facts = (fact for condition in conditions.at(node) for fact in conditions.facts(condition))
+        asked = (fact.test for fact in facts if not fact.holds and isinstance(fact.test, cst.Call))
+        return any(string(given.value) == "accelerator" for call in asked for given in call.args)
 
     def _describe(self, node: Node) -> str:
         code = " ".join(self._tree.code(node).split())

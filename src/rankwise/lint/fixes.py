@@ -142,8 +142,15 @@ class Fix:
             return f"{short}.{name}"
         return f"{self._torch_name()}.{path}"
 
+    def _loaded_torch(self) -> str:
+        """Even an optional import has succeeded if the code that is being replaced uses it."""
+        root = self._node
+        while isinstance(root, cst.Attribute):
+            root = root.value
+        return dotted(root) if self._tree.qualified(root) == "torch" else self._words.name_for("torch", root)
+
     def _torch_name(self) -> str:
-        if name := self._words.name_for("torch", self._node):
+        if name := self._loaded_torch():
             return name
         if self._tree.bindings("torch", self._node) and not self._tree.imported_as("torch", self._node):
             self.obstacle = "the name `torch` means something else here"
@@ -160,7 +167,7 @@ class Fix:
             found = next(iter(self._tree.bindings(name, self._node)))
             if found.scope is found.scope.globals:
                 return name
-        is_lazy = self.place <= self._words.torch_place and self._words.name_for("torch", self._node)
+        is_lazy = self.place <= self._words.torch_place and self._loaded_torch()
         if defined is not None or not name or is_lazy:
             return DEVICE_TYPE.format(torch=self._torch_name())
         if self.place <= self._words.torch_place:

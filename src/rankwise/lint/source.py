@@ -11,14 +11,12 @@ LINE_END = re.compile(r"\r\n?|\n")
 
 _WORDS = (b"cuda", b"nccl", b"accelerator", b"get_device_module", b"gradscaler", b"xfail", b"expectedfailure")
 _PHRASES = (
-    (b"world", re.compile(rb"""world_?size["'\]]*\s*(?::\s*int\s*)?=\s*["']?\d|def world_size""")),
-    (b"spawn", re.compile(rb"\bspawn\(")),
-    (b"nproc", re.compile(rb"nproc\w*\s*=\s*\d")),
-    (b"mesh", re.compile(rb"init_device_mesh\(")),
+    (b"world", re.compile(rb"""world_?size["'\]\s]*(?::\s*int\s*)?=\s*["']?\d|def world_size""")),
+    (b"torch", re.compile(rb"spawn|start_processes|init_process_group|init_device_mesh|launchconfig")),
+    (b"torch", re.compile(rb"[\r\n:;][ \t]*(?:\w+\.)*(?:device|stream|autocast)\(")),
     (b"_gpu", re.compile(rb"require_torch_\w*gpu")),
-    (b"torch", re.compile(rb"[\r\n][ \t]*(?:\w+\.)*(?:device|stream|autocast)\(")),
 )
-_TEST = re.compile(rb"class\s[^\r\n]{0,300}test|def\s+test")
+_TEST = re.compile(rb"class\s[^:]{0,300}test|def\s+test")
 _CLASS_OR_DECORATOR = re.compile(rb"[\r\n][ \t]*(@|class\b|def\b|async\b)")
 
 

@@ -14,7 +14,6 @@ TORCH_WRAPPERS = {
     f"{_DISTRIBUTED}.skip_if_lt_x_gpu": 1,
     f"{_DISTRIBUTED}.nccl_skip_if_lt_x_gpu": 1,
     f"{_DISTRIBUTED}.require_n_gpus_for_nccl_backend": 1,
-    f"{_DISTRIBUTED}.requires_world_size": 1,
     f"{_DISTRIBUTED}.skip_if_no_gpu": 0,
     f"{_DISTRIBUTED}.skip_if_small_worldsize": 0,
     f"{_DISTRIBUTED}.skip_if_odd_worldsize": 0,

@@ -42,7 +42,7 @@ def check(context: Context) -> Iterator[Site]:
                 _rewrite(tree, fix, node, fix.device_type())
                 message = f"the comparison with {tree.code(node)} is false on every other accelerator"
                 yield Site(DEVICE, node, message, _COMPARISON_HINT, fix, Role.GUARD)
-        elif serves(tree, node, _DEVICE):
+        elif serves(tree, node, _DEVICE) or _is_indexed_item(tree, node):
             hint = "Use the type of torch.accelerator.current_accelerator()."
             yield Site(DEVICE, node, message, hint, _fix(context, node), Role.USE)
     yield from _tensor_flags(context)
@@ -73,6 +73,12 @@ def _is_deliberate(tree: Tree, node: Node) -> bool:
     return is_fallback and (
         any(last_name(each) == "current_accelerator" for each in walk(parent)) or names_other_vendor(parent)
     )
+
+
+def _is_indexed_item(tree: Tree, node: Node) -> bool:
+    """With an index, as in `("cuda:0", "cuda:1")`, an item can hardly be anything but a device."""
+    is_item = isinstance(tree.parent(node), cst.Element) and not tree.enclosing(node, cst.ComparisonTarget)
+    return is_item and "cuda:" in tree.code(node)
 
 
 def _is_a_device(tree: Tree, node: Node) -> bool:
