@@ -1,1 +1,14 @@
-"""The virtual accelerator."""
+"""A virtual accelerator: the rules of a GPU on a machine that has none. See docs/virtual-device.md."""
+
+__all__ = ["install"]
+
+
+def install(devices: int = 2, memory: int | str = "16GiB", *, check: bool = True) -> None:
+    """Make `virtual:0`, `virtual:1`... this process's accelerator, with the backend `vccl`.
+
+    `memory` is the capacity of each device, and `check=False` switches the race checker off.
+    The number of devices and their memory can be changed by calling this again before their first use.
+    """
+    from rankwise.virtual import installation
+
+    installation.install(devices, memory, check=check)

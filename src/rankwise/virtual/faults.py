@@ -1,0 +1,186 @@
+"""Words what the native checkers see, and sends it to whoever listens."""
+
+import ctypes
+import enum
+import os
+import warnings
+from collections.abc import Callable
+
+from rankwise.records.finding import Finding, Location, name_ranks
+from rankwise.records.frames import locate
+from rankwise.records.ignoring import ignored_codes
+from rankwise.virtual import state
+from rankwise.virtual.library import FaultHandler, native
+
+# As in native/core/streams.h.
+_FIRST_CALLBACK_STREAM = 33
+_FIRST_GROUP_STREAM = 65
+
+
+class Kind(enum.IntEnum):
+    """As `FaultKind` in native/core/faults.h."""
+
+    STREAM_RACE = 0
+    UNAWAITED_TRANSFER = 1
+    HOST_RACE = 2
+    CHANGED_UNDER_COPY = 3
+    REUSED_TOO_EARLY = 4
+    PREVIOUS_OWNER_BUSY = 5
+    SHARED_DEVICE = 6
+
+
+class Side(ctypes.Structure):
+    _fields_ = (
+        ("raw_op", ctypes.c_char_p),
+        ("file", ctypes.c_char_p),
+        *((name, ctypes.c_int32) for name in ("line", "device", "stream", "writes", "rank")),
+    )
+
+    @property
+    def op(self) -> str:
+        name = os.fsdecode(self.raw_op)
+        return "item()" if name == "_local_scalar_dense" else name
+
+    @property
+    def verb(self) -> str:
+        return "writes" if self.writes else "reads"
+
+    @property
+    def place(self) -> str:
+        if self.device < 0:
+            return "the host"
+        if self.stream >= _FIRST_GROUP_STREAM:
+            return "the process group's stream"
+        if self.stream >= _FIRST_CALLBACK_STREAM:
+            return "a future's stream"
+        return f"stream {self.stream}" if self.stream else "the default stream"
+
+    def at(self, rank: int | None, note: str = "") -> tuple[Location, ...]:
+        line = (os.fsdecode(self.file), self.line) if self.file else None
+        return locate(line, rank, note or f"{self.op} {self.verb} on {self.place}")
+
+
+class Fault(ctypes.Structure):
+    _fields_ = (("kind", ctypes.c_int32), ("earlier", Side), ("later", Side), ("freed", Side))
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for the same fault in every turn of a loop, and for each operator of one line."""
+        return self.kind, self.earlier.file, self.earlier.line, self.later.file, self.later.line
+
+
+listener: Callable[[Fault], None] | None = None
+"""With none, a fault is raised from the operator, or is a warning where nothing can be raised."""
+
+
+@FaultHandler
+def on_fault(address: int, can_raise: int) -> None:
+    fault = Fault.from_address(address)
+    if listener is not None:
+        listener(fault)
+        return
+    finding = describe(fault, None)
+    if finding.code in ignored_codes():
+        return
+    if can_raise:
+        native().rankwise_raise(str(finding).encode(errors="replace"))
+    else:
+        warnings.warn(str(finding), RuntimeWarning, stacklevel=2)
+
+
+def describe(fault: Fault, rank: int | None) -> Finding:
+    if fault.kind == Kind.SHARED_DEVICE:
+        return _shared_device(fault, rank)
+    code, message, hint, locations = _WORDINGS[Kind(fault.kind)](fault, rank)
+    return Finding(
+        code=code, message=message, hint=hint, ranks=() if rank is None else (rank,), locations=locations
+    )
+
+
+_Wording = tuple[str, str, str, tuple[Location, ...]]
+
+
+def _stream_race(fault: Fault, rank: int | None) -> _Wording:
+    earlier, later = fault.earlier, fault.later
+    elsewhere = f" of {state.kind}:{earlier.device}" if earlier.device != later.device else ""
+    message = (
+        f"{later.op} {later.verb} memory on {later.place} that {earlier.op} may still be "
+        f"{'writing' if earlier.writes else 'reading'} on {earlier.place}{elsewhere}"
+    )
+    if earlier.stream >= _FIRST_GROUP_STREAM:
+        hint = (
+            f"call the {earlier.op}'s wait() first. It orders only the stream that is current at that call."
+        )
+    else:
+        hint = "make the second stream wait for the first, with second.wait_stream(first) or an event."
+    return "stream-race", message, hint, earlier.at(rank) + later.at(rank)
+
+
+_WAIT_FOR_COPY = "synchronize the copy's stream, or an event recorded after it, or drop non_blocking=True."
+
+
+def _host_race(fault: Fault, rank: int | None) -> _Wording:
+    copy, use = fault.earlier, fault.later
+    doing = "from the device may still be filling" if copy.writes else "to the device may still be reading"
+    message = f"the host {use.verb} a tensor that a non-blocking copy {doing}"
+    return "host-race", message, f"first {_WAIT_FOR_COPY}", copy.at(rank) + use.at(rank)
+
+
+def _changed_under_copy(fault: Fault, rank: int | None) -> _Wording:
+    message = (
+        "pinned memory was changed, outside torch, while a non-blocking copy may still have been reading it"
+    )
+    locations = fault.earlier.at(rank) + fault.later.at(rank, "the host waits only here")
+    return "host-race", message, f"before writing to it, as through NumPy, {_WAIT_FOR_COPY}", locations
+
+
+def _reused_too_early(fault: Fault, rank: int | None) -> _Wording:
+    earlier, later = fault.earlier, fault.later
+    message = (
+        f"a tensor was freed while {earlier.op} may still be using it on {earlier.place}, "
+        f"and its memory can be handed to {later.op}"
+    )
+    hint = (
+        "call tensor.record_stream(stream) for the stream that uses it, or make the stream that "
+        "allocated it wait for that one before the tensor is freed."
+    )
+    return "use-after-free", message, hint, earlier.at(rank) + fault.freed.at(rank, "freed") + later.at(rank)
+
+
+def _previous_owner_busy(fault: Fault, rank: int | None) -> _Wording:
+    earlier, later = fault.earlier, fault.later
+    message = (
+        f"{later.op} writes a new tensor on {later.place}, but its memory came from {earlier.place}, "
+        f"where {earlier.op} may still be using it for a tensor that was freed"
+    )
+    hint = "allocate on the writing stream, or make that one wait for the allocating stream first."
+    return (
+        "use-after-free",
+        message,
+        hint,
+        earlier.at(rank) + fault.freed.at(rank, "allocated") + later.at(rank),
+    )
+
+
+_WORDINGS: dict[Kind, Callable[[Fault, int | None], _Wording]] = {
+    Kind.STREAM_RACE: _stream_race,
+    Kind.UNAWAITED_TRANSFER: _stream_race,
+    Kind.HOST_RACE: _host_race,
+    Kind.CHANGED_UNDER_COPY: _changed_under_copy,
+    Kind.REUSED_TOO_EARLY: _reused_too_early,
+    Kind.PREVIOUS_OWNER_BUSY: _previous_owner_busy,
+}
+
+
+def _shared_device(fault: Fault, rank: int | None) -> Finding:
+    sides = sorted((fault.earlier, fault.later), key=lambda side: side.rank)
+    device = f"{state.kind}:{fault.later.device}"
+    ranks = tuple(side.rank for side in sides)
+    return Finding(
+        code="wrong-device",
+        message=f"{name_ranks(ranks)} both use {device} in one {fault.later.op}, which NCCL refuses",
+        hint="call torch.accelerator.set_device_index(local_rank) in each rank before it makes any tensor. "
+        "Object collectives, and a device named with no index, use the current device.",
+        ranks=ranks,
+        locations=tuple(at for side in sides for at in side.at(side.rank, f"{side.op} on {device}")),
+    )

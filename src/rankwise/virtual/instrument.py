@@ -1,0 +1,87 @@
+"""The device checks inside one rank."""
+
+import os
+import socket
+
+import msgspec
+
+from rankwise.records.finding import Finding
+from rankwise.records.frames import locate
+from rankwise.records.instrument import Probe
+from rankwise.virtual import faults, state
+from rankwise.virtual.explanations import explain_error
+from rankwise.virtual.library import DeviceUseObserver, native
+from rankwise.virtual.placement import Placement
+
+_RACE_CODES = ("stream-race", "host-race", "use-after-free")
+_MAX_FINDINGS = 20
+
+
+class DeviceErrors:
+    """Explains errors, which is all that can be done on a real accelerator."""
+
+    def start(self, probe: Probe) -> None:
+        self._probe = probe
+
+    def explain(self, error: BaseException) -> Finding | None:
+        return explain_error(error, self._probe.rank, self._probe.device)
+
+    def finish(self) -> None:
+        pass
+
+    def stop(self) -> None:
+        pass
+
+
+class VirtualDeviceChecks(DeviceErrors):
+    def __init__(self) -> None:
+        self._told: set[tuple[object, ...]] = set()
+        self._first_uses: dict[int, tuple[str, int] | None] = {}
+        self._observer = DeviceUseObserver(self._on_device_use)
+        self._was_checking = True
+
+    def start(self, probe: Probe) -> None:
+        super().start(probe)
+        self._was_checking = native().rankwise_exchange_checking(any(map(probe.wants, _RACE_CODES)))
+        native().rankwise_take_group_device()
+        native().rankwise_set_device_use_observer(self._observer)
+        faults.listener = self._on_fault
+
+    def finish(self) -> None:
+        uses = {index: locate(line, self._probe.rank) for index, line in self._first_uses.items()}
+        placement = Placement(socket.gethostname(), state.kind, self._own_device(), uses)
+        self._probe.publish(msgspec.msgpack.encode(placement))
+
+    def stop(self) -> None:
+        faults.listener = None
+        native().rankwise_set_device_use_observer(None)
+        native().rankwise_exchange_checking(self._was_checking)
+
+    def _own_device(self) -> int:
+        """A program may share out the devices in its own way, so what it does counts before its rank."""
+        if (in_group := int(native().rankwise_take_group_device())) >= 0:
+            return in_group
+        if (selected := state.index_of(None)) > 0:
+            return selected
+        by_rank = state.index_of(self._probe.device)
+        chose_others = self._first_uses and not {0, by_rank} & self._first_uses.keys()
+        return min(self._first_uses) if chose_others else by_rank
+
+    def _on_device_use(self, device: int, file: bytes | None, line: int) -> None:
+        self._first_uses[device] = (os.fsdecode(file), line) if file else None
+
+    def _on_fault(self, fault: faults.Fault) -> None:
+        try:
+            self._report(fault)
+        except Exception as error:
+            self._probe.crashed(error)
+
+    def _report(self, fault: faults.Fault) -> None:
+        if fault.identity in self._told or len(self._told) >= _MAX_FINDINGS:
+            return
+        if fault.kind == faults.Kind.UNAWAITED_TRANSFER and self._probe.wants("buffer-race"):
+            return  # The communication sanitizer tells this one.
+        finding = faults.describe(fault, self._probe.rank)
+        if self._probe.wants(finding.code):
+            self._told.add(fault.identity)
+            self._probe.report(finding)

@@ -1,0 +1,79 @@
+"""Builds and loads the native part, and declares its C interface."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+import torch
+
+from rankwise._torch.native_build import BuildError, Unit, build
+
+_NATIVE = Path(__file__).parent / "native"
+
+OwnerOfFile = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
+FaultHandler = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
+DeviceUseObserver = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_int)
+OutOfMemoryObserver = ctypes.CFUNCTYPE(None, ctypes.c_int, *[ctypes.c_size_t] * 3)
+
+# Functions that take only `int`s, pointers to ctypes objects or callbacks need no declaration.
+_ARGUMENTS = {
+    "rankwise_check_storage_read": [ctypes.c_void_p],
+    "rankwise_configure": [ctypes.c_int, ctypes.c_size_t],
+    "rankwise_host_register": [ctypes.c_size_t, ctypes.c_size_t],
+    "rankwise_host_unregister": [ctypes.c_size_t],
+    "rankwise_read_frame": [ctypes.c_void_p] * 4,
+    "rankwise_record_history": [ctypes.c_size_t, ctypes.c_int, ctypes.c_int],
+    "rankwise_seed_all": [ctypes.c_uint64],
+}
+
+_loaded: ctypes.CDLL | None = None
+
+
+@functools.cache
+def build_library(*, as_cuda: bool) -> Path:
+    if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
+        raise BuildError("the virtual device needs a build of torch that has torch.distributed and gloo")
+    flags = ["-DRANKWISE_AS_CUDA"] if as_cuda else []
+    gather_single = f"-DRANKWISE_HAS_GATHER_SINGLE={int(_backend_declares('gather_single'))}"
+    units = [
+        Unit(_sources("core"), ["-O2", *flags]),
+        Unit(_sources("operators"), ["-O2", *flags]),
+        # Its time goes on the network, and optimising it would double the time to build.
+        Unit(_sources("distributed"), ["-O0", gather_single, *flags]),
+    ]
+    return build("virtual device", units, sorted(_NATIVE.glob("*/*.h")))
+
+
+def load(*, as_cuda: bool) -> ctypes.CDLL:
+    global _loaded
+    path = build_library(as_cuda=as_cuda)
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        raise BuildError(
+            f"cannot load the virtual device ({error}); delete that file to rebuild it"
+        ) from error
+    for name, arguments in _ARGUMENTS.items():
+        getattr(library, name).argtypes = arguments
+    library.rankwise_snapshot.restype = library.rankwise_read_frame.restype = ctypes.c_void_p
+    _loaded = library
+    return library
+
+
+def is_loaded() -> bool:
+    return _loaded is not None
+
+
+def native() -> ctypes.CDLL:
+    if _loaded is None:
+        raise RuntimeError("the virtual device is not installed; call rankwise.virtual.install() first")
+    return _loaded
+
+
+def _sources(folder: str) -> list[Path]:
+    return sorted((_NATIVE / folder).glob("*.cpp"))
+
+
+def _backend_declares(method: str) -> bool:
+    header = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/Backend.hpp"
+    return header.is_file() and f" {method}(".encode() in header.read_bytes()

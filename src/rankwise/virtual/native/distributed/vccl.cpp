@@ -1,0 +1,298 @@
+#include "vccl.h"
+
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
+#include "../operators/boxed.h"
+
+namespace rankwise {
+namespace {
+
+using c10d::OpType;
+
+template <class T>
+T& only(std::vector<T>& items) {
+  TORCH_CHECK_VALUE(items.size() == 1, "Expecting one tensor only but got ", items.size());
+  return items[0];
+}
+
+void check_gathered_size(const at::Tensor& whole, const at::Tensor& part, int ranks) {
+  check_contiguous({whole, part});
+  check_same_dtype({whole}, {part});
+  TORCH_CHECK_VALUE(whole.numel() == part.numel() * ranks, "a tensor of ", whole.numel(),
+                    " elements must be equal to world_size times one of ", part.numel());
+}
+
+void check_same_size(const Tensors& tensors, const at::Tensor& expected) {
+  check_same_dtype(tensors, {expected});
+  for (const at::Tensor& tensor : tensors) {
+    TORCH_CHECK_VALUE(tensor.sizes() == expected.sizes(), "invalid tensor size (expected ", expected.sizes(), ", got ",
+                      tensor.sizes(), ")");
+  }
+}
+
+// Python wraps a Backend only by way of a group, so the new one is left in the group that brought gloo.
+void add_vccl_to_group(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  auto global_rank = static_cast<int>(torch::jit::pop(*stack).toInt());
+  auto group = torch::jit::pop(*stack).toCustomClass<c10d::ProcessGroup>();
+  c10::intrusive_ptr<c10d::Backend> backend =
+      c10::make_intrusive<Vccl>(group->getBackend(c10::kCPU), group->getStore(), global_rank);
+  group->setBackend(kDeviceType, c10d::ProcessGroup::CUSTOM, backend);
+}
+
+}  // namespace
+
+void Vccl::check_one_for_each_rank(const Tensors& tensors) const {
+  TORCH_CHECK_VALUE(std::ssize(tensors) == size_, "Expected a list of ", size_, " tensors, one for each rank, but got ",
+                    tensors.size());
+}
+
+void Vccl::check_rank(int64_t rank) const {
+  TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "invalid rank ", rank, " in a group of ", size_);
+}
+
+WorkPtr Vccl::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
+  check_contiguous({only(tensors)});
+  check_rank(options.rootRank);
+  Tensors written = options.rootRank == rank_ ? Tensors{} : tensors;
+  return communicator_.run({"broadcast", OpType::BROADCAST, tensors, written, options.asyncOp}, [&] {
+    Tensors bytes{pack(tensors)};
+    return Started{gloo_->broadcast(bytes, options), [=] { unpack(bytes[0], written); }};
+  });
+}
+
+Started Vccl::start_allreduce(const at::Tensor& numbers, const Reduction& reduction, std::chrono::milliseconds timeout) {
+  Tensors list{numbers};
+  return {gloo_->allreduce(list, {.reduceOp = reduction.gloo_op(), .timeout = timeout})};
+}
+
+WorkPtr Vccl::reduce_all(const Tensors& tensors, const c10d::AllreduceOptions& options) {
+  TORCH_CHECK_VALUE(!tensors.empty(), "Tensor list must be nonempty");
+  check_contiguous(tensors);
+  check_same_dtype(tensors, {tensors[0]});
+  Reduction reduction(options.reduceOp, tensors[0].scalar_type(), size_);
+  return communicator_.run({"all_reduce", OpType::ALLREDUCE, {}, tensors, options.asyncOp}, [&] {
+    at::Tensor numbers = reduction.prepare(pack(tensors));
+    Started started = start_allreduce(numbers, reduction, options.timeout);
+    started.deliver = [=] { unpack(reduction.finish(numbers), tensors); };
+    return started;
+  });
+}
+
+WorkPtr Vccl::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
+  return reduce_all({only(tensors)}, options);
+}
+
+WorkPtr Vccl::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) {
+  return reduce_all(tensors, options);
+}
+
+WorkPtr Vccl::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
+  check_contiguous({only(tensors)});
+  check_rank(options.rootRank);
+  Reduction reduction(options.reduceOp, tensors[0].scalar_type(), size_);
+  Tensors written = options.rootRank == rank_ ? tensors : Tensors{};
+  return communicator_.run({"reduce", OpType::REDUCE, tensors, written, options.asyncOp}, [&] {
+    Tensors numbers{reduction.prepare(pack(tensors))};
+    c10d::ReduceOptions gloo_options = options;
+    gloo_options.reduceOp = reduction.gloo_op();
+    return Started{gloo_->reduce(numbers, gloo_options), [=] { unpack(reduction.finish(numbers[0]), written); }};
+  });
+}
+
+Started Vccl::start_exchange(at::Tensor sent, std::vector<int64_t> sent_sizes, const Tensors& outputs,
+                             std::vector<int64_t> output_sizes, Walk walk, std::chrono::milliseconds timeout) {
+  at::Tensor received = byte_buffer(total_bytes(outputs));
+  return {gloo_->alltoall_base(received, sent, output_sizes, sent_sizes, {.timeout = timeout}),
+          [=] { unpack(received, outputs, walk); }};
+}
+
+// The ranks' tensors may differ in size, as on NCCL.
+WorkPtr Vccl::allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
+  const Tensors& parts = only(outputs);
+  check_contiguous({only(inputs)});
+  check_one_for_each_rank(parts);
+  check_same_dtype(parts, inputs);
+  TORCH_CHECK_VALUE(parts[rank_].numel() == inputs[0].numel(), "all_gather's input has ", inputs[0].numel(),
+                    " elements, but this rank's place in the output has ", parts[rank_].numel());
+  return communicator_.run({"all_gather", OpType::ALLGATHER, inputs, parts, options.asyncOp}, [&] {
+    at::Tensor sent = pack(Tensors(size_, inputs[0]), Walk::kElementOrder);
+    std::vector<int64_t> sent_sizes(size_, total_bytes(inputs));
+    return start_exchange(sent, sent_sizes, parts, bytes_of_each(parts), Walk::kElementOrder, options.timeout);
+  });
+}
+
+WorkPtr Vccl::_allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) {
+  Tensors outputs{output}, inputs{input};
+  return allgather_into_tensor_coalesced(outputs, inputs, options);
+}
+
+WorkPtr Vccl::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
+  TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "Expected as many outputs as inputs");
+  for (size_t index = 0; index < inputs.size(); ++index) check_gathered_size(outputs[index], inputs[index], size_);
+  return communicator_.run({"all_gather", OpType::_ALLGATHER_BASE, inputs, outputs, options.asyncOp}, [&] {
+    at::Tensor sent = pack(inputs), received = byte_buffer(total_bytes(outputs));
+    Tensors sent_list{sent};
+    Lists rows{received.view({size_, sent.numel()}).unbind()};
+    auto deliver = [=, sizes = bytes_of_each(inputs), ranks = size_] {
+      Tensors columns = received.view({ranks, sent.numel()}).split_with_sizes(sizes, 1);
+      for (size_t index = 0; index < outputs.size(); ++index) unpack(columns[index].contiguous(), {outputs[index]});
+    };
+    return Started{gloo_->allgather(rows, sent_list, options), deliver};
+  });
+}
+
+WorkPtr Vccl::gather_to_root(const Tensors& outputs, const at::Tensor& input, const c10d::GatherOptions& options) {
+  return communicator_.run({"gather", OpType::GATHER, {input}, outputs, options.asyncOp}, [&] {
+    Tensors sent{pack({input})};
+    at::Tensor received = byte_buffer(total_bytes(outputs));
+    Lists rows;
+    if (options.rootRank == rank_) rows.push_back(received.view({size_, sent[0].numel()}).unbind());
+    return Started{gloo_->gather(rows, sent, options), [=] { unpack(received, outputs); }};
+  });
+}
+
+WorkPtr Vccl::gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
+  check_contiguous({only(inputs)});
+  check_rank(options.rootRank);
+  if (options.rootRank != rank_) return gather_to_root({}, inputs[0], options);
+  check_one_for_each_rank(only(outputs));
+  check_same_size(outputs[0], inputs[0]);
+  for (const at::Tensor& output : outputs[0]) check_dense_for_p2p(output);
+  return gather_to_root(outputs[0], inputs[0], options);
+}
+
+#if RANKWISE_HAS_GATHER_SINGLE
+WorkPtr Vccl::gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options) {
+  check_contiguous({input});
+  check_rank(options.rootRank);
+  if (options.rootRank != rank_) return gather_to_root({}, input, options);
+  check_gathered_size(output, input, size_);
+  return gather_to_root({output}, input, options);
+}
+#endif
+
+WorkPtr Vccl::scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& options) {
+  check_contiguous({only(outputs)});
+  check_rank(options.rootRank);
+  Tensors parts = options.rootRank == rank_ ? only(inputs) : Tensors{};
+  if (options.rootRank == rank_) check_one_for_each_rank(parts);
+  check_same_size(parts, outputs[0]);
+  for (const at::Tensor& part : parts) check_dense_for_p2p(part);
+  return communicator_.run({"scatter", OpType::SCATTER, parts, outputs, options.asyncOp}, [&] {
+    Tensors received{byte_buffer(total_bytes(outputs))};
+    Lists rows;
+    if (options.rootRank == rank_) rows.push_back(pack(parts).view({size_, received[0].numel()}).unbind());
+    return Started{gloo_->scatter(received, rows, options), [=] { unpack(received[0], outputs); }};
+  });
+}
+
+WorkPtr Vccl::reduce_scatter(Tensors& outputs, Lists& inputs, const c10d::ReduceScatterOptions& options) {
+  const Tensors& parts = only(inputs);
+  check_contiguous({only(outputs)});
+  check_one_for_each_rank(parts);
+  check_same_dtype(parts, outputs);
+  TORCH_CHECK_VALUE(parts[rank_].numel() == outputs[0].numel(), "reduce_scatter's output has ", outputs[0].numel(),
+                    " elements, but this rank's part of the input has ", parts[rank_].numel());
+  Reduction reduction(options.reduceOp, outputs[0].scalar_type(), size_);
+  return communicator_.run({"reduce_scatter", OpType::REDUCE_SCATTER, parts, outputs, options.asyncOp}, [&] {
+    at::Tensor numbers = reduction.prepare(pack(parts, Walk::kElementOrder));
+    Started started = start_allreduce(numbers, reduction, options.timeout);
+    started.deliver = [=, sizes = bytes_of_each(parts), rank = rank_] {
+      unpack(reduction.finish(numbers).split_with_sizes(sizes)[rank], outputs, Walk::kElementOrder);
+    };
+    return started;
+  });
+}
+
+WorkPtr Vccl::_reduce_scatter_base(at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& options) {
+  Tensors outputs{output}, inputs{input};
+  return reduce_scatter_tensor_coalesced(outputs, inputs, options);
+}
+
+WorkPtr Vccl::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                              const c10d::ReduceScatterOptions& options) {
+  TORCH_CHECK_VALUE(!inputs.empty() && outputs.size() == inputs.size(), "Expected as many outputs as inputs");
+  for (size_t index = 0; index < inputs.size(); ++index) check_gathered_size(inputs[index], outputs[index], size_);
+  check_same_dtype(inputs, {inputs[0]});
+  Reduction reduction(options.reduceOp, inputs[0].scalar_type(), size_);
+  return communicator_.run({"reduce_scatter", OpType::_REDUCE_SCATTER_BASE, inputs, outputs, options.asyncOp}, [&] {
+    at::Tensor numbers = reduction.prepare(pack(inputs));
+    Started started = start_allreduce(numbers, reduction, options.timeout);
+    started.deliver = [=, sizes = bytes_of_each(inputs), rank = rank_, ranks = size_] {
+      Tensors wholes = reduction.finish(numbers).split_with_sizes(sizes);
+      for (size_t index = 0; index < outputs.size(); ++index) {
+        unpack(wholes[index].view({ranks, sizes[index] / ranks})[rank], {outputs[index]});
+      }
+    };
+    return started;
+  });
+}
+
+std::vector<int64_t> Vccl::split_bytes(const at::Tensor& tensor, const std::vector<int64_t>& splits) const {
+  TORCH_CHECK_VALUE(tensor.is_contiguous(), "Tensors must be contiguous");
+  c10d::checkSplitSizes(splits, tensor, size_);
+  auto size = static_cast<int64_t>(tensor.nbytes());
+  std::vector<int64_t> sizes(size_, size / size_);
+  for (size_t rank = 0; rank < splits.size(); ++rank) sizes[rank] = size ? size / tensor.size(0) * splits[rank] : 0;
+  return sizes;
+}
+
+WorkPtr Vccl::alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
+                            std::vector<int64_t>& input_splits, const c10d::AllToAllOptions& options) {
+  check_same_dtype({output}, {input});
+  std::vector<int64_t> sent_sizes = split_bytes(input, input_splits), output_sizes = split_bytes(output, output_splits);
+  return communicator_.run({"all_to_all", OpType::ALLTOALL_BASE, {input}, {output}, options.asyncOp}, [&] {
+    return start_exchange(pack({input}), sent_sizes, {output}, output_sizes, Walk::kMemoryOrder, options.timeout);
+  });
+}
+
+WorkPtr Vccl::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
+  for (const Tensors& tensors : {outputs, inputs}) {
+    check_one_for_each_rank(tensors);
+    check_contiguous(tensors);
+  }
+  return communicator_.run({"all_to_all", OpType::ALLTOALL, inputs, outputs, options.asyncOp}, [&] {
+    return start_exchange(pack(inputs), bytes_of_each(inputs), outputs, bytes_of_each(outputs), Walk::kMemoryOrder,
+                          options.timeout);
+  });
+}
+
+WorkPtr Vccl::send(Tensors& tensors, int peer, int tag) {
+  check_dense_for_p2p(only(tensors));
+  check_rank(peer);
+  return communicator_.run({"send", OpType::SEND, tensors, {}, true, peer}, [&] {
+    Tensors bytes{pack(tensors)};
+    return Started{gloo_->send(bytes, peer, tag)};
+  });
+}
+
+WorkPtr Vccl::recv(Tensors& tensors, int peer, int tag) {
+  check_dense_for_p2p(only(tensors));
+  check_rank(peer);
+  return communicator_.run({"recv", OpType::RECV, {}, tensors, true, peer}, [&] {
+    Tensors bytes{byte_buffer(total_bytes(tensors))};
+    return Started{gloo_->recv(bytes, peer, tag), [=] { unpack(bytes[0], tensors); }};
+  });
+}
+
+WorkPtr Vccl::recvAnysource(Tensors&, int) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "recv from any source, which NCCL lacks too,", kUnsupported);
+}
+
+// The device is chosen as NCCL chooses it.
+WorkPtr Vccl::barrier(const c10d::BarrierOptions& options) {
+  std::optional<c10::DeviceIndex> device = communicator_.used_device();
+  if (options.device && options.device->has_index()) device = options.device->index();
+  if (!options.device_ids.empty()) device = static_cast<c10::DeviceIndex>(options.device_ids[0]);
+  Operation operation{"barrier", OpType::BARRIER, {}, {}, options.asyncOp};
+  operation.device = resolve(device.value_or(communicator_.global_rank() % device_count()));
+  operation.is_device_guessed = !device;
+  return communicator_.run(operation, [&] { return Started{gloo_->barrier(options)}; });
+}
+
+RANKWISE_EXPORT void rankwise_register_vccl() {
+  define_for_python<add_vccl_to_group>(
+      "add_vccl_to_group(__torch__.torch.classes.c10d.ProcessGroup group, int global_rank) -> ()");
+}
+
+}  // namespace rankwise

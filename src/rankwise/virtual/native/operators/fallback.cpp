@@ -1,0 +1,131 @@
+#include "fallback.h"
+
+#include "../core/host_checker.h"
+#include "aliases.h"
+#include "generator.h"
+#include "plan.h"
+
+namespace rankwise {
+namespace {
+
+constexpr c10::DispatchKeySet kCpu(c10::DispatchKey::CPU);
+
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+// The one device that the call is for. As on CUDA, only scalars and indices may be on the host.
+c10::DeviceIndex device_of_call(const Plan& plan, Arguments arguments) {
+  std::optional<c10::Device> device, other;
+  for (size_t index = 0; index < arguments.size(); ++index) {
+    const Plan::Argument& role = plan.arguments[index];
+    for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
+      c10::Device found = tensor.device();
+      if (!device && found.type() == kDeviceType) device = found;
+      bool is_excused = found.is_cpu() && (role.may_be_on_host || (!role.is_written && tensor.dim() == 0));
+      if (found != device && !is_excused) other = found;
+    });
+  }
+  TORCH_CHECK(!device || !other, "Expected all tensors to be on the same device, but found at least two devices, ",
+              *device, " and ", *other, "! (in ", plan.name, ")");
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isDevice() && argument.toDevice().type() == kDeviceType) return resolve(argument.toDevice().index());
+  }
+  // Nothing but a generator can have brought the call here.
+  TORCH_CHECK(device, "Expected a 'cpu' device type for generator but found '", kDeviceType, "'");
+  return device->index();
+}
+
+bool host_must_wait(const Plan& plan, Arguments arguments) {
+  if (plan.wait != Plan::Wait::kForMaskIndex) return plan.wait == Plan::Wait::kAlways;
+  bool has_mask = false;
+  for_each_tensor(arguments[1], [&](const at::Tensor& index) {
+    has_mask |= index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
+  });
+  return has_mask;
+}
+
+void move_to_host(c10::IValue& value, const Plan::Argument& role, c10::DeviceIndex device, Aliases& aliases) {
+  if (role.is_generator) {
+    value = draw_from(value.isNone() ? default_generator(device) : value.toGenerator());
+  } else if (value.isDevice() && value.toDevice().type() == kDeviceType) {
+    value = c10::Device(c10::kCPU);
+  } else {
+    map_tensors(value, [&](const at::Tensor& tensor) {
+      return is_on_device(tensor) ? aliases.to_host(tensor, role.is_written) : tensor;
+    });
+  }
+}
+
+void call_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::DeviceIndex device) {
+  KernelScope scope(device);
+  op.redispatchBoxed(kCpu, stack);
+}
+
+void make_each_wait(c10::Stream first, c10::Stream second) {
+  make_wait(first, clock_of(second));
+  make_wait(second, clock_of(first));
+}
+
+}  // namespace
+
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const Plan& plan = plan_for(op);
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), plan.qualified_name,
+                              ", which has no CPU kernel,", kUnsupported);
+  size_t first = stack->size() - plan.arguments.size();
+  Arguments arguments = Arguments(*stack).slice(first);
+  c10::DeviceIndex device = device_of_call(plan, arguments);
+  bool must_wait = host_must_wait(plan, arguments);
+  c10::Stream stream = current_stream(device);
+
+  Launch launch(plan.name, stream);
+  Aliases aliases(plan.name);
+  for (size_t index = 0; index < plan.arguments.size(); ++index) {
+    move_to_host((*stack)[first + index], plan.arguments[index], device, aliases);
+  }
+  call_cpu_kernel(op, stack, device);
+  aliases.write_back(launch);
+  for (size_t index = first; index < stack->size(); ++index) {
+    map_tensors((*stack)[index], [&](const at::Tensor& host) { return aliases.to_device(host, device, launch); });
+  }
+  launch.commit();
+  if (must_wait) synchronize(clock_of(stream));
+}
+
+// As on CUDA, a copy between devices runs on the source's stream and orders both devices' streams.
+void run_copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  c10::IValue* arguments = &*(stack->end() - 3);
+  at::Tensor target = arguments[0].toTensor(), source = arguments[1].toTensor();
+  bool reads_device = is_on_device(source), writes_device = is_on_device(target);
+  c10::Stream stream = current_stream((reads_device ? source : target).device().index());
+  std::optional<c10::Stream> peer;
+  if (reads_device && writes_device && source.device() != target.device()) {
+    peer = current_stream(target.device().index());
+    make_each_wait(stream, *peer);
+  }
+  bool is_blocking = reads_device != writes_device && !arguments[2].toBool() && target.numel() > 0;
+
+  Launch launch("copy_", stream);
+  Aliases aliases("copy_");
+  if (writes_device) arguments[0] = aliases.to_host(target, true);
+  if (reads_device) arguments[1] = aliases.to_host(source, false);
+  call_cpu_kernel(op, stack, stream.device_index());
+  stack->back() = target;
+  aliases.write_back(launch);
+
+  std::optional<Fault> fault;
+  if (reads_device != writes_device) {
+    const c10::TensorImpl& host = *(reads_device ? target : source).unsafeGetTensorImpl();
+    // Pageable memory is read before the call returns, so the host may change it at once.
+    if (is_blocking || (writes_device && !(host.has_storage() && is_pinned(host.storage().data())))) {
+      fault = check_blocking_copy(host, reads_device, stream, launch.site());
+    } else {
+      launch.touch(host, reads_device);
+    }
+  }
+  launch.enqueue();
+  if (peer) make_each_wait(stream, *peer);
+  if (is_blocking) synchronize(clock_of(stream));
+  fault ? report(*fault) : launch.report_fault();
+}
+
+}  // namespace rankwise

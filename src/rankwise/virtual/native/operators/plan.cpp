@@ -1,0 +1,64 @@
+#include "plan.h"
+
+#include <set>
+
+namespace rankwise {
+namespace {
+
+bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+bool takes_indices(std::string_view op) {
+  return is_among(op, {"index", "index_put_", "_index_put_impl_", "_unsafe_index"});
+}
+
+// The host tensors that CUDA's kernels accept too.
+bool may_be_on_host(std::string_view op, std::string_view argument) {
+  return (takes_indices(op) && argument == "indices") ||
+      (op.starts_with("_ctc_loss") && argument.ends_with("_lengths"));
+}
+
+Plan::Wait wait_of(const c10::OperatorHandle& op, std::string_view name) {
+  if (takes_indices(name)) return Plan::Wait::kForMaskIndex;
+  bool is_data_dependent = op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
+  return is_data_dependent || name == "_unique" ? Plan::Wait::kAlways : Plan::Wait::kNever;
+}
+
+Plan make_plan(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  Plan plan{schema.name(), display_name(schema.name()), {}, schema.returns().size()};
+  for (const c10::Argument& argument : schema.arguments()) {
+    const c10::TypePtr& type = argument.type();
+    bool is_optional = type->kind() == c10::TypeKind::OptionalType;
+    plan.arguments.push_back({
+        .is_written = argument.alias_info() && argument.alias_info()->isWrite(),
+        .is_generator = (is_optional ? type->containedType(0) : type)->kind() == c10::TypeKind::GeneratorType,
+        .may_be_on_host = may_be_on_host(plan.name, argument.name()),
+    });
+  }
+  plan.wait = wait_of(op, plan.name);
+  return plan;
+}
+
+}  // namespace
+
+const char* display_name(std::string_view qualified_name) {
+  static auto& names = immortal<std::set<std::string, std::less<>>>();
+  if (qualified_name.starts_with("aten::")) qualified_name.remove_prefix(6);
+  Lock lock;
+  return names.emplace(qualified_name).first->c_str();
+}
+
+const Plan& plan_for(const c10::OperatorHandle& op) {
+  thread_local std::unordered_map<const c10::FunctionSchema*, Plan> plans;
+  const c10::FunctionSchema& schema = op.schema();
+  auto found = plans.find(&schema);
+  // A custom operator can be redefined at the same address; torch's own never are.
+  if (found != plans.end() && found->second.qualified_name == schema.name() && schema.name().starts_with("aten::")) {
+    return found->second;
+  }
+  return plans.insert_or_assign(&schema, make_plan(op)).first->second;
+}
+
+}  // namespace rankwise

@@ -1,0 +1,57 @@
+"""How many virtual devices this process has, and whether it has started to use them."""
+
+import torch
+
+from rankwise.records.errors import UsageError
+from rankwise.records.units import format_size
+from rankwise.virtual.library import native
+
+Device = torch.device | str | int | None
+
+kind = "virtual"
+count = 0
+capacity = 0
+has_started = False
+
+
+def configure(devices: int, memory: int) -> None:
+    global count, capacity
+    if has_started and (devices, memory) != (count, capacity):
+        raise UsageError(
+            f"{count} virtual devices of {format_size(capacity)} are in use already; "
+            "their number and memory can be changed only before that"
+        )
+    count, capacity = devices, memory
+    native().rankwise_configure(count, capacity)
+
+
+def is_bad_fork() -> bool:
+    return bool(native().rankwise_is_bad_fork())
+
+
+def start() -> None:
+    global has_started
+    if is_bad_fork():
+        raise RuntimeError(
+            "Cannot re-initialize the virtual device in forked subprocess. As with CUDA, "
+            "use the 'spawn' start method, or keep the device out of DataLoader workers"
+        )
+    if not has_started:
+        has_started = True
+        native().rankwise_start()
+        native().rankwise_start_hooks()
+
+
+def index_of(device: Device) -> int:
+    """The current device's if `device` names none. Does not start the device."""
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        if device.type != kind:
+            raise ValueError(f"Expected a {kind} device, but got: {device}")
+        device = device.index
+    if device is None or device < 0:
+        return int(native().rankwise_current_device())
+    if device >= count:
+        raise RuntimeError(f"invalid device ordinal {device}: the number of virtual devices is {count}")
+    return device
