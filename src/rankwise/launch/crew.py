@@ -64,11 +64,12 @@ class _Member:
         pipes = [os.pipe() for _ in range(4)]
         self.events, self.stacks, self.stdout, self.stderr = (reader for reader, _ in pipes)
         self.open = {self.control, *(reader for reader, _ in pipes)}
+        # In the order of `Descriptors`.
         theirs = [their_control, *(writer for _, writer in pipes)]
         with contextlib.suppress(AttributeError, OSError):
             fcntl.fcntl(self.events, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         try:
-            self.pid = template.start_rank(entry, Descriptors(*theirs, *terminal))
+            self.pid = template.start_rank(entry, [*theirs, *terminal])
         except BaseException:
             self.close()
             raise

@@ -42,7 +42,7 @@ def dump_to(descriptor: int) -> None:
         return wrapper
 
     # No handler runs for these ways to die, so the stack is written beforehand.
-    os._exit = dumping(os._exit, lambda *_: True)  # type: ignore[assignment]
+    os._exit = dumping(os._exit, lambda *_: True)
     os.kill = dumping(os.kill, lambda *target: target == (rank, signal.SIGKILL))
     signal.raise_signal = dumping(signal.raise_signal, lambda *number: number == (signal.SIGKILL,))
 

@@ -74,7 +74,8 @@ def _arguments(mark: pytest.Mark) -> dict[str, Any]:
 
 
 def _check(given: dict[str, Any]) -> RanksMarker:
-    sanitize, switches = given.get("sanitize"), {}
+    sanitize = given.get("sanitize")
+    switches: dict[str, bool] = {}
     if isinstance(sanitize, Mapping):
         for name, is_on in sanitize.items():
             switches |= dict.fromkeys(known_codes([name]), _typed({name: is_on}, name, bool, "True or False"))

@@ -78,7 +78,7 @@ class MergedReports:
         others = sum(report.duration for report in (decisive, teardown) if report is not setup)
         setup.duration = max(self._result.duration - others, 0)
         sections = self._sections()
-        properties = [tuple(pair) for entry in self._phases for pair in entry.report.user_properties]
+        properties = [(name, value) for entry in self._phases for name, value in entry.report.user_properties]
         for report in (decisive, teardown):
             report.sections = sections
             report.user_properties = [p for i, p in enumerate(properties) if p not in properties[:i]]

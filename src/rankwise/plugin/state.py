@@ -11,7 +11,7 @@ from rankwise.records.run import Run
 if TYPE_CHECKING:
     pass
 
-IN_RANK = pytest.StashKey["Rank"]()
+IN_RANK: "pytest.StashKey[Rank]" = pytest.StashKey()
 """On the config, only inside a rank. `rank.probe()` reports findings and attachments."""
 
 RUN = pytest.StashKey[Run]()

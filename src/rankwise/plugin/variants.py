@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
 import pytest
@@ -12,7 +12,7 @@ from rankwise.plugin.marker import RanksMarker, SizeRange, read_marker
 from rankwise.plugin.options import Options
 from rankwise.records.errors import UsageError
 
-Node = TypeVar("Node", pytest.Item, pytest.Item | pytest.Collector)
+Node = TypeVar("Node", bound=pytest.Item | pytest.Collector)
 
 
 class Variant(NamedTuple):
@@ -31,7 +31,7 @@ class Expander:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_make_collect_report(self) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
         report = yield
-        report.result = self._expand_all(report.result)
+        report.result = list(self._expand_all(report.result))
         return report
 
     @pytest.hookimpl(trylast=True)
@@ -39,8 +39,9 @@ class Expander:
         """For markers that a conftest has added."""
         items[:] = self._expand_all(items)
 
-    def _expand_all(self, nodes: Iterable[Node]) -> list[Node]:
-        return [variant for node in nodes for variant in self._expand(node) or [node]]
+    def _expand_all(self, nodes: Iterable[Node]) -> Iterator[Node | pytest.Item]:
+        for node in nodes:
+            yield from self._expand(node) or [node]
 
     def _expand(self, node: pytest.Item | pytest.Collector) -> list[pytest.Item]:
         if not isinstance(node, pytest.Function) or VARIANT in node.stash:
