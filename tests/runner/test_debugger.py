@@ -48,7 +48,10 @@ def exit_status(terminal):
 
 @pytest.mark.parametrize(
     "command",
-    [pytest_command("-k", "breakpoint"), [sys.executable, "-m", "rankwise", "run", "--device=cpu", "test_it.py"]],
+    [
+        pytest_command("-k", "breakpoint"),
+        [sys.executable, "-m", "rankwise", "run", "--device=cpu", "test_it.py"],
+    ],
     ids=["pytest", "run"],
 )
 def test_breakpoint_opens_in_each_rank_in_turn_and_stops_the_clock(tmp_path, command):

@@ -91,7 +91,9 @@ def run(tmp_path_factory):
 
 
 def test_good_markers_run_as_they_say(run):
-    others = {name: status for name, status in run.statuses.items() if status != "passed" and "bad" not in name}
+    others = {
+        name: status for name, status in run.statuses.items() if status != "passed" and "bad" not in name
+    }
     assert others == {
         "test_devices[xpu]": "skipped",
         "test_missing_capability": "skipped",

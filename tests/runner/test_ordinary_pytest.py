@@ -132,7 +132,9 @@ EXPECTED = {
 def run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "library.py").write_text(LIBRARY)
-    (folder / "pyproject.toml").write_text(f"[tool.rankwise]\nwarm-start = {str(request.param != 'fresh').lower()}")
+    (folder / "pyproject.toml").write_text(
+        f"[tool.rankwise]\nwarm-start = {str(request.param != 'fresh').lower()}"
+    )
     options = ["--junitxml=junit.xml", "--cov=library", "--cov-report=json", "--rankwise-json=out.json"]
     return run_suite(folder, SUITE, *options, *(["-n", "2"] if request.param == "xdist" else []))
 
@@ -218,5 +220,7 @@ def test_plain_tests_and_ranks_tests_keep_their_fixtures_apart(tmp_path):
 
 
 def test_a_suite_without_ranks_tests_imports_no_torch(tmp_path):
-    (tmp_path / "test_plain.py").write_text("import sys\ndef test_it():\n    assert 'torch' not in sys.modules")
+    (tmp_path / "test_plain.py").write_text(
+        "import sys\ndef test_it():\n    assert 'torch' not in sys.modules"
+    )
     assert run_suite(tmp_path, device=None).statuses == {"test_it": "passed"}

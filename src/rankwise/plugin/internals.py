@@ -1,9 +1,10 @@
 """Every use of pytest's and pluggy's private parts."""
 
+import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -88,6 +89,23 @@ def send_output_to_standard_streams(config: pytest.Config) -> None:
     reporter: Any = config.pluginmanager.getplugin("terminalreporter")
     if reporter is not None:
         reporter._tw._file = sys.stdout
+
+
+@contextlib.contextmanager
+def real_standard_streams(config: pytest.Config) -> Iterator[None]:
+    """Unlike the usual way to disable capturing, this covers standard input too."""
+    manager: Any = config.pluginmanager.getplugin("capturemanager")
+    if manager is None:
+        yield
+        return
+    was_capturing = manager._global_capturing.is_started()
+    manager.suspend_global_capture(in_=True)
+    try:
+        yield
+    finally:
+        manager.resume_global_capture()
+        if not was_capturing:
+            manager.suspend_global_capture()
 
 
 def stop_capturing(config: pytest.Config) -> None:

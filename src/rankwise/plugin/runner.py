@@ -1,5 +1,6 @@
 """The parent's side of a `ranks` test: send it to the ranks, and report one result."""
 
+import functools
 import os
 import sys
 from collections.abc import Generator
@@ -83,7 +84,7 @@ class RankRunner:
             return
         from rankwise.session.pool import Pool
 
-        with uncaptured(self._config):
+        with internals.real_standard_streams(self._config):
             terminal = Terminal(_duplicate(0), _duplicate(1))
         self._config.add_cleanup(lambda: os.close(terminal.input))
         self._config.add_cleanup(lambda: os.close(terminal.output))
@@ -101,9 +102,8 @@ class RankRunner:
         self._pool.dismiss_idle_ranks()
         for exited in self._pool.unclean_exits[:1]:
             session.testsfailed += 1
-            raise session.Failed(
-                f"reused rank {exited.rank} exited with status {exited.status}\n{exited.stack}"
-            )
+            session.shouldfail = f"reused rank {exited.rank} exited with status {exited.status}"
+            raise session.Failed(session.shouldfail)
 
     def _reports(self, item: pytest.Item, next_item: pytest.Item | None) -> list[pytest.TestReport]:
         entry = self._plans[item]
@@ -123,8 +123,18 @@ class RankRunner:
             if not entry.is_skip:
                 pytest.fail(entry.reason, pytrace=False)
             reason = entry.reason
+        if reason is None and isinstance(entry, Plan) and entry.marker.requires:
+            reason = self._missing_capabilities(entry)
         if reason is not None:
             raise pytest.skip.Exception(reason, _use_item_location=True)
+
+    def _missing_capabilities(self, entry: Plan) -> str | None:
+        from rankwise.session.probing import missing_capabilities
+
+        assert self._pool is not None
+        device, run = entry.choice.device, functools.partial(self._pool.run, echo=None)
+        missing = missing_capabilities(device, entry.marker.requires, backend=entry.marker.backend, run=run)
+        return "; ".join(f"{device.name} lacks {name} ({why})" for name, why in missing.items()) or None
 
     def _run(self, item: pytest.Item, entry: Plan, next_item: pytest.Item | None) -> list[pytest.TestReport]:
         assert self._pool is not None
