@@ -24,7 +24,11 @@ PROGRAMS = {
             result = type(error)
     """,
     "queries": "result = torch.cuda.is_available(), torch.cuda.device_count()",
-    "selection": "torch.cuda.set_device(device=1)\nresult = torch.cuda.current_device()\ntorch.cuda.set_device(0)",
+    "selection": """
+        torch.cuda.set_device(device=1)
+        result = torch.cuda.current_device()
+        torch.cuda.set_device(0)
+    """,
     "no selection": "result = torch.cuda.set_device(-1)",
     "device context": "with torch.cuda.device(1):\n    result = torch.ones(1, device='cuda').device",
     "memory": """

@@ -76,6 +76,17 @@ def test_an_inner_guard_frees_the_outer_one():
     assert after == f"@{SKIP.replace('cuda', 'accelerator')}\ndef test():\n{inner}"
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "on = torch.cuda.is_available()\nif on: torch.backends.cudnn.benchmark = True",
+        "if torch.cuda.is_available(): torch.backends.cudnn.benchmark = True; torch.cuda.synchronize()",
+    ],
+)
+def test_a_harmless_setting_keeps_no_guard_that_has_other_work(code):
+    assert "torch.cuda" not in fixed(code)
+
+
 def test_each_test_has_its_own_verdict():
     after = fixed(f"@{SKIP}\ndef test_a(): torch.cuda.CUDAGraph()\n@{SKIP}\ndef test_b(): x.cuda()")
     assert ["accelerator" in line for line in after.splitlines()[::2]] == [False, True]

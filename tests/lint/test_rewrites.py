@@ -69,8 +69,8 @@ REWRITES = {
     'dist.init_process_group("NCCL")': f"dist.init_process_group({BACKEND})",
     "dist.new_group(backend=dist.Backend.NCCL)": f"dist.new_group(backend={BACKEND})",
     'backend = "cpu:gloo,cuda:nccl"': f'backend = f"cpu:gloo,{{DEVICE_TYPE}}:{{{BACKEND}}}"',
-    "def test(): assert x.is_cuda": "def test(): assert x.device.type == DEVICE_TYPE",
-    "def test(): assert not x.is_cuda": "def test(): assert not (x.device.type == DEVICE_TYPE)",
+    "def test(x: Tensor): assert x.is_cuda": "def test(x: Tensor): assert x.device.type == DEVICE_TYPE",
+    "def test(): assert not x.grad.is_cuda": "def test(): assert not (x.grad.device.type == DEVICE_TYPE)",
     'if d.device.type == "cuda": torch.cuda.synchronize()': (
         "if d.device.type == DEVICE_TYPE: torch.accelerator.synchronize()"
     ),
@@ -122,6 +122,8 @@ def test_what_is_no_use_of_cuda_is_not_reported(code):
         ("class M:\n    def forward(self, x): return x.cuda()\ntorch.jit.script(M())", None),
         ("(torch  # why\n .cuda.synchronize())", None),
         ("x.cuda(device)", "unsafe"),
+        ("def test(options): assert options.is_cuda", "unsafe"),
+        ("def g(x): return x.cuda()\n@torch.jit.script\ndef f(x): return g(x)", None),
         ("class Batch:\n    def cuda(self): return self.x.cuda()\nbatch.cuda()", "unsafe"),
         ("if x.is_cuda: fused(x)", "unsafe"),
         ('if device.type == "cuda": fused(x)', "unsafe"),
@@ -140,6 +142,16 @@ def test_what_cannot_be_proved_safe_is_reported_and_left(code, fix):
 def test_a_class_of_the_project_with_its_own_cuda_method():
     others = {"batches.py": "class Batch:\n    def cuda(self): ..."}
     assert is_left_alone("from batches import Batch\nbatch = Batch()\nbatch.cuda()", others=others)
+    assert is_left_alone("from batches import Batch\ndef step(batch: Batch): batch.cuda()", others=others)
+
+
+@pytest.mark.parametrize(
+    "user", ["from case import *", "from .case import synchronize", "import case\ncase.synchronize"]
+)
+def test_an_import_stays_if_another_module_takes_it_from_here(user):
+    imports = "import torch\nfrom torch.cuda import synchronize\n"
+    after = fixed_file(f"{imports}synchronize()\n", others={"user.py": user})
+    assert after == f"{imports}torch.accelerator.synchronize()\n"
 
 
 def test_a_scaler_stays_if_its_old_class_is_asked_for():

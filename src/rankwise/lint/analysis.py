@@ -48,10 +48,12 @@ class _Porting:
         reported = [site for site in self._found if self._is_reported(site)]
         self._settle_comparisons(reported)
         self._hold_back_guards(reported)
-        portable = {
-            site.node: site for site in reported if site.role is Role.GUARD and site.severity == "error"
+        guards = {
+            site.node: site
+            for site in reported
+            if site.role is Role.GUARD and site.node not in self._dispatches
         }
-        return [*reported, *gated_features.check(self._context, portable)]
+        return [*reported, *gated_features.check(self._context, guards)]
 
     @functools.cached_property
     def _needed(self) -> dict[Node, Node]:
@@ -62,7 +64,9 @@ class _Porting:
         pins.add(site.node for site in self._found if site.role is Role.CUDA_ONLY)
         pins.add(cuda_dependencies(self._tree))
         pins.add(site.node for site in self._found if site.role is Role.USE and site.node in self._suppressed)
-        pins.add_settings(node for node, name in self._tree.imported if name.startswith("torch.backends.cud"))
+        if settings := [node for node, name in self._tree.imported if name.startswith("torch.backends.cud")]:
+            uses = (site.node for site in self._found if site.role is Role.USE)
+            pins.add_settings(settings, {guard for use in uses for guard in self._guards_around(use)})
         return pins.causes
 
     def _guards_around(self, node: Node) -> Iterator[Node]:

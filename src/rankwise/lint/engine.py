@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from rankwise.lint import header
+from rankwise.lint import header, project
 from rankwise.lint.analysis import find_sites
 from rankwise.lint.fixes import Fix, apply_edits
 from rankwise.lint.options import SYNTAX_ERROR, UNREADABLE_FILE, Options
@@ -96,7 +96,9 @@ def _fix_all(current: _Pass) -> tuple[_Pass, int]:
             *(e for f in fixes for e in f.edits),
         ]
         tree = _reparse(current.context.tree, apply_edits(current.context.tree.text, edits))
-        if removals := list(header.import_removals(tree, header.unused_imports(tree) - unused_before)):
+        unused = header.unused_imports(tree) - unused_before
+        unused = {name for name in unused if not project.may_be_imported(name, tree.path, options)}
+        if removals := list(header.import_removals(tree, unused)):
             tree = _reparse(tree, apply_edits(tree.text, removals))
         current = _analyse(tree, options)
     raise _FixError("its fixes do not settle")

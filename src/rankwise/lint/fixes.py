@@ -8,7 +8,7 @@ from typing import NamedTuple
 import libcst as cst
 
 from rankwise.lint.options import Options, Release, first_name
-from rankwise.lint.tree import Node, Tree, bound_name, dotted, last_name
+from rankwise.lint.tree import Node, Tree, bound_name, dotted, last_name, walk
 
 DEVICE_TYPE = 'getattr({torch}.accelerator.current_accelerator(), "type", "cuda")'
 """Without an accelerator this is still "cuda", so the code does there exactly what it did. It does not ask
@@ -104,6 +104,17 @@ class Vocabulary:
                 given = call.args[0].value if call and call.args else getattr(holder, "name", None)
                 given = (given and self.tree.value(given)) or given
                 names.add(last_name(given.func if isinstance(given, cst.Call) else given))
+        definitions: list[cst.FunctionDef | cst.ClassDef] = [
+            *self.tree.all(cst.FunctionDef),
+            *self.tree.all(cst.ClassDef),
+        ]
+        pending = list(names)
+        while pending:  # TorchScript also compiles whatever they call.
+            name = pending.pop()
+            nodes = (node for each in definitions if each.name.value == name for node in walk(each))
+            called = {dotted(node.func) for node in nodes if isinstance(node, cst.Call)} - names
+            names |= called
+            pending += called
         return names
 
 

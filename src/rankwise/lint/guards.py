@@ -129,12 +129,13 @@ class Pins:
                     self._seen.add(node)
                     pending.extend(self._protect(node, cause))
 
-    def add_settings(self, settings: Iterable[Node]) -> None:
-        """A setting such as `cudnn.benchmark` is harmless anywhere, so it keeps only its own `if`."""
+    def add_settings(self, settings: Iterable[Node], useful: Collection[Node]) -> None:
+        """A setting such as `cudnn.benchmark` is harmless anywhere. It keeps only a check made just for it."""
         for node in settings:
-            condition = next(self._conditions.at(node), None)
-            if condition and condition.origin is Origin.BRANCH:
-                self._pin(condition, node)
+            branch = self._tree.enclosing(node, cst.If)
+            for guard in walk(branch.test) if branch else ():
+                if guard in self._guards and guard not in useful:
+                    self.causes.setdefault(guard, node)
 
     def _protect(self, node: Node, cause: Node) -> Iterator[Node]:
         """Pins the checks around the node, and yields the places that inherit its need."""

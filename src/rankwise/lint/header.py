@@ -49,7 +49,7 @@ def _top(tree: Tree) -> int:
 
 
 def unused_imports(tree: Tree) -> set[str]:
-    """The names imported from torch that stand nowhere else in the code, not even as a string."""
+    """The imported names that stand nowhere else in the code, not even as a string."""
     used = {name.value for name in tree.all(cst.Name) if tree.is_read(name)}
     used |= {word for text in tree.all(cst.SimpleString) for word in _words_of_code(text)}
     return {bound_name(alias) for alias in tree.all(cst.ImportAlias)} - used
@@ -61,9 +61,7 @@ def _words_of_code(text: cst.SimpleString) -> list[str]:
 
 
 def import_removals(tree: Tree, names: Collection[str]) -> Iterator[Edit]:
-    """An import is left in place if a comment would go with it, or if a package may be passing it on."""
-    if tree.path.name == "__init__.py":
-        return
+    """An import is left in place if a comment would go with it."""
     statements: list[cst.Import | cst.ImportFrom] = [*tree.all(cst.Import), *tree.all(cst.ImportFrom)]
     for statement in statements:
         if isinstance(statement.names, cst.ImportStar):

@@ -1,12 +1,19 @@
 """Finds the source of the project's own modules, without importing them."""
 
 import functools
+import itertools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from rankwise.lint.discovery import python_files
+from rankwise.lint.options import Options
 from rankwise.lint.source import SourceError, decode, read_bytes
 from rankwise.lint.tree import Tree
+
+MAX_SEARCHED_FILES = 50_000
+_IMPORT = re.compile(r"^[ \t]*(?:from[ \t][\w. \t]*)?import\s(?:\([^()]*|.*)", re.MULTILINE)
 
 
 def find_module(qualified: str, importer: Path) -> tuple[Path, str] | None:
@@ -53,7 +60,25 @@ def tree_of(path: Path) -> Tree | None:
         return None
 
 
+def may_be_imported(name: str, path: Path, options: Options) -> bool:
+    """Whether another file of the project may take the name from this one."""
+    if path.name == "__init__.py":
+        return True
+    others = (other for other in _importers(options).get(path.stem, ()) if other != path.resolve())
+    return any(re.search(rf"\b{name}\b|import\s*\*", text_of(other)) for other in others)
+
+
+@functools.lru_cache(maxsize=4)
+def _importers(options: Options) -> dict[str, list[Path]]:
+    """For each word in an import statement, the files that have it."""
+    files: dict[str, list[Path]] = {}
+    for path in itertools.islice(python_files(options.root, options), MAX_SEARCHED_FILES):
+        for word in set(re.findall(r"\w+", " ".join(_IMPORT.findall(text_of(path))))):
+            files.setdefault(word, []).append(path)
+    return files
+
+
 def forget() -> None:
     """Files may have changed since the last run in this process."""
-    for cached in (_find_module, text_of, tree_of):
+    for cached in (_find_module, _importers, text_of, tree_of):
         cached.cache_clear()

@@ -16,8 +16,10 @@ _LEGACY_TYPE = re.compile(r"[A-Z]\w*(Tensor|Storage)")
 def check(context: Context) -> Iterator[Site]:
     tree = context.tree
     for whole, qualified in tree.imported:
-        if qualified.startswith("torch.") and qualified.endswith(".ProfilerActivity.CUDA"):
-            yield from _profiler_activity(context, whole)
+        if qualified.startswith("torch.") and ".ProfilerActivity.CUDA." in f"{qualified}.":
+            yield from _profiler_activity(
+                context, _without(whole, qualified.partition(".CUDA")[2].count("."))
+            )
         elif qualified.startswith("torch.cuda.") and not isinstance(tree.parent(whole), cst.AssignTarget):
             node, name = _member(whole, qualified)
             if name != "amp" and not is_assigned_alias(tree, node):
@@ -29,9 +31,13 @@ def _member(node: cst.BaseExpression, qualified: str) -> tuple[cst.BaseExpressio
     parts = qualified.split(".")[2:]
     if parts[0] in cuda_api.SUBMODULES and len(parts) > 1:
         parts = parts[1:]
-    for _ in parts[1:]:
+    return _without(node, len(parts) - 1), parts[0]
+
+
+def _without(node: cst.BaseExpression, attributes: int) -> cst.BaseExpression:
+    for _ in range(attributes):
         node = node.value if isinstance(node, cst.Attribute) else node
-    return node, parts[0]
+    return node
 
 
 def is_assigned_alias(tree: Tree, node: Node) -> bool:

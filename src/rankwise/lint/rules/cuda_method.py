@@ -1,5 +1,6 @@
 """`x.cuda()` and `x.cuda(rank)`."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -24,7 +25,7 @@ _RANK = re.compile(r"(?:^|_)rank$", re.IGNORECASE)
 
 def check(context: Context) -> Iterator[Site]:
     tree = context.tree
-    defines_cuda = any(function.name.value == "cuda" for function in tree.all(cst.FunctionDef))
+    defines_cuda = functools.cache(lambda: _knows_a_class_with_cuda(tree))
     for node in tree.all(cst.Attribute):
         call = tree.call_of(node) if node.attr.value == "cuda" else None
         if call is None or tree.qualified(node) == "torch.cuda":
@@ -36,7 +37,7 @@ def check(context: Context) -> Iterator[Site]:
         makers = [each.func for each in (node.value, *tree.values(node.value)) if isinstance(each, cst.Call)]
         if any("storage" in last_name(each).lower() for each in (node.value, *makers)):
             fix.obstacle = "a storage's `to` takes only `device=`, with a torch.device"
-        elif _may_have_own_method(tree, makers, defines_cuda):
+        elif _may_have_own_method(tree, makers, defines_cuda()):
             fix.unsafe("the object may have a `cuda` method of its own, which `to` would bypass")
         hint = "Use `.to(device)`, with the type of torch.accelerator.current_accelerator()."
         yield Site(DEVICE, node, "`.cuda()` moves to CUDA only", hint, fix, Role.USE, anchor=node.attr)
@@ -65,7 +66,7 @@ def _fix(context: Context, call: cst.Call, method: cst.Attribute) -> Fix:
 
 def _is_index(tree: Tree, node: Node, hops: int) -> bool:
     """Whether the value is a number, or else None, which `torch.device` takes in the same way."""
-    if isinstance(node, cst.Integer):
+    if isinstance(node, cst.Integer) or dotted(node) == "None":
         return True
     if isinstance(node, cst.Call):
         return last_name(node.func) in _INDEX_FUNCTIONS
@@ -92,6 +93,15 @@ def _is_cuda_device(tree: Tree, node: Node) -> bool:
         node = node.args[0].value
     text = node.parts[0] if isinstance(node, cst.FormattedString) and node.parts else None
     return (string(node) or str(getattr(text, "value", ""))).startswith("cuda")
+
+
+def _knows_a_class_with_cuda(tree: Tree) -> bool:
+    """Whether the file defines a `cuda` method, or imports from a module that has one and no `to`."""
+    if any(function.name.value == "cuda" for function in tree.all(cst.FunctionDef)):
+        return True
+    names = {name for _, name in tree.imported if not name.startswith("torch.")}
+    paths = {found[0] for name in names if (found := project.find_module(name, tree.path))}
+    return any(_DEFINES_CUDA.search(text) and "def to(" not in text for text in map(project.text_of, paths))
 
 
 def _may_have_own_method(tree: Tree, makers: Sequence[Node], defines_cuda: bool) -> bool:

@@ -19,12 +19,12 @@ _FEATURES = {
 
 
 def check(context: Context, guards: Mapping[Node, Site]) -> Iterator[Site]:
-    """`guards` are the checks for CUDA that could be ported."""
     reported = set()
     for node, value, feature in _features(context.tree):
         for condition in _gates(context, node, value):
             found = [guards[each] for each in context.conditions.cuda_guards(condition) if each in guards]
-            if found and condition.test not in reported:
+            is_in_cuda_code = condition.test is not value and any(each.severity != "error" for each in found)
+            if found and not is_in_cuda_code and condition.test not in reported:
                 reported.add(condition.test)
                 message = f"{feature} is switched off for every accelerator but CUDA"
                 hint = "Ask torch.accelerator.is_available(), or whether the device's type is not 'cpu'."

@@ -24,6 +24,7 @@ _DEVICE = Purpose(
         "load": 1,
     },
 )
+_TENSOR_MEMBERS = frozenset({"shape", "numel", "contiguous", "record_stream", "data_ptr", "grad", "detach"})
 _TAKES_A_TYPE = frozenset({"autocast", "GradScaler", "is_autocast_enabled", "get_autocast_dtype"})
 _COMPARISON_HINT = (
     'If it means "on the accelerator", compare with its type; if it chooses a CUDA kernel, keep it.'
@@ -137,6 +138,8 @@ def _tensor_flags(context: Context) -> Iterator[Site]:
         if dotted(node.value) in ("self", "args", "config", "cfg") or tree.qualified(node):
             continue
         fix = context.fix(node)
+        if not _is_a_tensor(tree, node.value):
+            fix.unsafe("the object may not be a tensor")
         start, end = tree.span(node)
         parent = tree.parent(node)
         is_bare = isinstance(parent, cst.If | cst.IfExp | cst.Assert | cst.BooleanOperation | cst.Return)
@@ -146,6 +149,21 @@ def _tensor_flags(context: Context) -> Iterator[Site]:
         fix.edit(end - len("is_cuda"), end, f"device.type == {fix.device_type()}{'' if is_bare else ')'}")
         message = "`is_cuda` is false on every other accelerator"
         yield Site(DEVICE, node, message, _COMPARISON_HINT, fix, Role.GUARD, anchor=node.attr)
+
+
+def _is_a_tensor(tree: Tree, node: Node) -> bool:
+    """By how it is made, declared or used: a configuration object can have an `is_cuda` too."""
+    made_by = [each.func for each in (node, *tree.values(node)) if isinstance(each, cst.Call)]
+    if any(
+        tree.qualified(each).startswith("torch.") or last_name(each) in ("cuda", "to") for each in made_by
+    ):
+        return True
+    if not isinstance(node, cst.Name):
+        return last_name(node) in ("weight", "bias", "grad")
+    annotations = (getattr(each, "annotation", None) for each in tree.definitions(node))
+    if any(last_name(each.annotation) == "Tensor" for each in annotations if each):
+        return True
+    return any(last_name(tree.parent(read)) in _TENSOR_MEMBERS for read in tree.references(node))
 
 
 def _legacy_type_names(tree: Tree) -> Iterator[Site]:
