@@ -7,6 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,8 +75,11 @@ def _shared(name: str, switch: Callable[[bool], object]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def tapping(*, cpu: bool, accelerator: bool) -> Iterator[None]:
-    """Raises `UsageError` where the tap cannot be built or does not work."""
+def tapping(*, cpu: bool, accelerator: bool, outermost: CodeType | None) -> Iterator[None]:
+    """Raises `UsageError` where the tap cannot be built or does not work.
+
+    Stacks end at `outermost`, which saves walking through pytest's frames for every allocation.
+    """
     library = _library()
     with contextlib.ExitStack() as running:
         running.enter_context(
@@ -89,6 +93,8 @@ def tapping(*, cpu: bool, accelerator: bool) -> Iterator[None]:
         if cpu:
             running.enter_context(_shared("allocator", library.rankwise_tap_allocator))
             _check_that_it_sees()
+        library.rankwise_end_stacks_at(ctypes.c_void_p(id(outermost)))
+        running.callback(library.rankwise_end_stacks_at, None)
         yield
 
 

@@ -1,6 +1,7 @@
 """The storages behind tensors, found without running an operator."""
 
 import gc
+import itertools
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -39,7 +40,8 @@ def live_objects() -> tuple[list[torch.Tensor], list[torch.optim.Optimizer]]:
     tensor_types, optimizer_types = _family(torch.Tensor), _family(torch.optim.Optimizer)
     wanted = tensor_types | optimizer_types
     # isinstance() would wake lazy modules and proxies.
-    found = [thing for thing in gc.get_objects() if type(thing) in wanted]
+    everything = gc.get_objects()
+    found = list(itertools.compress(everything, map(wanted.__contains__, map(type, everything))))
     return (
         [thing for thing in found if type(thing) in tensor_types],
         [thing for thing in found if type(thing) in optimizer_types],

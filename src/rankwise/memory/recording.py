@@ -2,9 +2,11 @@
 
 import bisect
 import contextlib
+import dataclasses
 import gc
 import time
 from collections.abc import Callable
+from types import CodeType
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +39,10 @@ class Recorded(NamedTuple):
     capacity: int | None = None
     reserved: Callable[[int], int] | None = None
 
+    def afresh(self) -> "Recorded":
+        """Without what has been worked out from it."""
+        return self._replace(trace=dataclasses.replace(self.trace))
+
 
 def cannot_measure(device: object, reason: object) -> UsageError:
     return UsageError(f"memory on {device} cannot be measured: {reason}")
@@ -50,7 +56,9 @@ def _present_accelerator() -> str | None:
 class Recording:
     """With no device named, it watches the CPU and every device of the accelerator."""
 
-    def __init__(self, device: torch.device | None, running: contextlib.ExitStack) -> None:
+    def __init__(
+        self, device: torch.device | None, outermost: CodeType | None, running: contextlib.ExitStack
+    ) -> None:
         self._device = device
         self._accelerator = self._choose_accelerator()
         self._tap_problem: UsageError | None = None
@@ -58,13 +66,20 @@ class Recording:
         self._requested: list[int] = []
         wants_cpu = device is None or device.type == "cpu"
         try:
-            running.enter_context(allocation_tap.tapping(cpu=wants_cpu, accelerator=bool(self._accelerator)))
+            running.enter_context(
+                allocation_tap.tapping(
+                    cpu=wants_cpu, accelerator=bool(self._accelerator), outermost=outermost
+                )
+            )
         except UsageError as problem:
             if self._accelerator is None:
                 raise cannot_measure("cpu", problem) from problem
             self._tap_problem = problem  # The accelerator's own trace lacks only the link to forward.
-        if _find_older_storages(adopt=wants_cpu and self._tap_problem is None):
-            gc.collect()  # Garbage that was freed inside the block would hide as many new bytes.
+        if wants_cpu and self._tap_problem is None:
+            allocation_tap.adopt(storage for storage in live_storages() if storage.device.type == "cpu")
+        self._collections: list[Mark] = []
+        gc.callbacks.append(self._on_collection)
+        running.callback(gc.callbacks.remove, self._on_collection)
         if self._accelerator is not None:
             try:
                 self._is_fresh = running.enter_context(allocator_history.recording(self._accelerator))
@@ -85,6 +100,16 @@ class Recording:
         if not allocator_history.has_history(device.type):
             raise cannot_measure(device, f"torch.{device.type} keeps no allocation history in this version")
         return device.type
+
+    def _on_collection(self, phase: str, _info: object) -> None:
+        if (phase == "stop") == (len(self._collections) % 2 == 1):
+            self._collections.append(self.mark())
+
+    def _without_old_garbage(self, whole: Trace, first: int, position_of: Callable[[Mark], int]) -> Trace:
+        """Older garbage that the collector happens to free in the block would hide as many new bytes."""
+        edges = [position_of(mark) for mark in list(self._collections)]
+        was_collected = (np.searchsorted(edges, whole.freed) % 2 == 1) & (whole.freed <= whole.end)
+        return whole.since(first, leaving_out=was_collected & (whole.born <= first))
 
     def mark(self) -> Mark:
         position = 0 if self._tap_problem else allocation_tap.position()
@@ -126,7 +151,8 @@ class Recording:
         whole = Trace(
             address, size, site % len(origins), born, freed, freed, times, origins, failures=failures
         )
-        return Recorded("cpu", whole.between(first, whole.end), lambda mark: mark.position - first, [])
+        trace = self._without_old_garbage(whole, first, lambda mark: mark.position)
+        return Recorded("cpu", trace, lambda mark: mark.position - first, [])
 
     def _read_accelerator(self, kind: str, log: TapLog | None) -> list[Recorded]:
         requested = allocator_history.bytes_ever_requested(kind)
@@ -153,7 +179,7 @@ class Recording:
             return int(np.searchsorted(whole.times[1:], mark.time, "right"))
 
         first = 0 if self._is_fresh else events_before(self._start)
-        trace = whole.between(first, whole.end)
+        trace = self._without_old_garbage(whole, first, events_before)
         trace.times = np.append(self._start.time, trace.times[1:])
         return Recorded(
             str(device),
@@ -163,13 +189,6 @@ class Recording:
             allocator_history.capacity(device) if allocator_history.is_started(device.type) else None,
             lambda position: int(history.reserved[position + first]),
         )
-
-
-def _find_older_storages(*, adopt: bool) -> bool:
-    storages = live_storages()
-    if adopt:
-        allocation_tap.adopt(storage for storage in storages if storage.device.type == "cpu")
-    return bool(storages)
 
 
 def _unused_segment(index: int) -> dict[str, object]:

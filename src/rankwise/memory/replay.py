@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,29 +43,32 @@ class _Origins:
 
     def __init__(self) -> None:
         self.all = [Origin()]
-        self._stacks_by_identity: dict[tuple[int, ...], int] = {}
-        self._stacks: dict[Stack, int] = {}
+        self._stacks: list[Stack] = []
+        self._stack_numbers: dict[Hashable, int] = {}
         self._numbers: dict[tuple[int, int], int] = {}
-        self._stack_list: list[Stack] = []
 
     def number(self, frames: Sequence[Entry] | None, backward: Backward | None = None) -> int:
         key = (self._stack_number(frames or ()), id(backward))
         if (number := self._numbers.get(key)) is None:
             number = self._numbers[key] = len(self.all)
-            self.all.append(read_stack(self._stack_list[key[0]], backward))
+            self.all.append(read_stack(self._stacks[key[0]], backward))
         return number
 
     def _stack_number(self, frames: Sequence[Entry]) -> int:
-        # torch shares one dict between equal frames, which makes identity a fast first key.
-        identity = tuple(map(id, frames))
-        if (number := self._stacks_by_identity.get(identity)) is None:
-            stack = tuple(
-                (str(frame.get("filename", "")), int(frame.get("line") or 0), str(frame.get("name", "")))
-                for frame in frames
-            )
-            number = self._stacks_by_identity[identity] = self._stacks.setdefault(stack, len(self._stacks))
-            if number == len(self._stack_list):
-                self._stack_list.append(stack)
+        """Equal stacks mostly share their list, or at least its dicts, so identity is tried before content."""
+        known = self._stack_numbers
+        if (number := known.get(id(frames))) is not None:
+            return number
+        identities = tuple(map(id, frames))
+        if (number := known.get(identities)) is not None:
+            return number
+        stack = tuple(
+            (str(frame.get("filename", "")), int(frame.get("line") or 0), str(frame.get("name", "")))
+            for frame in frames
+        )
+        if (number := known.get(stack)) is None:
+            number = known[stack] = known[identities] = known[id(frames)] = len(self._stacks)
+            self._stacks.append(stack)
         return number
 
 

@@ -71,13 +71,12 @@ class Trace:
         np.subtract.at(change, np.minimum(gone, self.end + 1), size)
         return np.cumsum(change[:-1])
 
-    def between(self, start: int, stop: int) -> "Trace":
-        """As if it had been recorded from `start` to `stop`, and what was freed before had never been."""
-        rows = np.flatnonzero((self.born <= stop) & (self.freed > start))
-        renumbered = np.full(len(self.size), -1)
-        renumbered[rows] = np.arange(len(rows))
+    def since(self, start: int, leaving_out: Mask) -> "Trace":
+        """As if recording had begun at `start`, and what was freed by then had never been."""
+        is_kept = (self.freed > start) & ~leaving_out
+        rows, renumbered = np.flatnonzero(is_kept), np.cumsum(is_kept) - 1
         freed, released = (
-            np.where(at[rows] > stop, NEVER, at[rows] - start) for at in (self.freed, self.released)
+            np.where(at == NEVER, NEVER, at - start)[rows] for at in (self.freed, self.released)
         )
         return Trace(
             self.address[rows],
@@ -86,14 +85,10 @@ class Trace:
             np.maximum(self.born[rows] - start, 0),
             freed,
             released,
-            self.times[start : stop + 1],
+            self.times[start:],
             self.origins,
-            {int(renumbered[row]): origin for row, origin in self.freed_by.items()},
-            [
-                at._replace(position=at.position - start)
-                for at in self.failures
-                if start < at.position <= stop
-            ],
+            {int(renumbered[row]): origin for row, origin in self.freed_by.items() if is_kept[row]},
+            [at._replace(position=at.position - start) for at in self.failures if at.position > start],
         )
 
     def active_at(self, position: int) -> Mask:

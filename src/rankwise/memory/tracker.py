@@ -1,10 +1,11 @@
 """`track()`: measures a block of code and its phases, and holds them to their budgets."""
 
 import contextlib
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from types import TracebackType
+from types import CodeType, TracebackType
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
@@ -56,11 +57,13 @@ class Tracker:
 
     def __init__(
         self,
-        budget: Limit | None,
-        device: torch.device | str | None,
-        phases: Mapping[str, Limit] | None,
-        warm_up: Callable[[], object] | bool,
+        budget: Limit | None = None,
+        device: torch.device | str | None = None,
+        phases: Mapping[str, Limit] | None = None,
+        warm_up: Callable[[], object] | bool = False,
+        code: CodeType | None = None,
     ) -> None:
+        """`code` is the function that is measured, where it is not the one that enters the tracker."""
         if not isinstance(phases, Mapping | None):
             raise UsageError(
                 f"phases must map names to budgets, such as {{'forward': '1GiB'}}, not {phases!r}"
@@ -70,7 +73,9 @@ class Tracker:
         self._device = _as_device(device)
         self._budgets = {name: as_budget(limit) for name, limit in (phases or {}).items()}
         self._warm_up = warm_up
-        self._notes = Notes(None if budget is None else as_budget(budget), calling_line())
+        self._code = code
+        line = calling_line() if code is None else (code.co_filename, code.co_firstlineno)
+        self._notes = Notes(None if budget is None else as_budget(budget), line)
         self._steps: defaultdict[int, int] = defaultdict(int)
         self._running = contextlib.ExitStack()
         self._recording: Recording | None = None
@@ -123,7 +128,7 @@ class Tracker:
         if self._warm_up:
             _warm_up_workspaces(self._device) if self._warm_up is True else self._warm_up()
         with contextlib.ExitStack() as running:
-            self._recording = Recording(self._device, running)
+            self._recording = Recording(self._device, self._code or sys._getframe(1).f_code, running)
             running.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
             running.enter_context(register_module_parameter_registration_hook(self._on_new_parameter))
             _running_trackers.append(self)
@@ -175,10 +180,14 @@ class Tracker:
 
     def _measure(self, error: BaseException | None) -> Measurement:
         recording = self._active_recording()
-        self._label(census.label(*live_objects()))
-        return measure(
-            recording.read(), self._notes, ran_out=error is not None and oom.is_out_of_memory(error)
-        )
+        ran_out = error is not None and oom.is_out_of_memory(error)
+        now, devices = recording.mark(), recording.read()
+        measurement = measure(devices, self._notes, ran_out=ran_out)
+        if measurement.error is None:
+            return measurement
+        # A search of all objects takes too long to be made for a block that has nothing to explain.
+        self._notes.labels.append((now, census.label(*live_objects())))
+        return measure([device.afresh() for device in devices], self._notes, ran_out=ran_out)
 
     def _label(self, labels: census.Labels) -> None:
         if self._recording is not None:

@@ -24,6 +24,7 @@ namespace rankwise::tap {
 namespace {
 
 constexpr size_t kMaxDepth = 64;
+void* outermost_code = nullptr;  // Guarded by the GIL.
 
 // A collection could start when a frame object is made, and run any finalizer inside the allocator.
 class QuietGil {
@@ -63,6 +64,7 @@ Id python_stack() {
     // Finding the line is slow, so the instruction stands for it until the stack turns out to be new.
     int place = PyFrame_GetLasti ? PyFrame_GetLasti(frame) : PyFrame_GetLineNumber(frame);
     frames[depth++] = {reinterpret_cast<int64_t>(code), place};
+    if (code == outermost_code) break;
     frame = PyFrame_GetBack(frame);
     Py_DecRef(frame);
   }
@@ -71,6 +73,8 @@ Id python_stack() {
   if (is_new) keep_stack(frames.data(), depth);
   return id;
 }
+
+RANKWISE_EXPORT void rankwise_end_stacks_at(void* code) { outermost_code = code; }
 
 void release_code_objects(const std::vector<Frame>& frames) {
   QuietGil gil;

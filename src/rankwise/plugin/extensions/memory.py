@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import sys
 from collections.abc import Generator, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import pytest
@@ -66,14 +66,15 @@ def _listening(item: pytest.Item) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _tracking(item: pytest.Item, marker: pytest.Mark) -> Iterator[None]:
-    from rankwise.memory.tracker import track
+    from rankwise.memory.tracker import Tracker
 
+    code = getattr(inspect.unwrap(getattr(item, "function", print)), "__code__", None)
     with contextlib.ExitStack() as running:
         if IN_RANK not in item.config.stash:
             running.enter_context(ignore(*project(item.config).settings.ignore))
         try:
-            tracker = track(**_arguments(marker))
-            running.enter_context(_keeping_locals(item))
+            tracker = Tracker(**_arguments(marker), code=code)
+            running.enter_context(_keeping_locals(code))
             running.enter_context(tracker)
         except UsageError as error:
             raise pytest.fail.Exception(f"@pytest.mark.memory_budget: {error}", pytrace=False) from None
@@ -92,9 +93,8 @@ def _arguments(marker: pytest.Mark) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _keeping_locals(item: pytest.Item) -> Iterator[None]:
+def _keeping_locals(code: CodeType | None) -> Iterator[None]:
     """Hold the test's frame, or its return would make all its tensors look like temporaries."""
-    code = getattr(inspect.unwrap(getattr(item, "function", print)), "__code__", None)
     kept: list[FrameType] = []
 
     def catch(frame: FrameType, _event: str, _argument: object) -> None:
