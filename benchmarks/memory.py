@@ -145,11 +145,9 @@ def snapshots():
             cost_of(__file__, "--write", path, events)
             seconds, mebibytes = min(cost_of("-m", "rankwise", "memory", path) for _ in range(2))
             load_seconds, load_mebibytes = cost_of("-c", just_load, path)
-            print(
-                f"{events:>9,} events, {path.stat().st_size / 2**20:.0f} MiB: {seconds:.2f} s, "
-                f"{mebibytes:.0f} MiB ({seconds / events * 1e6:.1f} µs and {mebibytes * 2**20 / events:.0f} B an event; "
-                f"{seconds / load_seconds:.1f}× and {mebibytes / load_mebibytes:.1f}× a bare pickle.load)"
-            )
+            each = f"{seconds / events * 1e6:.1f} µs and {mebibytes * 2**20 / events:.0f} B an event"
+            ratios = f"{seconds / load_seconds:.1f}× and {mebibytes / load_mebibytes:.1f}× a bare pickle.load"
+            print(f"{events:>9,} events: {seconds:.2f} s, {mebibytes:.0f} MiB ({each}; {ratios})")
 
 
 def main():

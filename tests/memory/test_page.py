@@ -17,7 +17,7 @@ def test_a_peak_leads_to_its_lines(memory_command, tmp_path):
         assert "/work/train.py:10" in shown.inner_text()
         assert "/work/train.py:20" not in shown.inner_text()
 
-        device.locator("a.peak:has(title:text('48.0 MiB'))").first.click()
+        device.locator("a.peak:has(title:text('48.0 MiB'))").last.click()
         assert "/work/train.py:20" in shown.inner_text()
         assert "/work/train.py:10" not in shown.inner_text()
         shown.locator("summary").first.click()

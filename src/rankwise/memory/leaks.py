@@ -33,10 +33,11 @@ def find_leak(
         return None
     kept = counted & (trace.born > ends[0]) & (trace.born <= ends[-1]) & (trace.freed > ends[-1])
     holdings = []
+    kinds = np.where(trace.kinds == Kind.TEMPORARIES, Kind.OTHER, trace.kinds)
     for rows in _rows_by_source(trace, kept):
         growth = np.diff(_level_at(trace, rows & counted, ends))
         if (growth > 0).all():
-            largest = holdings_of(trace, rows & kept, trace.kinds)[0]
+            largest = holdings_of(trace, rows & kept, kinds)[0]
             holdings.append(msgspec.structs.replace(largest, bytes=int(growth.mean()), count=1))
     holdings.sort(key=lambda holding: -holding.bytes)
     total = sum(holding.bytes for holding in holdings)

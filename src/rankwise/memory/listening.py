@@ -17,7 +17,9 @@ class Listener(NamedTuple):
 
 
 def _warn(finding: Finding) -> None:
-    warnings.warn(str(finding), RuntimeWarning, stacklevel=3)
+    """Nearly all code has a spike, which is no reason to warn a program that only measures."""
+    if finding.code != "memory-spike":
+        warnings.warn(str(finding), RuntimeWarning, stacklevel=3)
 
 
 listeners = [Listener(_warn, lambda _curve: None)]

@@ -55,7 +55,7 @@ class _Origins:
         return number
 
     def _stack_number(self, frames: Sequence[Entry]) -> int:
-        """Equal stacks mostly share their list, or at least its dicts, so identity is tried before content."""
+        """Equal stacks mostly share their list or its dicts, so identity is tried before content."""
         known = self._stack_numbers
         if (number := known.get(id(frames))) is not None:
             return number
