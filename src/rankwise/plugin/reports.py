@@ -5,7 +5,7 @@ import sys
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -55,6 +55,25 @@ def replay_warnings(item: pytest.Item, result: Result) -> None:
         item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
 
+def describe(item: pytest.Item, report: pytest.TestReport, outcome: Outcome, notes: Iterable[str]) -> None:
+    """Put the ranks' outcome into a report."""
+    if outcome.status == "failed":
+        cause, at = outcome.findings[0], outcome.location
+        path, line = (at.path, at.line) if at else internals.item_place(item)
+        headline = as_plain_text(cause.message if cause.code == "rank-failed" else cause.headline)
+        report.longrepr = internals.failure_text(as_plain_text(outcome.traceback), path, line, headline)
+    details = Details(
+        device=outcome.device,
+        ranks=outcome.ranks,
+        message=outcome.message,
+        location=outcome.location,
+        findings=outcome.findings,
+        attachments=outcome.attachments if wants_outcomes(item.config) else (),
+        notes=tuple(notes),
+    )
+    set_details(report, details)
+
+
 class MergedReports:
     def __init__(
         self, item: pytest.Item, job: Job, result: Result, notes: list[str], *, with_output: bool
@@ -71,7 +90,7 @@ class MergedReports:
         """Set-up, subtests, call and teardown. Exactly one of the phases holds the test's result."""
         phase, decisive = self._decide()
         outcome = to_outcome(self._item.nodeid, self._job, self._result, self._verdict)
-        self._describe(decisive, outcome)
+        describe(self._item, decisive, outcome, self._notes)
         setup = decisive if phase == "setup" else self._passed("setup")
         teardown = decisive if phase == "teardown" else self._passed("teardown")
         reports = [setup, *self._merged_subtests(), *([decisive] if phase == "call" else []), teardown]
@@ -131,23 +150,6 @@ class MergedReports:
             report.outcome, report.wasxfail = "skipped", reason
         return report
 
-    def _describe(self, report: pytest.TestReport, outcome: Outcome) -> None:
-        if outcome.status == "failed":
-            cause, at = outcome.findings[0], outcome.location
-            path, line = (at.path, at.line) if at else internals.item_place(self._item)
-            headline = as_plain_text(cause.message if cause.code == "rank-failed" else cause.headline)
-            report.longrepr = internals.failure_text(as_plain_text(outcome.traceback), path, line, headline)
-        details = Details(
-            device=outcome.device,
-            ranks=outcome.ranks,
-            message=outcome.message,
-            location=outcome.location,
-            findings=outcome.findings,
-            attachments=outcome.attachments if wants_outcomes(self._item.config) else (),
-            notes=self._notes,
-        )
-        set_details(report, details)
-
     def _sections(self) -> list[tuple[str, str]]:
         transcript = self._result.transcript
         # A rank's last report has the logs of all its phases.
@@ -181,5 +183,6 @@ class MergedReports:
         for entry in failed:
             states[entry.rank].failures += filter(None, [entry.failure])
         result = Result(states, Transcript())
-        self._describe(failed[0].report, to_outcome(self._item.nodeid, self._job, result, judge(result)))
+        outcome = to_outcome(self._item.nodeid, self._job, result, judge(result))
+        describe(self._item, failed[0].report, outcome, self._notes)
         return failed[0].report

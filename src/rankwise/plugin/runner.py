@@ -1,16 +1,13 @@
 """The parent's side of a `ranks` test: send it to the ranks, and report one result."""
 
 import functools
-import os
-import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from rankwise.launch.crew import Stream, Terminal
 from rankwise.launch.template import TemplateError
-from rankwise.plugin import internals, task
+from rankwise.plugin import internals, pools, task
 from rankwise.plugin.coverage_data import CoverageCollector
 from rankwise.plugin.options import Options
 from rankwise.plugin.planning import Plan, Refusal, plan
@@ -44,7 +41,8 @@ class RankRunner:
                 self._plans = {item: plan(item, self._options) for item in items}
             self._open_pool(session)
             result = yield
-            self._dismiss_idle_ranks(session)
+            if self._pool is not None:
+                pools.dismiss_idle_ranks(self._pool, session)
             return result
         finally:
             if self._pool is not None:
@@ -82,28 +80,11 @@ class RankRunner:
         plans = [entry for entry in self._plans.values() if isinstance(entry, Plan)]
         if not plans:
             return
-        from rankwise.session.pool import Pool
-
-        with internals.real_standard_streams(self._config):
-            terminal = Terminal(_duplicate(0), _duplicate(1))
-        self._config.add_cleanup(lambda: os.close(terminal.input))
-        self._config.add_cleanup(lambda: os.close(terminal.output))
-        is_worker = hasattr(self._config, "workerinput")
-        lease_folder = internals.base_temp(self._config).parent if is_worker else None
-        self._pool = Pool(terminal, lease_folder, jobs=len(plans))
+        self._pool = pools.open_pool(self._config, len(plans))
         if self._options.settings.warm_start:
             with task.inherited_by_forks(session, self._random_state):
                 devices = dict.fromkeys(entry.choice.device for entry in plans)
                 self._pool.fork_templates(devices, self._config.stash[THREADS_AT_START])
-
-    def _dismiss_idle_ranks(self, session: pytest.Session) -> None:
-        if self._pool is None:
-            return
-        self._pool.dismiss_idle_ranks()
-        for exited in self._pool.unclean_exits[:1]:
-            session.testsfailed += 1
-            session.shouldfail = f"reused rank {exited.rank} exited with status {exited.status}"
-            raise session.Failed(session.shouldfail)
 
     def _reports(self, item: pytest.Item, next_item: pytest.Item | None) -> list[pytest.TestReport]:
         entry = self._plans[item]
@@ -147,26 +128,14 @@ class RankRunner:
         if shares_ranks:
             job = self._job(item, entry, next_item)
         is_live = self._config.getoption("capture") == "no"
-        result = self._pool.run(job, self._echo if is_live else None, keep_devices=shares_ranks)
+        result = self._pool.run(job, pools.echo if is_live else None, keep_devices=shares_ranks)
         self._coverage.add(result)
         replay_warnings(item, result)
         for reason in (reason for state in result.ranks for reason in state.values(task.EXIT)):
             item.session.shouldstop = reason
-        notes = [f"using {entry.choice}"] if entry.choice.reason else []
-        if why := self._pool.why_not_forked:
-            notes.append(f"each rank imports the tests itself, which is slower: on import, {why}")
+        notes = pools.closing_notes(self._pool, entry.choice)
         return MergedReports(item, job, result, notes, with_output=not is_live).all()
 
     def _job(self, item: pytest.Item, entry: Plan, next_item: pytest.Item | None) -> Job:
         test = task.TestTask.of(item, next_item, self._coverage.settings())
         return entry.job(test, self._options, item.stash.get(_OUTER_TIMEOUT, None))
-
-    def _echo(self, stream: Stream, text: str) -> None:
-        print(text, end="", file=getattr(sys, stream), flush=True)
-
-
-def _duplicate(descriptor: int) -> int:
-    try:
-        return os.dup(descriptor)
-    except OSError:
-        return os.open(os.devnull, os.O_RDWR)

@@ -17,6 +17,8 @@ Line = tuple[str, int]
 """A file name and a line number."""
 
 _MACHINERY_PACKAGES = ("rankwise", "torch", "_pytest", "pluggy", "xdist", "execnet", "typing_extensions")
+# Whole test suites ship there, and their lines are all the location that their findings have.
+_TORCH_TESTS = os.path.join("torch", "testing", "_internal", "distributed", "")
 
 
 class Owner(enum.Enum):
@@ -38,6 +40,8 @@ def _machinery_paths() -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=8192)
 def owner_of(filename: str) -> Owner:
+    if _TORCH_TESTS in filename:
+        return Owner.LIBRARY
     if filename.startswith(("<frozen", "<eval_with_key", *_machinery_paths())):
         return Owner.MACHINERY
     if filename.startswith("<") or "site-packages" in filename or "dist-packages" in filename:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rankwise.config.settings import Settings
+from rankwise.launch import children
 from rankwise.records.errors import UsageError
 from rankwise.records.suggest import unknown_name
 from rankwise.session.job import Device
@@ -82,11 +83,12 @@ def find(name: str, settings: Settings) -> Device:
 
 
 def install(device: Device, size: int = 0) -> None:
-    """Make a virtual device known to torch in this process."""
+    """Make a virtual device known to torch in this process, and in those that `multiprocessing` starts."""
     if device.is_virtual:
         from rankwise import virtual
 
         virtual.install(devices=max(device.count, size), memory=device.memory)
+        children.pass_on("device", functools.partial(install, device, size))
 
 
 def _find_with_room(name: str, size: int, settings: Settings) -> Device:

@@ -55,6 +55,8 @@ class Job:
     reuse: bool = False
     is_script: bool = False
     """Scripts end as under torchrun: each in its own time, and with any exit of status 0."""
+    may_crash: bool = False
+    """For a test whose ranks exit or are killed on purpose."""
 
     def __post_init__(self) -> None:
         check_world_size(self.size)

@@ -1,7 +1,7 @@
 """The templates and the warm ranks that a series of jobs shares."""
 
 import contextlib
-from collections.abc import Hashable, Iterable, Set
+from collections.abc import Callable, Hashable, Iterable, Set
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,8 +24,19 @@ class _Held(NamedTuple):
 
 
 class Pool:
-    def __init__(self, terminal: Terminal, lease_folder: Path | None, *, jobs: int) -> None:
-        """With a `lease_folder`, real devices are shared with the other processes that use that folder."""
+    def __init__(
+        self,
+        terminal: Terminal,
+        lease_folder: Path | None,
+        *,
+        jobs: int,
+        preload: Callable[[], object] = bool,
+    ) -> None:
+        """With a `lease_folder`, real devices are shared with the other processes that use that folder.
+
+        `preload` is called in a template that is a new interpreter.
+        """
+        self._preload = preload
         self.why_not_forked = ""
         self.unclean_exits: list[Exited] = []
         self._terminal = terminal
@@ -109,6 +120,7 @@ class Pool:
                 template.close()
         template = self._ready[device] = Template.start()
         templates.prepare(template, device, thoroughly=self._has_many_jobs)
+        template.call(self._preload)
         return template
 
 

@@ -1,5 +1,6 @@
 """A job as one rank lives it: set up, run the task under instruments, and say how it went."""
 
+import functools
 import os
 import pickle
 import sys
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 from rankwise._torch import groups
 from rankwise._torch.forking import reseed_unless_seeded
+from rankwise.launch import children
 from rankwise.launch.rank_process import Uplink
 from rankwise.records.errors import FindingError
 from rankwise.records.frames import locate, raising_line
@@ -137,7 +139,9 @@ class Rank:
     def _set_up(self) -> None:
         job, environment = self.job, self.environment
         os.environ.update(environment)
-        groups.limit_agent_store_to(int(environment["MASTER_PORT"]))
+        limit_store = functools.partial(groups.limit_agent_store_to, int(environment["MASTER_PORT"]))
+        limit_store()
+        children.pass_on("store", limit_store)
         if self._is_first:
             install(job.device, int(environment["LOCAL_WORLD_SIZE"]))
             reseed_unless_seeded()

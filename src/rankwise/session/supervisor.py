@@ -112,7 +112,8 @@ class Supervisor:
         if state.stopped:
             return
         state.stack = exited.stack
-        state.crashed = exited.status != 0 or not (state.finished or self._job.is_script)
+        is_clean = exited.status == 0 and (state.finished or self._job.is_script)
+        state.crashed = not is_clean and not (self._job.may_crash and state.started)
         if state.crashed:
             self._conclude(state, is_fault=True)
         self._watchers.rank_ended(state.rank, cleanly=True)
