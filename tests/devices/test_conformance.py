@@ -31,7 +31,9 @@ def lacking(capabilities, names):
     return {name: str(capabilities[name]) for name in names if capabilities[name].support not in allowed}
 
 
-def test_every_name_has_a_probe():
+def test_every_name_has_a_probe_and_is_in_the_manual(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs" / "devices.md").read_text()
+    assert [name for name in CAPABILITY_NAMES if f"`{name}`" not in manual] == []
     assert sorted(PROBES) == sorted(CAPABILITY_NAMES)
 
 

@@ -68,6 +68,21 @@ def test_a_write_to_a_copy_shows_in_the_same_views_as_in_the_source(state):
     assert snapshot(staged) == snapshot(state)
 
 
+def test_tensors_of_one_shape_are_not_taken_for_one_another():
+    def numbers():
+        return torch.arange(64.0).view(8, 8)
+
+    for state in (
+        [numbers(), numbers().t()],
+        [numbers(), torch._neg_view(numbers())],
+        [numbers() * 1j, (numbers() * 1j).conj()],
+        [torch.ones(16, 1), torch.ones(1, 16).t()],
+    ):
+        staged = stage(state)
+        assert snapshot(staged) == snapshot(state)
+        assert [copy.stride() for copy in staged] == [source.stride() for source in state]
+
+
 def test_views_keep_their_offsets_and_strides():
     base = torch.arange(40_000.0).view(200, 200)
     state = [

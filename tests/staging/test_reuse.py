@@ -128,6 +128,19 @@ def test_another_process_keeps_a_copy_until_it_dies():
     assert stager.stage([torch.zeros(1)])[0].data_ptr() == address != second[0].data_ptr()
 
 
+def test_a_forked_child_does_not_stage_into_its_parents_memory():
+    stager = Stager(False, share_memory=True)
+    stager.prepare(state_of(0))
+    fork = multiprocessing.get_context("fork")
+    staged_here = fork.Event()
+    child = fork.Process(target=lambda: staged_here.wait() and stager.stage(state_of(2)), daemon=True)
+    child.start()
+    staged = stager.stage(state_of(1))
+    staged_here.set()
+    child.join()
+    assert (child.exitcode, staged["weight"][0]) == (0, 1)
+
+
 def test_descriptors_are_few_and_go_with_the_stager(no_collector):
     before = descriptors()
     stager = Stager(False, share_memory=True)

@@ -13,7 +13,7 @@ def reduce_scatter_single(output: torch.Tensor, tensor: torch.Tensor) -> None:
 
 
 def premul_sum(factor: float) -> dist.ReduceOp:
-    operation: dist.ReduceOp = dist._make_nccl_premul_sum(factor)  # type: ignore[attr-defined]
+    operation: dist.ReduceOp = dist._make_nccl_premul_sum(factor)
     return operation
 
 

@@ -7,7 +7,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -62,7 +62,7 @@ class Layout:
         self._viewed: list[tuple[int, torch.UntypedStorage, list[_Stretch]]] = []
         alone, shared = _by_storage(tensors)
         for storage_size, batch in _batches_of_like(alone):
-            if _fills(batch[0], storage_size):
+            if _all_fill(batch, storage_size):
                 step = _aligned(storage_size)
                 self._batches.append((range(self.size, self.size + step * len(batch), step), batch))
                 self.size += step * len(batch)
@@ -109,18 +109,9 @@ def _by_storage(
 
 def _batches_of_like(alone: dict[torch.UntypedStorage, torch.Tensor]) -> list[tuple[int, list[torch.Tensor]]]:
     """A model repeats a few shapes many times, and with small tensors the calls cost more than the copy."""
-    tensors = alone.values()
-    keys = zip(
-        map(torch.UntypedStorage.nbytes, alone),
-        map(operator.attrgetter("dtype", "shape", "is_cpu"), tensors),
-        map(torch.Tensor.stride, tensors),
-        map(torch.Tensor.is_conj, tensors),
-        map(torch.Tensor.is_neg, tensors),
-        strict=True,
-    )
-    batches: defaultdict[tuple[Any, ...], list[torch.Tensor]] = defaultdict(list)
-    for key, tensor in zip(keys, tensors, strict=True):
-        batches[key].append(tensor)
+    batches: defaultdict[tuple[int, torch.dtype, torch.Size], list[torch.Tensor]] = defaultdict(list)
+    for storage, tensor in alone.items():
+        batches[storage.nbytes(), tensor.dtype, tensor.shape].append(tensor)
     return [(key[0], batch) for key, batch in batches.items()]
 
 
@@ -129,7 +120,8 @@ def _place_batch(
 ) -> list[torch.Tensor]:
     like = batch[0]
     targets = _tensors_like(like, buffer, starts)
-    if like.is_cpu and like.dim() and like.nbytes == starts.step <= _SMALL_TENSOR:
+    is_small = like.dim() and like.nbytes == starts.step <= _SMALL_TENSOR
+    if is_small and all(map(operator.attrgetter("is_cpu"), batch)):
         run = torch.frombuffer(buffer, dtype=like.dtype, count=like.numel() * len(batch), offset=starts.start)
         copies.runs.append((run.view(-1, *like.shape[1:]), batch))
     else:
@@ -148,12 +140,16 @@ def _tensors_like(like: torch.Tensor, buffer: object, starts: range) -> list[tor
     return [target.as_strided_(shape, strides) for target in flat]
 
 
-def _fills(tensor: torch.Tensor, storage_size: int) -> bool:
+def _all_fill(batch: list[torch.Tensor], storage_size: int) -> bool:
+    """Whether each tensor is simply its storage's bytes in order, with the same strides as the others."""
+    like = batch[0]
     return (
-        tensor.nbytes == storage_size > 0
-        and tensor.is_contiguous()
-        and tensor.dtype in _COPYABLE_DTYPES
-        and not (tensor.is_conj() or tensor.is_neg())
+        like.nbytes == storage_size > 0
+        and like.dtype in _COPYABLE_DTYPES
+        and all(map(torch.Tensor.is_contiguous, batch))
+        and not any(map(torch.Tensor.is_neg, batch))
+        and not (like.is_complex() and any(map(torch.Tensor.is_conj, batch)))
+        and (1 not in like.shape or len(set(map(torch.Tensor.stride, batch))) == 1)
     )
 
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 import mmap
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -23,8 +24,11 @@ class Pool:
         self._timeout = timeout
         self._arenas: list[Arena] = []
         self._lock = threading.Lock()
+        self._owner = os.getpid()
 
     def lend(self, size: int) -> Lease:
+        if self._owner != os.getpid():  # After a fork, the parent goes on using the shared arenas.
+            self._arenas, self._lock, self._owner = [], threading.Lock(), os.getpid()
         with self._lock:
             if not self._free():
                 self._make_room()

@@ -72,18 +72,21 @@ class Stager:
     def stage(self, state_dict: State) -> State:
         """A finished host copy of the state, which later writes to the state do not change."""
         with _reading_state():
-            structure = Structure(state_dict)
-            layout = Layout(structure.dense)
-            placed = layout.place(self._pool.lend(layout.size))
             try:
-                self._transfer.copy(placed.copies)
-                staged: State = structure.rebuild(placed.by_id)
+                staged: State = self._copy(state_dict)
             except BaseException as error:
-                # Whoever keeps the error must not keep the arena with it.
-                del placed
-                traceback.clear_frames(error.__traceback__)
+                traceback.clear_frames(
+                    error.__traceback__
+                )  # Whoever keeps the error must not keep the arena.
                 raise
         return staged
+
+    def _copy(self, state: object) -> Any:
+        structure = Structure(state)
+        layout = Layout(structure.dense)
+        placed = layout.place(self._pool.lend(layout.size))
+        self._transfer.copy(placed.copies)
+        return structure.rebuild(placed.by_id)
 
     def synchronize_staging(self) -> None:
         """Nothing is left to wait for when `stage` returns."""

@@ -1,0 +1,1 @@
+"""Distributed tests to learn from. Run them with `pytest examples`."""
