@@ -16,6 +16,8 @@ class Term(NamedTuple):
     """None for slack, which covers whatever has no term of its own."""
     is_later: bool = False
     """Counts only once the optimizer has stepped."""
+    is_allowance: bool = False
+    """Allowed in every step on top of the bound, for memory that torch holds without need."""
 
 
 @dataclass(frozen=True)
@@ -28,12 +30,12 @@ class Budget:
 
     @property
     def bytes(self) -> int:
-        """In the first step."""
-        return sum(term.bytes for term in self.terms if not term.is_later)
+        """The bound for the first step, without any allowance."""
+        return sum(term.bytes for term in self.terms if not (term.is_later or term.is_allowance))
 
     @property
     def later_bytes(self) -> int:
-        """In later steps, which begin with the optimizer's state in place."""
+        """All that is allowed in later steps, which begin with the optimizer's state in place."""
         return sum(term.bytes for term in self.terms)
 
 

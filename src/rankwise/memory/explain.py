@@ -1,6 +1,6 @@
 """The explanation that comes with every `over-budget` and `out-of-memory`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,8 +41,12 @@ def explain_moment(
     is_local: bool,
     spike: Spike | None = None,
     stream_lines: Sequence[Line] = (),
+    expected: Mapping[str, int] | None = None,
 ) -> Explanation:
-    """Of these rows, with the likeliest cause of `excess` bytes. `stream_lines` called `record_stream`."""
+    """Of these rows, with the likeliest cause of `excess` bytes.
+
+    `stream_lines` called `record_stream`, and `expected` is what a computed budget allows each kind.
+    """
     holdings = table.holdings_of(trace, rows, trace.kinds_at(position))
     kinds = table.bytes_by_kind(holdings)
     locations = table.locations_of(holdings, is_local=is_local)
@@ -54,7 +58,7 @@ def explain_moment(
     elif spike is not None and 2 * spike.saving >= excess:
         hint = spike_hint(spike)
     else:
-        hint = _largest_kind_hint(kinds)
+        hint = _largest_kind_hint(kinds, expected or {})
     return Explanation(kinds, locations, lines, hint)
 
 
@@ -79,11 +83,11 @@ def _stream_hint(trace: Trace, held: Mask, stream_lines: Sequence[Line]) -> str:
     )
 
 
-def _largest_kind_hint(kinds: dict[str, int]) -> str:
-    for label in kinds:
+def _largest_kind_hint(kinds: Mapping[str, int], expected: Mapping[str, int]) -> str:
+    for label in sorted(kinds, key=lambda label: expected.get(label, 0) - kinds[label]):
         for kind, advice in _ADVICE.items():
             if kind.label == label:
-                return f"the largest share is {label}: {advice}."
+                return f"the largest {'excess' if expected else 'share'} is {label}: {advice}."
     return ""
 
 

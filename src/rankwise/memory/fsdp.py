@@ -61,11 +61,13 @@ class FsdpBudget(Mapping[str, Budget]):
     def __repr__(self) -> str:
         rows = [("phase", "first step", "later steps", "terms")]
         for phase, budget in self.items():
-            terms = " + ".join(
-                f"[{term.formula}]" if term.is_later else term.formula for term in budget.terms
-            )
+            terms = " + ".join(map(_formula, budget.terms))
             rows.append((phase, format_size(budget.bytes), format_size(budget.later_bytes), terms or "0"))
         return "\n".join(columns(rows, [1, 2]))
+
+
+def _formula(term: Term) -> str:
+    return f"[{term.formula}]" if term.is_later or term.is_allowance else term.formula
 
 
 def fsdp_budget(
@@ -97,6 +99,7 @@ def fsdp_budget(
         raise UsageError("reshard_after_forward must be True or False; resharding to a group is not modelled")
     training = _Training(
         sizes=size_model(model, blocks, world_size, _precision(mixed_precision)),
+        world_size=world_size,
         reshards=reshard_after_forward,
         offloads=_offloads(offload),
         states=_count_states(optimizer),
@@ -112,6 +115,7 @@ def fsdp_budget(
 @dataclass(frozen=True)
 class _Training:
     sizes: ModelSizes
+    world_size: int
     reshards: bool
     offloads: bool
     states: int
@@ -133,28 +137,38 @@ class _Training:
         if self.reshards:
             # One block's all-gather and its copy-out, while the next all-gather is under way.
             terms = [*self._gathered(), Term("2B", 2 * block.gathered, Kind.COMMUNICATION)]
-            root_gather = rest.gathered - 2 * block.gathered
+            root_gather = rest.gathered - block.gathered
         else:
             terms = [
                 Term("N", whole.gathered, Kind.PARAMETERS),
                 Term("B", block.gathered, Kind.COMMUNICATION),
+                # FSDP2 means to free the last all-gather before a copy-out, but a local variable keeps it.
+                Term("B", block.gathered, Kind.COMMUNICATION, is_allowance=True),
             ]
             root_gather = 2 * rest.gathered - whole.gathered
         terms = [*self._shards(), *terms, *self._activations(), *self._state(is_later=True)]
         return self._budget(terms, [Term("R's all-gather", root_gather, Kind.COMMUNICATION)])
 
     def backward(self) -> Budget:
-        whole, block, rest, tied = self.sizes[:4]
+        rest, tied = self.sizes.rest, self.sizes.tied
         terms = self._resharding_backward() if self.reshards else self._unresharded_backward()
-        room = 3 * block.gathered + rest.gathered if self.reshards else whole.gathered
         extras = [
             Term("R", rest.gradients, Kind.GRADIENTS),
             Term("2 × tied", 2 * tied.gradients, Kind.GRADIENTS),
-            Term("R's reduce-scatter", rest.reduced + rest.trained_shard - room, Kind.COMMUNICATION),
-            *(self._optimizer_temporaries(block.trained_shard) if self.steps_in_backward else []),
         ]
+        lacking = self._root_reduction() - sum(term.bytes for term in terms + extras)
+        extras.append(Term("R's reduce-scatter", lacking, Kind.COMMUNICATION))
+        if self.steps_in_backward:
+            extras += self._optimizer_temporaries(self.sizes.largest_trained_shard)
         state = self._state(is_later=not self.steps_in_backward)
         return self._budget([*self._shards(), *terms, *self._activations(), *state], extras)
+
+    def _root_reduction(self) -> int:
+        """The end of backward, when no parameter is gathered any more and R's gradients are reduced."""
+        block, rest = self.sizes.block, self.sizes.rest
+        others = sum(term.bytes - rest.trained_shard for term in self._gradients())
+        output = rest.reduced // self.world_size + rest.trained_shard
+        return others + block.reduced + rest.reduced + max(rest.gradients, output)
 
     def _resharding_backward(self) -> list[Term]:
         block = self.sizes.block

@@ -1,6 +1,6 @@
 """Judges one device's trace against the budgets of a tracked block and its phases."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -40,6 +40,13 @@ class Span(NamedTuple):
     @property
     def limit(self) -> int:
         return sum(term.bytes for term in self.terms)
+
+    @property
+    def bytes_by_kind(self) -> Counter[str]:
+        return sum(
+            (Counter({term.kind.label: term.bytes}) for term in self.terms if term.kind is not None),
+            Counter(),
+        )
 
     @property
     def is_computed(self) -> bool:
@@ -117,6 +124,7 @@ class Verdict:
             is_local=True,
             spike=spike,
             stream_lines=self._stream_lines,
+            expected=span.bytes_by_kind,
         )
         lines = explanation.lines
         if returned := sum(explanation.kinds.values()) - used:
@@ -165,6 +173,8 @@ def _term_by_term(terms: Sequence[Term], kinds: dict[str, int]) -> list[str]:
     rows = [("term", "expected", "actual", "over", "")]
     for name in sorted({**expected, **kinds}, key=lambda name: name == "slack"):
         bound, actual = sum(term.bytes for term in expected[name]), kinds.get(name, 0)
+        if not bound and actual * 200 < sum(kinds.values()):
+            continue
         over = format_size(actual - bound) if actual > bound else ""
         formula = " + ".join(term.formula for term in expected[name])
         rows.append((name, format_size(bound), "" if name == "slack" else format_size(actual), over, formula))
