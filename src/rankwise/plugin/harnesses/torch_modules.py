@@ -1,0 +1,52 @@
+"""Adapts the modules of torch's harness at the moment that a test imports them."""
+
+import importlib
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from rankwise._torch.harness_names import DISTRIBUTED, UTILITIES, WITH_A_DEVICE, Patch
+from rankwise.plugin.harnesses.importing import ImportWatch
+from rankwise.session.job import Device
+
+if TYPE_CHECKING:
+    from rankwise._torch.harness_cases import Launcher
+
+_watches: list[ImportWatch] = []
+
+
+def adapt_on_import(
+    device: Callable[[], Device | None], patch: Patch, launch: "Launcher | None" = None
+) -> Callable[[], None]:
+    """Returns a function that stops it. `device` is first called before the harness looks for devices."""
+
+    def adapt(module: ModuleType) -> None:
+        from rankwise._torch.harness_cases import replace_launchers
+        from rankwise._torch.harness_devices import DeviceView
+
+        if module.__name__ == DISTRIBUTED and launch is not None:
+            replace_launchers(module, patch, launch)
+        if module.__name__ in WITH_A_DEVICE and (chosen := device()) is not None:
+            DeviceView(chosen.kind, chosen.backend, patch).show_to(module)
+
+    def stop() -> None:
+        watch.stop()
+        _watches.remove(watch)
+
+    watch = ImportWatch((UTILITIES, *WITH_A_DEVICE), device, adapt)
+    _watches.append(watch)
+    watch.start()
+    return stop
+
+
+def show_device_in_rank(device: Device) -> None:
+    """A fork of pytest has inherited this already."""
+    if not _watches:
+        adapt_on_import(lambda: device, setattr)
+
+
+def preload(device: Device, names: Iterable[str]) -> None:
+    """For a template that is a new interpreter. These imports take seconds."""
+    show_device_in_rank(device)
+    for name in names:
+        importlib.import_module(name)
