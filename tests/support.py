@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,3 +79,17 @@ def run_command(*arguments, **options):
     command = [sys.executable, "-m", "rankwise", *map(str, arguments)]
     options = {"env": outside_environment(), "timeout": 240, **options}
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

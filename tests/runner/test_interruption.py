@@ -4,13 +4,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 
 from tests.runner.suite import pytest_command, write_suite
-from tests.support import outside_environment
+from tests.support import is_running, outside_environment, wait_until
 
 SOURCE = """
 import subprocess
@@ -30,20 +28,6 @@ COMMANDS = {
     "pytest": pytest_command(),
     "run": [sys.executable, "-m", "rankwise", "run", "--device", "cpu", "test_it.py"],
 }
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)

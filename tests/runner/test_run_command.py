@@ -12,7 +12,7 @@ import atexit, json, os, sys, threading, time
 import neighbour
 
 rank = os.environ["RANK"]
-names = "LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK ROLE_RANK ROLE_NAME ROLE_WORLD_SIZE OMP_NUM_THREADS"
+names = "LOCAL_RANK WORLD_SIZE LOCAL_WORLD_SIZE GROUP_RANK ROLE_RANK ROLE_NAME OMP_NUM_THREADS"
 seen = {name: os.environ[name] for name in names.split()}
 seen.update(name=__name__, file=__file__, argv=sys.argv, path=sys.path[0], spec=__spec__ and __spec__.name)
 seen.update(is_main=sys.modules["__main__"].__dict__ is globals())

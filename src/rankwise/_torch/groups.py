@@ -13,17 +13,14 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-LOOPBACK = "127.0.0.1"
-
 _kept_until_exit: list[object] = []
 
 
-def host_store() -> dist.TCPStore:
-    """A store on a loopback port that the system picks."""
-    listener = socket.create_server((LOOPBACK, 0), backlog=1024)
-    port = listener.getsockname()[1]
+def host_store(listener: socket.socket) -> dist.TCPStore:
+    """On a socket that is already bound, so that no port is ever guessed."""
+    address, port, *_ = listener.getsockname()
     return dist.TCPStore(
-        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
 
 

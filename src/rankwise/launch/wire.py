@@ -8,6 +8,10 @@ _LENGTH = struct.Struct("<Q")
 _CHUNK_BYTES = 2**20
 
 
+def framed(payload: bytes) -> bytes:
+    return _LENGTH.pack(len(payload)) + payload
+
+
 class FrameWriter:
     """Any thread may write, and so may a finalizer that interrupts a write."""
 
@@ -16,7 +20,7 @@ class FrameWriter:
         self._lock = threading.RLock()
 
     def write(self, payload: bytes) -> None:
-        frame = _LENGTH.pack(len(payload)) + payload
+        frame = framed(payload)
         with self._lock:
             written = os.write(self._descriptor, frame)
             while written < len(frame):
@@ -26,6 +30,11 @@ class FrameWriter:
 class FrameSplitter:
     def __init__(self) -> None:
         self._buffer = bytearray()
+
+    @property
+    def pending(self) -> int:
+        """The bytes of an unfinished frame."""
+        return len(self._buffer)
 
     def feed(self, data: bytes) -> list[bytes]:
         """The frames that this data completes."""

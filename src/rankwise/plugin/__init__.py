@@ -54,7 +54,7 @@ def pytest_configure(config: pytest.Config) -> None:
             if name != AUTO:
                 find(name, chosen.settings)
         config.pluginmanager.register(RankRunner(config, chosen), "rankwise-runner")
-        if not hasattr(config, "workerinput"):
+        if not hasattr(config, "workerinput") and not (chosen.torchrun and chosen.torchrun.machine):
             config.pluginmanager.register(Recorder(config), "rankwise-recorder")
 
 

@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any
 
 import pytest
-from _pytest import debugging, python, skipping
+from _pytest import debugging, junitxml, python, skipping
 from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
 from _pytest.config import _prepareconfig
 from _pytest.unittest import TestCaseFunction
@@ -115,6 +115,12 @@ def stop_capturing(config: pytest.Config) -> None:
         manager.resume_global_capture()
         manager._global_capturing.pop_outerr_to_orig()
         manager.suspend_global_capture(in_=True)
+
+
+def switch_off_junit(config: pytest.Config) -> None:
+    if (writer := config.stash.get(junitxml.xml_key, None)) is not None:
+        del config.stash[junitxml.xml_key]
+        config.pluginmanager.unregister(writer)
 
 
 def base_temp(config: pytest.Config) -> Path:

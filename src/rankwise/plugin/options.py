@@ -9,6 +9,7 @@ from rankwise.plugin.state import project
 from rankwise.records.ignoring import known_codes
 from rankwise.session.device_choice import AUTO, device_names
 from rankwise.session.job import check_world_size
+from rankwise.session.machines.rendezvous import UnderTorchrun
 
 
 class Options(NamedTuple):
@@ -17,6 +18,7 @@ class Options(NamedTuple):
     devices_are_from_option: bool
     ranks: int | None
     ignore: frozenset[str]
+    torchrun: UnderTorchrun | None
 
 
 def add_options(parser: pytest.Parser) -> None:
@@ -45,4 +47,5 @@ def read_options(config: pytest.Config) -> Options:
         devices_are_from_option=given.rankwise_device is not None,
         ranks=None if given.rankwise_ranks is None else check_world_size(given.rankwise_ranks),
         ignore=known_codes(settings.ignore) if settings.ignore else frozenset(),
+        torchrun=UnderTorchrun.from_environment(),
     )

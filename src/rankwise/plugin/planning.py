@@ -1,5 +1,6 @@
 """Decides where each `ranks` test runs, or why it does not."""
 
+import math
 from dataclasses import dataclass
 
 import pytest
@@ -59,13 +60,14 @@ def _plan(item: pytest.Item, options: Options) -> Plan | Refusal:
         return Refusal(
             f"it is for {name}, and --rankwise-device is {','.join(options.devices)}", is_skip=True
         )
+    machines = options.torchrun.machines if options.torchrun else 1
     try:
-        choice = choose(name, 1 if name != AUTO else sizes.least, options.settings)
+        choice = choose(name, math.ceil(sizes.least / machines) if name == AUTO else 1, options.settings)
     except DeviceUnavailable as lack:
         return Refusal(str(lack), is_skip=name not in options.devices)
-    size = sizes.fit(choice.device.count)
+    size = sizes.fit(choice.device.count * machines)
     try:
-        check_room(choice.device, size)
+        check_room(choice.device, math.ceil(size / machines))
     except DeviceUnavailable as lack:
         return Refusal(str(lack), is_skip=True)
     return Plan(marker, choice, size)

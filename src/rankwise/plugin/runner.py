@@ -9,6 +9,7 @@ import pytest
 from rankwise.launch.template import TemplateError
 from rankwise.plugin import internals, pools, task
 from rankwise.plugin.coverage_data import CoverageCollector
+from rankwise.plugin.machines import lead_or_serve
 from rankwise.plugin.options import Options
 from rankwise.plugin.planning import Plan, Refusal, plan
 from rankwise.plugin.reports import MergedReports, local_report, replay_warnings
@@ -78,13 +79,15 @@ class RankRunner:
 
     def _open_pool(self, session: pytest.Session) -> None:
         plans = [entry for entry in self._plans.values() if isinstance(entry, Plan)]
-        if not plans:
+        if not plans and self._options.torchrun is None:
             return
         self._pool = pools.open_pool(self._config, len(plans))
         if self._options.settings.warm_start:
             with task.inherited_by_forks(session, self._random_state):
                 devices = dict.fromkeys(entry.choice.device for entry in plans)
                 self._pool.fork_templates(devices, self._config.stash[THREADS_AT_START])
+        if torchrun := self._options.torchrun:
+            self._pool.cluster = lead_or_serve(torchrun, session, self._pool, self._options, self._task)
 
     def _reports(self, item: pytest.Item, next_item: pytest.Item | None) -> list[pytest.TestReport]:
         entry = self._plans[item]
@@ -113,7 +116,7 @@ class RankRunner:
         from rankwise.session.probing import missing_capabilities
 
         assert self._pool is not None
-        device, run = entry.choice.device, functools.partial(self._pool.run, echo=None)
+        device, run = entry.choice.device, functools.partial(self._pool.run, echo=None, here=True)
         missing = missing_capabilities(device, entry.marker.requires, backend=entry.marker.backend, run=run)
         return "; ".join(f"{device.name} lacks {name} ({why})" for name, why in missing.items()) or None
 
@@ -133,9 +136,13 @@ class RankRunner:
         replay_warnings(item, result)
         for reason in (reason for state in result.ranks for reason in state.values(task.EXIT)):
             item.session.shouldstop = reason
+        if self._pool.cluster is not None and not self._pool.cluster.is_whole:
+            item.session.shouldfail = "a machine was lost"
         notes = pools.closing_notes(self._pool, entry.choice)
         return MergedReports(item, job, result, notes, with_output=not is_live).all()
 
     def _job(self, item: pytest.Item, entry: Plan, next_item: pytest.Item | None) -> Job:
-        test = task.TestTask.of(item, next_item, self._coverage.settings())
-        return entry.job(test, self._options, item.stash.get(_OUTER_TIMEOUT, None))
+        return entry.job(self._task(item, next_item), self._options, item.stash.get(_OUTER_TIMEOUT, None))
+
+    def _task(self, item: pytest.Item, next_item: pytest.Item | None) -> task.TestTask:
+        return task.TestTask.of(item, next_item, self._coverage.settings())

@@ -9,7 +9,7 @@ from rankwise.config.settings import Project, load_project
 from rankwise.records.run import Run
 
 if TYPE_CHECKING:
-    pass
+    from rankwise.session.rank import Rank
 
 IN_RANK: "pytest.StashKey[Rank]" = pytest.StashKey()
 """On the config, only inside a rank. `rank.probe()` reports findings and attachments."""

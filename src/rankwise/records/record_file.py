@@ -59,6 +59,12 @@ class RecordWriter:
             self._file.write(encode(_End(exit_status)) + b"\n")
 
 
+def write_record(path: Path, run: Run) -> None:
+    end = [] if run.exit_status is None else [_End(run.exit_status)]
+    entries = [_Start(FORMAT, run.environment), *run.outcomes, *end]
+    write_atomically(path, b"".join(encode(entry) + b"\n" for entry in entries))
+
+
 def is_record(first_line: bytes) -> bool:
     return _format_of(first_line.removeprefix(codecs.BOM_UTF8)) is not None
 

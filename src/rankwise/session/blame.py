@@ -44,7 +44,7 @@ def judge(result: Result) -> Verdict:
     blamed = {rank for finding in findings if finding.severity == "error" for rank in finding.ranks}
     if has_error(findings):
         told = {rank for fault in faults for rank in fault.ranks}
-        shown = {at.rank for finding in findings for at in finding.locations}
+        shown = blamed | {at.rank for finding in findings for at in finding.locations}
         notes = _footnotes(states, told | {state.rank for state in states if _only_stopped(state)} & shown)
         findings[0] = replace(findings[0], details="\n".join([*findings[0].details.splitlines(), *notes]))
     outcomes = tuple(_rank_outcome(state, state.rank in blamed) for state in states)
@@ -65,6 +65,10 @@ def timeout_finding(late: Sequence[RankState], what: str) -> Finding:
         locations=tuple(at for state in ordered for at in locate(state.stack.user_line, state.rank)),
         details=_stacks(ordered),
     )
+
+
+def lost_machine_finding(reason: str, *ranks: int) -> Finding:
+    return Finding(code="machine-lost", message=reason, ranks=ranks)
 
 
 def _names_a_cause(finding: Finding) -> bool:

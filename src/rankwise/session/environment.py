@@ -3,34 +3,34 @@
 import importlib.metadata
 import os
 import platform
-import sys
 from collections.abc import Sequence
 from datetime import datetime, timezone
 
 from rankwise.records.run import Environment
+from rankwise.session.job import Placement
 
-_LOOPBACK_INTERFACE = "lo" if sys.platform == "linux" else "lo0"
 
-
-def rank_environment(rank: int, size: int, address: str, port: int, run_id: str) -> dict[str, str]:
+def rank_environment(rank: int, size: int, placement: Placement, interface: str | None) -> dict[str, str]:
     defaults = {
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
-        "GLOO_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
-        "NCCL_SOCKET_IFNAME": _LOOPBACK_INTERFACE,
-        **({"OMP_NUM_THREADS": "1"} if size > 1 else {}),
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface if placement.machines == 1 else None,
+        "OMP_NUM_THREADS": "1" if placement.local_size > 1 else None,
     }
     return {
-        **{name: value for name, value in defaults.items() if name not in os.environ},
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        **{name: value for name, value in defaults.items() if value and name not in os.environ},
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
+        "LOCAL_RANK": str(rank - placement.first_rank),
+        "LOCAL_WORLD_SIZE": str(placement.local_size),
+        "GROUP_RANK": str(placement.machine),
+        "GROUP_WORLD_SIZE": str(placement.machines),
         "ROLE_NAME": "default",
-        "MASTER_ADDR": address,
-        "MASTER_PORT": str(port),
+        "MASTER_ADDR": placement.address,
+        "MASTER_PORT": str(placement.port),
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
-        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RUN_ID": placement.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }
 

@@ -68,6 +68,23 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Placement:
+    """One machine's part in a job, and where the job's store is."""
+
+    first_rank: int
+    local_size: int
+    machine: int
+    machines: int
+    address: str
+    port: int
+    run_id: str
+
+    @property
+    def ranks(self) -> range:
+        return range(self.first_rank, self.first_rank + self.local_size)
+
+
+@dataclass(frozen=True)
 class Assignment:
     """One rank's part in a job."""
 

@@ -9,7 +9,7 @@ from rankwise.records.finding import Finding, Location
 from rankwise.records.run import Attachment
 
 
-class Order(enum.Enum):
+class Order(enum.IntEnum):
     """What the supervisor tells a rank, besides an assignment."""
 
     EXIT = enum.auto()

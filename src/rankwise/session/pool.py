@@ -8,12 +8,15 @@ from typing import NamedTuple
 from rankwise.devices.accelerator import Accelerator
 from rankwise.launch.crew import Exited, Terminal
 from rankwise.launch.leases import Lease
+from rankwise.launch.network import LOOPBACK
 from rankwise.launch.output import Echo
 from rankwise.launch.template import Template
 from rankwise.session import templates
 from rankwise.session.job import Device, Job
+from rankwise.session.machines.cluster import Cluster
 from rankwise.session.ranks import Ranks
 from rankwise.session.result import Result
+from rankwise.session.site import LocalSite
 
 _MAX_IDLE_CREWS = 4
 
@@ -37,6 +40,7 @@ class Pool:
         `preload` is called in a template that is a new interpreter.
         """
         self._preload = preload
+        self.cluster: Cluster | None = None
         self.why_not_forked = ""
         self.unclean_exits: list[Exited] = []
         self._terminal = terminal
@@ -54,13 +58,15 @@ class Pool:
         except templates.ForkIsUnsafe as reason:
             self.why_not_forked = str(reason)
 
-    def run(self, job: Job, echo: Echo | None, *, keep_devices: bool = False) -> Result:
-        """`keep_devices`: the next job is for the same ranks, so they may hold leased devices until then."""
+    def run(self, job: Job, echo: Echo | None, *, keep_devices: bool = False, here: bool = False) -> Result:
+        """`here` keeps the job off the cluster's other machines.
+
+        `keep_devices`: the next job is for the same ranks, so they may hold leased devices until then.
+        """
+        if job.crew_key in self._idle and not self._idle[job.crew_key].ranks.are_all_alive():
+            self._dismiss(job.crew_key)
         held = self._idle.pop(job.crew_key, None) if job.reuse else None
-        if held is not None and not held.ranks.are_all_alive():
-            _close(held)
-            held = None
-        held = held or self._start(job)
+        held = held or self._start(job, None if here else self.cluster)
         with contextlib.ExitStack() as clean_up:
             clean_up.callback(_close, held)
             result = held.ranks.run(job, echo)
@@ -72,6 +78,9 @@ class Pool:
         while len(self._idle) > _MAX_IDLE_CREWS:
             self._dismiss(next(iter(self._idle)))
         return result
+
+    def open_site(self, device: Device, ranks: range, address: str = LOOPBACK) -> LocalSite:
+        return LocalSite(self._template(device), ranks, self._terminal, address=address)
 
     def dismiss_idle_ranks(self) -> None:
         for key in list(self._idle):
@@ -88,17 +97,20 @@ class Pool:
         self.unclean_exits += held.ranks.dismiss()
         _close(held)
 
-    def _start(self, job: Job) -> _Held:
-        template = self._template(job.device)
+    def _start(self, job: Job, cluster: Cluster | None) -> _Held:
+        if cluster is not None:
+            own = self.open_site(job.device, cluster.shares(job.size)[0], cluster.address)
+            return _Held(Ranks([own, *cluster.remote_sites(job.size)], cluster.address), None)
         if self._lease_folder is None or not job.device.is_real:
-            return _Held(Ranks(template, job.size, self._terminal), None)
+            return _Held(Ranks([self.open_site(job.device, range(job.size))]), None)
+        template = self._template(job.device)
         self.dismiss_idle_ranks()  # Waiting for devices while holding some could deadlock.
         accelerator = Accelerator(job.device.kind, job.device.count)
         wanted = job.size if accelerator.can_be_divided else accelerator.devices
         lease = Lease(self._lease_folder, wanted, accelerator.devices)
         try:
             environment = accelerator.environment_for(lease.indices)
-            return _Held(Ranks(template, job.size, self._terminal, environment), lease)
+            return _Held(Ranks([LocalSite(template, range(job.size), self._terminal, environment)]), lease)
         except BaseException:
             lease.release()
             raise

@@ -1,23 +1,21 @@
-"""A set of rank processes with their store, from their start to their end."""
+"""All the ranks of a job, on whichever machines, with their store."""
 
 import contextlib
-import pickle
-import shutil
-import tempfile
+import signal
 import time
 import uuid
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Sequence
 
-from rankwise._torch.groups import LOOPBACK, host_store
-from rankwise.launch.crew import Crew, Exited, Terminal
+from rankwise._torch.groups import host_store
+from rankwise.launch.crew import Exited, Terminal
+from rankwise.launch.network import LOOPBACK, listen
 from rankwise.launch.output import Echo
+from rankwise.launch.stacks import Stack
 from rankwise.launch.template import Template
-from rankwise.session.environment import rank_environment
-from rankwise.session.job import Assignment, Job
+from rankwise.session.job import Job, Placement
 from rankwise.session.messages import Order
-from rankwise.session.rank import serve
 from rankwise.session.result import Result
+from rankwise.session.site import LocalSite, Site, SiteNews
 from rankwise.session.supervisor import Supervisor
 
 _EXIT_SECONDS = 10
@@ -26,63 +24,72 @@ _EXIT_SECONDS = 10
 class Ranks:
     """Runs one job, or one after another for as long as each result says that the ranks are reusable."""
 
-    def __init__(
-        self, template: Template, size: int, terminal: Terminal, environment: Mapping[str, str] | None = None
-    ) -> None:
-        self._scratch = template.scratch
-        self._environment = environment or {}
-        self._crew = Crew(template, range(size), serve, terminal)
-        self._size = size
+    def __init__(self, sites: Sequence[Site], address: str = LOOPBACK) -> None:
+        self._sites = sites
+        self._address = address
+        self._shares = [range(site.running[0], site.running[-1] + 1) for site in sites]
+        self._site_of = {rank: site for site in sites for rank in site.running}
         self._store: object = None
         self._port = 0
+        self._unclean_exits: list[Exited] = []
 
     def run(self, job: Job, echo: Echo | None = None) -> Result:
         if not self._port or not job.init:
-            self._store = store = host_store()
+            self._store = store = host_store(listen(self._address))
             self._port = store.port
-        folder = Path(tempfile.mkdtemp(dir=self._scratch))
-        try:
-            run_id = str(uuid.uuid4())
-            for rank in range(job.size):
-                environment = {
-                    **self._environment,
-                    **rank_environment(rank, job.size, LOOPBACK, self._port, run_id),
-                }
-                self._crew.send(rank, pickle.dumps(Assignment(job, rank, rank, folder, environment)))
-            return Supervisor(self._crew, job, echo).run()
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+        run_id = str(uuid.uuid4())
+        for machine, (site, share) in enumerate(zip(self._sites, self._shares, strict=True)):
+            where = Placement(
+                share.start, len(share), machine, len(self._sites), self._address, self._port, run_id
+            )
+            site.assign(job, where)
+        return Supervisor(self, job, echo).run()
+
+    @property
+    def running(self) -> list[int]:
+        return [rank for site in self._sites for rank in site.running]
+
+    def tell(self, rank: int, order: Order) -> None:
+        self._site_of[rank].tell(rank, order)
+
+    def signal(self, rank: int, number: int) -> None:
+        self._site_of[rank].signal(rank, number)
+
+    def poll(self, timeout: float) -> list[SiteNews]:
+        sites = [site for site in self._sites if site.running]
+        return [news for site in sites for news in site.poll(timeout / len(sites))]
+
+    def stacks(self, ranks: Sequence[int]) -> dict[int, Stack]:
+        stacks: dict[int, Stack] = {}
+        for site in self._sites:
+            if asked := [rank for rank in ranks if rank in site.running]:
+                stacks |= site.stacks(asked)
+        return stacks
 
     def are_all_alive(self) -> bool:
-        self._crew.poll(0)
-        return len(self._crew.running) == self._size
+        self._note_exits(0)
+        return len(self.running) == len(self._site_of)
 
     def dismiss(self) -> list[Exited]:
-        """Let idle ranks exit, and return those that did not do so cleanly."""
-        for rank in self._crew.running:
-            self._crew.send(rank, pickle.dumps(Order.EXIT))
-        exits = self.wait(_EXIT_SECONDS)
-        self.close()
-        return [exited for exited in exits if exited.status != 0]
-
-    def signal(self, number: int) -> None:
-        for rank in self._crew.running:
-            self._crew.signal(rank, number)
-
-    def wait(self, seconds: float) -> list[Exited]:
-        deadline = time.monotonic() + seconds
-        exits = []
-        while self._crew.running and time.monotonic() < deadline:
-            exits += [news for news in self._crew.poll(0.05) if isinstance(news, Exited)]
-        return exits
+        """Let idle ranks exit, and return those that have not done so cleanly."""
+        for rank in self.running:
+            self.tell(rank, Order.EXIT)
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while self.running and time.monotonic() < deadline:
+            self._note_exits(0.05)
+        return [*self._unclean_exits, *(Exited(rank, -signal.SIGKILL, Stack()) for rank in self.running)]
 
     def close(self) -> None:
-        self._crew.close()
+        for site in self._sites:
+            site.close()
         self._store = None
 
+    def _note_exits(self, timeout: float) -> None:
+        self._unclean_exits += [
+            news for news in self.poll(timeout) if isinstance(news, Exited) and news.status
+        ]
 
-def run_once(
-    template: Template, job: Job, echo: Echo | None = None, environment: Mapping[str, str] | None = None
-) -> Result:
-    with contextlib.closing(Ranks(template, job.size, Terminal(), environment)) as ranks:
+
+def run_once(template: Template, job: Job, echo: Echo | None = None) -> Result:
+    with contextlib.closing(Ranks([LocalSite(template, range(job.size), Terminal())])) as ranks:
         return ranks.run(job, echo)

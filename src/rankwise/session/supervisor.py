@@ -1,21 +1,25 @@
 """Follows one job from its start until every rank has ended or been stopped."""
 
 import math
-import pickle
 import signal
 import time
 from collections import deque
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from rankwise.launch.crew import Crew, Exited, News, Printed, Published, Sent
+from rankwise.launch.crew import Exited, Printed, Published, Sent
 from rankwise.launch.output import Echo, Transcript
 from rankwise.records.finding import has_error
 from rankwise.session import messages
-from rankwise.session.blame import timeout_finding
+from rankwise.session.blame import lost_machine_finding, timeout_finding
 from rankwise.session.job import Job
 from rankwise.session.messages import Order
 from rankwise.session.result import RankState, Result
+from rankwise.session.site import Lost, SiteNews
 from rankwise.session.watchers import Watchers
+
+if TYPE_CHECKING:
+    from rankwise.session.ranks import Ranks
 
 _TICK_SECONDS = 0.02
 _START_SECONDS = 300
@@ -32,7 +36,7 @@ _SAMPLE_SECONDS = 0.5
 
 
 class Supervisor:
-    def __init__(self, crew: Crew, job: Job, echo: Echo | None) -> None:
+    def __init__(self, crew: "Ranks", job: Job, echo: Echo | None) -> None:
         self._crew = crew
         self._job = job
         self._watchers = Watchers(job)
@@ -69,7 +73,7 @@ class Supervisor:
     def _is_over(self) -> bool:
         return self._result.reusable or not self._crew.running
 
-    def _hear(self, news: News) -> None:
+    def _hear(self, news: SiteNews) -> None:
         state = self._ranks[news.rank]
         match news:
             case Published():
@@ -80,6 +84,11 @@ class Supervisor:
                 self._hear_message(state, messages.decode(news.frame))
             case Exited():
                 self._hear_exit(state, news)
+            case Lost():
+                state.stopped, state.exit_status = True, -signal.SIGKILL
+                self._result.findings.append(lost_machine_finding(news.reason, news.rank))
+                self._pass_terminal(state.rank, is_wanted=False)
+                self._conclude(state, is_fault=True)
 
     def _hear_message(self, state: RankState, message: messages.Message) -> None:
         match message:
@@ -139,7 +148,7 @@ class Supervisor:
         elif rank in self._debuggers:
             self._debuggers.remove(rank)
         if self._debuggers and self._debuggers[0] != holder:
-            self._crew.send(self._debuggers[0], pickle.dumps(Order.TAKE_TERMINAL))
+            self._crew.tell(self._debuggers[0], Order.TAKE_TERMINAL)
 
     def _release_finished_ranks(self) -> None:
         """An exit closes a rank's sockets: that wakes a failed rank's peers, but would fail a slow peer."""
@@ -160,7 +169,7 @@ class Supervisor:
         for state in waiting:
             state.released = True
             self._changed_at[state.rank] = self._clock
-            self._crew.send(state.rank, pickle.dumps(Order.EXIT))
+            self._crew.tell(state.rank, Order.EXIT)
 
     def _can_be_reused(self) -> bool:
         idle = all(

@@ -4,19 +4,25 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
+from rankwise.cli.machine_options import machine_options
 from rankwise.cli.output import Output, json_option
 from rankwise.config.settings import Settings, load_project
 from rankwise.launch.program import Program
 from rankwise.records.errors import UsageError
+from rankwise.records.files import reserve
 from rankwise.records.ignoring import known_codes
-from rankwise.records.record_file import RecordWriter
+from rankwise.records.record_file import write_record
+from rankwise.records.run import Run
 from rankwise.session.device_choice import AUTO, Choice, choose, device_names, one_device_name
 from rankwise.session.environment import describe_environment
 from rankwise.session.job import Job, check_world_size
+from rankwise.session.machines.rendezvous import Rendezvous
 
+_SIGNAL_STATUS = 128
 _EVERY_DEVICE = ("auto", "gpu")
 
 
@@ -36,10 +42,8 @@ _EVERY_DEVICE = ("auto", "gpu")
 @click.option("--sanitize/--no-sanitize", default=None, help="Check communication. [default: on]")
 @click.option("--ignore", multiple=True, metavar="CODE", help="Switch a finding code off.")
 @click.option("--record", type=click.Path(dir_okay=False, path_type=Path), help="Write the run record here.")
-@click.option(
-    "--standalone", is_flag=True, expose_value=False, help="Accepted as torchrun's; it is the default."
-)
 @json_option
+@machine_options
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def command(
@@ -53,19 +57,24 @@ def command(
     output: Output,
     script: str,
     arguments: tuple[str, ...],
+    **machine_flags: Any,
 ) -> int:
     """Run a script on several ranks, as torchrun does, and say why it failed."""
     settings = load_project(Path.cwd()).settings
     ignored = known_codes([*settings.ignore, *(code for codes in ignore for code in codes.split(","))])
     if not is_module and not os.path.exists(script):
         raise UsageError(f"there is no script {script}")
+    rendezvous = Rendezvous.from_flags(**machine_flags)
     output.check_writable()
+    if record:
+        reserve(record)
     name = one_device_name(device) if device is not None else device_names(settings.device or AUTO)[0]
     size, choice = _fit(ranks, name, settings)
     if choice.reason:
         click.echo(f"rankwise: using {choice}", err=True)
 
-    from rankwise.session.script import ScriptTask, run_script
+    from rankwise.session.launching import launch
+    from rankwise.session.script import ScriptTask
 
     job = Job(
         ScriptTask(Program(script, arguments, is_module)),
@@ -77,17 +86,21 @@ def command(
         ignore=ignored,
         is_script=True,
     )
-    writer = RecordWriter(record, describe_environment(["rankwise", *sys.argv[1:]])) if record else None
-    outcome, interruption = run_script(script, job, output.echo_ranks)
-    status = 128 + interruption if interruption else int(outcome.status != "passed")
-    for finding in outcome.findings:
+    environment = describe_environment(["rankwise", *sys.argv[1:]])
+    outcome, status, reported_on = launch(script, job, output.echo_ranks, rendezvous, settings)
+    if reported_on:
+        click.echo(
+            f"rankwise: the run {'failed' if status else 'passed'}; its report is on {reported_on}", err=True
+        )
+    elif status > _SIGNAL_STATUS:
+        click.echo(f"rankwise: interrupted by {signal.Signals(status - _SIGNAL_STATUS).name}", err=True)
+    if outcome is None:
+        return status
+    for finding in () if reported_on else outcome.findings:
         output.show(finding, on_stderr=True)
-    if interruption:
-        click.echo(f"rankwise: interrupted by {signal.Signals(interruption).name}", err=True)
     output.write_json(outcome.findings, status=outcome.status, device=outcome.device, ranks=outcome.ranks)
-    if writer:
-        writer.add(outcome)
-        writer.close(status)
+    if record:
+        write_record(record, Run(environment=environment, outcomes=[outcome], exit_status=status))
     return status
 
 

@@ -28,6 +28,13 @@ CODES = (
         "If the code is only slow, raise `timeout` in the marker or in `[tool.rankwise]`; 0 is no limit.",
     ),
     Code(
+        "machine-lost",
+        "One of the run's machines died, was cut off, or could not start its ranks.",
+        "The machines exchange heartbeats. A closed connection is noticed at once, and silence after 10 s. "
+        "Each side then ends its own ranks.",
+        "Look at that machine's output and at the network between the two.",
+    ),
+    Code(
         "instrument-crashed",
         "One of Rankwise's own checkers raised an error and was switched off.",
         "The run went on, but the faults that this checker looks for would not have been found.",

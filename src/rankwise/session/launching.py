@@ -1,0 +1,100 @@
+"""`rankwise run` from the first fork to the outcome, on one machine or on several."""
+
+import contextlib
+import dataclasses
+import signal
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rankwise.config.settings import Settings
+from rankwise.launch.crew import Terminal
+from rankwise.launch.forking import python_threads
+from rankwise.launch.network import LOOPBACK
+from rankwise.launch.output import Echo
+from rankwise.launch.template import Template
+from rankwise.records.run import Outcome
+from rankwise.session import templates
+from rankwise.session.blame import judge
+from rankwise.session.device_choice import choose
+from rankwise.session.job import Device, Job
+from rankwise.session.machines.agent import Agent
+from rankwise.session.machines.rendezvous import Rendezvous
+from rankwise.session.outcomes import to_outcome
+from rankwise.session.ranks import Ranks
+from rankwise.session.site import LocalSite, Site
+
+_INTERRUPT_SECONDS = 30
+
+
+class Ending(NamedTuple):
+    outcome: Outcome | None
+    exit_status: int
+    reported_on: str = ""
+    """The machine that shows the report, if it is not this one."""
+
+
+def launch(name: str, job: Job, echo: Echo, rendezvous: Rendezvous | None, settings: Settings) -> Ending:
+    """`job.size` is this machine's share of the ranks."""
+    try:
+        template = templates.fork_template(python_threads())
+    except templates.ForkIsUnsafe:
+        template = Template.start()
+    with contextlib.closing(template):
+        if rendezvous is None:
+            return _lead(name, job, echo, [_open_site(template, job.device, range(job.size))], LOOPBACK)
+        from rankwise.session.machines.joining import join
+
+        role = join(rendezvous, job.size, describe_task=lambda _: None)
+        if isinstance(role, Agent):
+            return _follow(role, job, template, settings)
+        ending = Ending(None, 2)
+        try:
+            whole = dataclasses.replace(job, size=role.offered_ranks)
+            own = _open_site(template, job.device, range(job.size), role.address)
+            ending = _lead(name, whole, echo, [own, *role.remote_sites(whole.size)], role.address)
+            return ending
+        finally:
+            role.close(ending.exit_status, ending.outcome)
+
+
+def _open_site(template: Template, device: Device, ranks: range, address: str = LOOPBACK) -> LocalSite:
+    templates.prepare(template, device)
+    return LocalSite(template, ranks, Terminal(), address=address)
+
+
+def _lead(name: str, job: Job, echo: Echo, sites: list[Site], address: str) -> Ending:
+    with contextlib.closing(Ranks(sites, address)) as ranks, _forwarding_signals(ranks) as received:
+        result = ranks.run(job, echo)
+    outcome = to_outcome(name, job, result, judge(result))
+    return Ending(outcome, 128 + received[0] if received else int(outcome.status != "passed"))
+
+
+def _follow(agent: Agent, job: Job, template: Template, settings: Settings) -> Ending:
+    goodbye = agent.serve(
+        make_task=lambda _: job.task,
+        find_device=lambda name, ranks: choose(name, ranks, settings).device,
+        open_site=lambda device, ranks: _open_site(template, device, ranks, agent.address),
+    )
+    return Ending(goodbye.outcome, goodbye.exit_status, "" if agent.is_alone else agent.leader)
+
+
+@contextlib.contextmanager
+def _forwarding_signals(ranks: Ranks) -> Iterator[list[int]]:
+    """Pass a first Ctrl-C or SIGTERM on, so that the program can save its work. A second one kills."""
+    received: list[int] = []
+
+    def forward(number: int, _frame: object) -> None:
+        for rank in ranks.running:
+            ranks.signal(rank, signal.SIGKILL if received else number)
+        received.append(number)
+        signal.alarm(_INTERRUPT_SECONDS)
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
+    heard = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, forward) for number in heard}
+    try:
+        yield received
+    finally:
+        signal.alarm(0)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
