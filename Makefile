@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test check
+.PHONY: demo test check
+
+demo: .venv/installed
+	$(BIN)/pytest -v examples
 
 test: check
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 --dist loadfile -q
 
 check: .venv/installed
 	$(BIN)/ruff check .

@@ -37,8 +37,9 @@ class Agent:
 
         def assign(command: protocol.Assign) -> None:
             terms, ranks = command.terms, command.placement.ranks
-            own = {"task": make_task(terms.task), "device": find_device(terms.device, len(ranks))}
-            job = Job(**msgspec.structs.asdict(terms) | own)
+            fields = msgspec.structs.asdict(terms)
+            fields.update(task=make_task(terms.task), device=find_device(terms.device, len(ranks)))
+            job = Job(**fields)
             if command.site not in self._sites:
                 self._sites[command.site] = open_site(job.device, ranks)
             self._sites[command.site].assign(job, command.placement)

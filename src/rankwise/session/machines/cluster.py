@@ -64,10 +64,9 @@ class RemoteSite:
         self._describe_task = describe_task
 
     def assign(self, job: Job, placement: Placement) -> None:
-        shared = {name: getattr(job, name) for name in protocol.JobTerms.__struct_fields__}
-        terms = protocol.JobTerms(
-            **shared | {"task": self._describe_task(job.task), "device": job.device.name}
-        )
+        fields = {name: getattr(job, name) for name in protocol.JobTerms.__struct_fields__}
+        fields.update(task=self._describe_task(job.task), device=job.device.name)
+        terms = protocol.JobTerms(**fields)
         self._follower.send(protocol.Assign(self._key, terms, placement))
 
     def tell(self, rank: int, order: Order) -> None:
