@@ -1,0 +1,119 @@
+"""`rankwise triage`: groups failures by cause and says which are new."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+from msgspec.structs import replace
+
+from rankwise.cli.output import Output, json_option
+from rankwise.cli.triage_options import (
+    base_option,
+    device_option,
+    installed_torch,
+    ledger_option,
+    open_ledger,
+)
+from rankwise.records.files import write_atomically
+from rankwise.records.finding import Finding
+from rankwise.records.group import Triage
+from rankwise.report import markdown
+from rankwise.report.words import count_of, group_lines, verdict_of
+from rankwise.triage.judging import Context
+from rankwise.triage.readers import read_results
+from rankwise.triage.summary import triage
+
+_MAX_GROUPS_SHOWN = 50
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@base_option
+@ledger_option
+@device_option
+@click.option(
+    "--torch", metavar="VERSION", help="The torch that ran the tests, if not the one installed here."
+)
+@click.option("--repeats", is_flag=True, help="The files are runs of one job, so a pass in one means flaky.")
+@click.option("--allow-vanished", is_flag=True, help="Only warn of tests that ran on the base and not now.")
+@click.option("--strict", is_flag=True, help="Exit with 1 when the infrastructure failed, too.")
+@click.option(
+    "--issues", type=click.Path(file_okay=False, path_type=Path), help="Draft an issue per new cause here."
+)
+@click.option(
+    "--markdown", "summary", type=click.Path(dir_okay=False, path_type=Path), help="Write a summary."
+)
+@click.option("-v", "--verbose", is_flag=True, help="List every group and every test.")
+@json_option
+def command(
+    files: tuple[str, ...],
+    base_files: tuple[str, ...],
+    ledger_path: Path | None,
+    device: str,
+    torch: str | None,
+    repeats: bool,
+    allow_vanished: bool,
+    strict: bool,
+    issues: Path | None,
+    summary: Path | None,
+    verbose: bool,
+    output: Output,
+) -> int:
+    """Group the failures in run records, JUnit XML or logs by cause, and say which are new."""
+    context = Context(
+        ledger=open_ledger(ledger_path),
+        base=[read_results(path) for path in base_files],
+        device=device,
+        torch=torch or installed_torch(),
+        are_repeats=repeats,
+    )
+    found = triage([read_results(path) for path in dict.fromkeys(files)], context)
+    found = replace(found, findings=tuple(_weighed(found, allow_vanished=allow_vanished, strict=strict)))
+    _show(found, output, verbose=verbose)
+    if issues:
+        _draft_issues(found, issues, output)
+    if summary:
+        write_atomically(summary, markdown.summary(found).encode())
+    output.write_json([*_new_failures(found), *found.findings], groups=found.groups, counts=found.counts)
+    return int(found.is_red)
+
+
+def _weighed(found: Triage, *, allow_vanished: bool, strict: bool) -> Iterator[Finding]:
+    for finding in found.findings:
+        is_allowed = allow_vanished and finding.code == "vanished-tests"
+        yield replace(finding, severity="warning", hint="") if is_allowed else finding
+    if any(group.status == "infrastructure" for group in found.groups):
+        message = "the job says nothing about the tests that it could not run"
+        yield Finding(code="infrastructure", severity="error" if strict else "warning", message=message)
+
+
+def _new_failures(found: Triage) -> Iterator[Finding]:
+    for group in found.groups:
+        if group.status == "new":
+            locations = (group.location,) if group.location else ()
+            yield Finding(code="new-failure", message=group.cause, ranks=group.ranks, locations=locations)
+
+
+def _show(found: Triage, output: Output, *, verbose: bool) -> None:
+    ordered = sorted(found.groups, key=lambda group: group.status != "new")
+    shown = ordered if verbose else ordered[:_MAX_GROUPS_SHOWN]
+    for group in shown:
+        # One line each, so that a test's name cannot pose as a line of ours or as a CI command.
+        output.say(
+            "\n".join(" ".join(line.splitlines()) for line in group_lines(group, all_tests=verbose)) + "\n"
+        )
+    if len(shown) < len(ordered):
+        output.say(f"and {count_of(len(ordered) - len(shown), 'more group')}; -v lists them\n")
+    for finding in found.findings:
+        output.show(finding)
+    counts = ", ".join(f"{count:,} {status}" for status, count in sorted(found.counts.items()))
+    output.say(f"{verdict_of(found)}{f'; tests: {counts}' if counts else ''}")
+
+
+def _draft_issues(found: Triage, folder: Path, output: Output) -> None:
+    new = [group for group in found.groups if group.status == "new"]
+    for number, group in enumerate(new, 1):
+        write_atomically(
+            folder / f"{number:03}-{group.labels.symptom}.md", markdown.issue_draft(group).encode()
+        )
+    output.say(f"drafted {count_of(len(new), 'issue')} in {folder}")

@@ -1,0 +1,167 @@
+"""The cause of a failure, how much it tells, and when two causes are the same."""
+
+import enum
+import functools
+import re
+
+import msgspec
+
+from rankwise.records.finding import Location
+
+MAX_HEADLINE = 1000
+MAX_MESSAGE = 4000
+
+
+class Weight(enum.IntEnum):
+    """Of the errors that a failure left behind, the heaviest are its cause."""
+
+    WRAPPER = enum.auto()
+    """Says only that something else failed."""
+    HINT = enum.auto()
+    """A line of output that speaks of an error."""
+    LOST_PEER = enum.auto()
+    ABORT = enum.auto()
+    """Often a watchdog's answer to a timeout."""
+    TIMEOUT = enum.auto()
+    INFRASTRUCTURE = enum.auto()
+    MENTION = enum.auto()
+    """An exception without a traceback."""
+    CRASH = enum.auto()
+    ERROR = enum.auto()
+
+
+class Cause(msgspec.Struct, frozen=True, kw_only=True):
+    headline: str
+    weight: Weight = Weight.ERROR
+    message: str = ""
+    """What a known failure is matched against: never source code or other output."""
+    location: Location | None = None
+    ranks: tuple[int, ...] = ()
+    stack: str = ""
+    test: str = ""
+    """The test that the stack itself names."""
+    note: str = ""
+
+    @property
+    def shape(self) -> str:
+        return shape_of(self.headline)
+
+    @property
+    def is_generic(self) -> bool:
+        """Whether unrelated faults give this same message."""
+        return self.weight in _GENERIC_WEIGHTS or _is_stock_message(self.headline)
+
+    @property
+    def points_above(self) -> bool:
+        return self.weight is Weight.WRAPPER and bool(_POINTS_ABOVE.search(self.headline))
+
+    def is_like(self, other: "Cause") -> bool:
+        """Whether one test failed in the same way twice, perhaps after its lines have moved."""
+        if self.shape != other.shape:
+            return False
+        here, there = self.location, other.location
+        if self.is_generic and here and there and here.source and there.source:
+            return here.source == there.source
+        return True
+
+
+def _any_of(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+_GENERIC_WEIGHTS = frozenset({Weight.WRAPPER, Weight.LOST_PEER, Weight.ABORT, Weight.TIMEOUT, Weight.CRASH})
+_POINTS_ABOVE = _any_of(r"see (?:the )?(?:root cause|stack ?trace|errors?|logs?|output)[\w ()]{0,30} above")
+_WRAPPER = _any_of(
+    _POINTS_ABOVE.pattern,
+    r"(?:Process|Thread) \d+ (?:exited with (?:error code|exception)|terminated with (?:exit code|the foll))",
+    r"ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError|RayTaskError|EngineDeadError",
+    r"Engine core initialization failed|Exception in worker process|Server exited unexpectedly",
+    r"Caught \w+ in (?:DataLoader worker|replica|pin memory)|ExceptionGroup: ",
+    r"Expected (?:zero )?exit code|returned non-zero exit status|Error (?:compiling objects|building ext)",
+    r"C\+\+ compile error$|^RuntimeError: \S+(?: \d+/\d+)? failed!|worker '\w+' crashed while running",
+    r"^AssertionError: function \S+ failed when called with",
+)
+_LOST_PEER = _any_of(
+    r"Connection (?:closed|reset) by (?:remote )?peer|remote process exited|Broken pipe",
+    r"failed to recv, got 0 bytes|NCCL communicator was aborted|SignalException|^KeyboardInterrupt",
+)
+_TIMEOUT = _any_of(
+    r"timed out|Timeout(?:Error|Expired)\b|operation timeout|Timeout (?:\(?>|of )|wait timeout"
+)
+BROKEN_MACHINE = _any_of(
+    r"No space left on device|Disk quota exceeded|Temporary failure (?:in name resolution|resolving)",
+    r"uncorrectable (?:ECC|NVLink) error|fallen off the bus|Driver/library version mismatch",
+)
+INFRASTRUCTURE = _any_of(
+    BROKEN_MACHINE.pattern,
+    r"pod failed to come online|ImagePullBackOff|ErrImagePull|Pod \S+ (?:is unhealthy|was evicted)",
+    r"manifest unknown|pull access denied|toomanyrequests|Error response from daemon",
+    r"Cannot connect to the Docker daemon|TLS handshake timeout|Job failed \(system failure\)",
+    r"runner has received a shutdown signal|lost communication with the server|agent (?:was )?lost",
+    r"Could not resolve host|curl: \((?:6|7|28|35|52|56)\)|fatal: unable to access|RPC failed; ",
+    r"(?:50[234]|429)\W{1,3}(?:Server Error|Client Error|Bad Gateway|Service Unavailable|Gateway Time|Too Many)",
+    r"API rate limit exceeded|Failed to download action|Unable to download artifact|E: Failed to fetch",
+    r"CondaHTTPError|Could not get lock /var/lib|Failed to initialize NVML|NVIDIA-SMI has failed",
+    r"Could not (?:assume role|load credentials)|DUE TO (?:NODE FAILURE|PREEMPTION)",
+)
+_STOCK_MESSAGE = _any_of(
+    r"^[\w.]+:?$|^assert |^AssertionError: assert |^Failed: DID NOT|^\[XPASS|^error\[[a-z-]+\]",
+    r"(?:Tensor-likes|Scalars|Arrays) are not|Booleans mismatch|Not equal to tolerance",
+    r"^AssertionError: .*(?: [!=]= | is not | not (?:less|greater|found|raised)| unexpectedly | differ)",
+    r"index out of range|division by zero|'NoneType' object|^KeyError: \d+$",
+)
+_VARYING = re.compile(
+    r"(?<![\w.])/(?:tmp|var/folders|dev/shm)/[^\s'\":]+|\b0x[0-9a-fA-F]+|\b(?=[a-f-]{0,40}\d)[0-9a-f-]{12,}\b"
+    r"|\branks? \d+(?:(?:-|, )\d+)*"
+    r"|(?<![A-Za-z_\d])-?\d+(?:\.\d+)*(?:e[-+]?\d+)?(?: ?(?:[KMGT]i?B|bytes)\b)?"
+)
+_OUT_OF_MEMORY = re.compile(r"(?<=out of memory)[.,].*")
+
+
+@functools.lru_cache(maxsize=4096)
+def weigh(headline: str) -> Weight:
+    """The weight of an exception."""
+    if _WRAPPER.search(headline):
+        return Weight.WRAPPER
+    if headline.startswith(("assert ", "AssertionError")):
+        return Weight.ERROR
+    for pattern, weight in (
+        (INFRASTRUCTURE, Weight.INFRASTRUCTURE),
+        (_LOST_PEER, Weight.LOST_PEER),
+        (_TIMEOUT, Weight.TIMEOUT),
+    ):
+        if pattern.search(headline):
+            return weight
+    return Weight.ERROR
+
+
+@functools.lru_cache(maxsize=4096)
+def steady_parts(headline: str) -> tuple[str, ...]:
+    """The text between the numbers, addresses and temporary paths, which differ from run to run."""
+    return tuple(_VARYING.split(_OUT_OF_MEMORY.sub("", headline)))
+
+
+@functools.lru_cache(maxsize=4096)
+def shape_of(headline: str) -> str:
+    # pytest leaves out the type of a plain assertion in some places and not in others.
+    return "#".join(steady_parts(headline)).replace("AssertionError: assert ", "assert ", 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_stock_message(headline: str) -> bool:
+    return bool(_STOCK_MESSAGE.search(headline))
+
+
+def headline_of(message: str) -> str:
+    """The first line, and the next one too if the first only leads up to it."""
+    lines = [line.strip() for line in message[:MAX_MESSAGE].splitlines() if line.strip()]
+    leads_up = bool(lines) and lines[0].endswith(":") and not _WRAPPER.search(lines[0][:MAX_HEADLINE])
+    return " ".join(lines[: 2 if leads_up else 1])[:MAX_HEADLINE]
+
+
+def cause_from(message: str) -> Cause:
+    """The cause, when a message is all there is."""
+    headline = headline_of(message)
+    if not headline:
+        return Cause(headline="failed, and the error is not shown", weight=Weight.WRAPPER)
+    return Cause(headline=headline, weight=weigh(headline), message=message[:MAX_MESSAGE])

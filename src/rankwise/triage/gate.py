@@ -1,0 +1,108 @@
+"""What keeps a run from being green besides its failures, and what is stale in the ledger."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from rankwise.records.finding import Finding
+from rankwise.triage.judging import Context
+from rankwise.triage.ledger.file import Listing, names_one_file, unexpected_pass_finding
+from rankwise.triage.names import NameSet, file_of
+from rankwise.triage.results import Results
+
+_MAX_NAMES_SHOWN = 20
+
+
+def check_runs(inputs: Sequence[Results], context: Context) -> Iterator[Finding]:
+    for results in inputs:
+        yield from results.findings
+        yield from _collection_errors(results)
+    yield from _empty_runs(inputs)
+    if context.base:
+        yield from _lost_tests(inputs, context.base)
+    yield from _stale_entries(inputs, context)
+
+
+def _collection_errors(results: Results) -> Iterator[Finding]:
+    if files := list(dict.fromkeys(failure.test for failure in results.failures if failure.in_collection)):
+        yield Finding(
+            code="collection-error",
+            message=f"{results.source}: tests could not be collected from {_count(files, 'file')}",
+            details=_listed(files),
+        )
+
+
+def _empty_runs(inputs: Sequence[Results]) -> Iterator[Finding]:
+    """A shard may skip all its tests, but not every shard."""
+    ran_any = any(set(results.counts) - {"skipped"} for results in inputs)
+    for results in inputs:
+        if results.has_test_run and not (results.counts and ran_any):
+            why = f": all {results.counts.total():,} were skipped" if results.counts else ""
+            yield Finding(code="no-tests", message=f"{results.source}: no test ran{why}")
+
+
+def _lost_tests(inputs: Sequence[Results], base: Sequence[Results]) -> Iterator[Finding]:
+    present = NameSet(test for results in inputs for test in results.statuses)
+    ran = NameSet(
+        test for results in inputs for test, status in results.statuses.items() if status != "skipped"
+    )
+    broken_files = {failure.test for results in base for failure in results.failures if failure.in_collection}
+    before = {test for results in base for test, status in results.statuses.items() if status != "skipped"}
+    missing = [test for test in sorted(before - broken_files) if ran.find(test) is None]
+    vanished = [test for test in missing if present.find(test) is None]
+    hint = "if they were renamed or removed on purpose, give --allow-vanished."
+    if any(results.unnamed for results in (*inputs, *base)) and (fewer := _total(base) - _total(inputs)) > 0:
+        yield Finding(
+            code="vanished-tests", message=f"the run has {fewer:,} fewer tests than the base", hint=hint
+        )
+    elif vanished and not any(results.unnamed for results in inputs):
+        message = f"{_count(vanished, 'test')} of the base did not run"
+        yield Finding(code="vanished-tests", message=message, details=_listed(vanished), hint=hint)
+    if skipped := [test for test in missing if present.find(test) is not None]:
+        message = f"{_count(skipped, 'test')} that ran on the base now skipped"
+        yield Finding(code="vanished-tests", message=message, details=_listed(skipped), hint=hint)
+
+
+def _total(inputs: Sequence[Results]) -> int:
+    """The tests that ran. Named ones count once, however many files have them."""
+    named = {test for results in inputs for test, status in results.statuses.items() if status != "skipped"}
+    return len(named) + sum(results.unnamed.total() - results.unnamed["skipped"] for results in inputs)
+
+
+def _stale_entries(inputs: Sequence[Results], context: Context) -> Iterator[Finding]:
+    ledger = context.ledger
+    if not ledger.entries:
+        return
+    yield from ledger.expired_findings(context.today)
+    for results in inputs:
+        yield from _unexpected_passes(results, context)
+    if any(results.unnamed or results.findings or not results.has_test_run for results in inputs):
+        return  # Not every test is named.
+    tests = {test for results in inputs for test in results.statuses}
+    devices = {context.setting_of(test, results).device for results in inputs for test in results.statuses}
+    files = NameSet(file_of(test) for test in tests if "::" in test)
+
+    def is_stale(listing: Listing) -> bool:
+        """The files may be one shard of many, so an entry for a test file that is still there is left alone."""
+        limit, path = ledger.entries[listing.number].devices, names_one_file(listing.pattern)
+        is_elsewhere = bool(path) and not files.find(path) and (ledger.path.parent / path).exists()
+        return not is_elsewhere and (not limit or bool(devices.intersection(limit)))
+
+    yield from ledger.unmatched_findings(tests, is_stale)
+
+
+def _unexpected_passes(results: Results, context: Context) -> Iterator[Finding]:
+    for test, status in results.statuses.items():
+        if status == "passed" and (entries := context.ledger.entries_of(test)):
+            held = [entry for entry in entries if not entry.why_not_in(context.setting_of(test, results))]
+            if strict := [entry for entry in held if not entry.flaky]:
+                yield replace(unexpected_pass_finding(test, strict[0]), severity="warning")
+
+
+def _count(names: Sequence[str], noun: str) -> str:
+    return f"{len(names):,} {noun}{'' if len(names) == 1 else 's'}"
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = [f"and {len(names) - _MAX_NAMES_SHOWN:,} more"] if len(names) > _MAX_NAMES_SHOWN else []
+    return "\n".join([*names[:_MAX_NAMES_SHOWN], *more])

@@ -1,0 +1,1 @@
+"""Known failures: `known-failures.toml` and the `known_failure` marker."""

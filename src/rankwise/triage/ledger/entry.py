@@ -1,0 +1,114 @@
+"""One known failure, and whether it covers a failure that has happened."""
+
+import datetime
+import functools
+import re
+import warnings
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import msgspec
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from rankwise.config.tables import convert_table
+from rankwise.records.errors import UsageError
+from rankwise.triage.causes import Cause
+from rankwise.triage.results import Excuse
+
+
+class Setting(NamedTuple):
+    """Where and when a test ran. An empty device or version is unknown, and then no limit is met."""
+
+    device: str
+    torch: str
+    today: datetime.date
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True):
+    tests: tuple[str, ...] = ()
+    issue: str
+    match: str
+    devices: tuple[str, ...] = ()
+    torch: str = ""
+    flaky: bool = False
+    expires: datetime.date | None = None
+    """The last day on which it holds."""
+    reason: str = ""
+
+    @property
+    def excuse(self) -> Excuse:
+        return Excuse(self.issue, self.flaky)
+
+    def matches(self, cause: Cause) -> bool:
+        pattern = _as_pattern(self.match)
+        texts = (cause.message, cause.headline) if cause.message else ()
+        return any(self.match in text or (pattern and pattern.search(text)) for text in texts)
+
+    def has_expired(self, today: datetime.date) -> bool:
+        return self.expires is not None and self.expires < today
+
+    def why_not_in(self, setting: Setting) -> str:
+        """Empty if the entry holds there."""
+        if self.has_expired(setting.today):
+            return f"it expired on {self.expires}"
+        if self.devices and setting.device not in self.devices:
+            here = (
+                f"not {setting.device}" if setting.device else "and the device is not known (give --device)"
+            )
+            return f"it is limited to {', '.join(self.devices)}, {here}"
+        if self.torch and not _admits(self.torch, setting.torch):
+            return f"it is limited to torch {self.torch}, not {setting.torch or 'an unknown version'}"
+        return ""
+
+
+def make_entry(fields: object, where: str) -> Entry:
+    """Check a table of the ledger or the arguments of a marker. `where` starts each error."""
+    if isinstance(fields, Mapping):
+        fields = {key: _in_usual_form(key.strip().lower(), value) for key, value in fields.items()}
+    entry = convert_table(fields, Entry, where)
+    if not entry.issue:
+        raise UsageError(f"{where}: `issue` is empty; name the issue that tracks this failure")
+    if not entry.match.strip():
+        raise UsageError(f"{where}: `match` is empty; give some words of the error")
+    if not all(entry.tests):
+        raise UsageError(f"{where}: `tests` has an empty name")
+    try:
+        SpecifierSet(entry.torch)
+    except InvalidSpecifier as error:
+        raise UsageError(
+            f"{where}: `torch` is {entry.torch!r}; write it like '>=2.13' or '==2.13.*'"
+        ) from error
+    return entry
+
+
+def _in_usual_form(key: str, value: object) -> object:
+    if key in ("tests", "devices") and isinstance(value, str):
+        value = value.split(",") if key == "devices" else [value]
+    if key in ("tests", "devices") and isinstance(value, list | tuple):
+        names = [name.strip() if isinstance(name, str) else name for name in value]
+        return [name.lower() if key == "devices" and isinstance(name, str) else name for name in names]
+    if key == "issue" and isinstance(value, int | str) and not isinstance(value, bool):
+        return " ".join(str(value).split())
+    return value.date() if isinstance(value, datetime.datetime) else value
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_pattern(match: str) -> re.Pattern[str] | None:
+    """None for plain text that is no regular expression, or one that every error would match by accident."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            pattern = re.compile(match)
+    except (re.error, RecursionError, OverflowError):
+        return None
+    return None if pattern.search("") and match != ".*" else pattern
+
+
+@functools.lru_cache(maxsize=1024)
+def _admits(specifier: str, version: str) -> bool:
+    try:
+        # A nightly or a source build of 2.14 is 2.14.
+        return SpecifierSet(specifier).contains(Version(version).base_version)
+    except InvalidVersion:
+        return False

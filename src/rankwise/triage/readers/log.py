@@ -1,0 +1,204 @@
+"""Reads a raw log in one pass: the test runs in it, and the errors outside them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+
+from rankwise.triage.causes import Cause, Weight
+from rankwise.triage.names import function_of, title_of
+from rankwise.triage.readers import events
+from rankwise.triage.readers.lines import Line, clean
+from rankwise.triage.readers.scanner import Scanner
+from rankwise.triage.readers.suite_run import SuiteRun
+from rankwise.triage.results import Failure, Results
+
+_MAX_KEPT_OUTPUTS = 1000
+_MAX_JOB_FAILURES = 100
+_MAX_LANES = 4096
+
+_STEP_FAILED = re.compile(
+    r"Process completed with exit code [1-9]|The command exited with status -?[1-9]"
+    r"|Job failed: exit (?:code|status) [1-9]|^Exited with code exit status [1-9]|script returned exit code [1-9]"
+)
+_RETRY = re.compile(r"retrying \(retries left|Retrying single test|^run-last-failure: rerun previous")
+_PLATFORM = re.compile(r"platform (\w+) -- Python ([\w.]+)")
+_CI_ERROR = "##[error]"
+
+
+def read_log(lines: Iterable[str], results: Results) -> None:
+    log = _Log(results)
+    for raw in lines:
+        for line in clean(raw):
+            log.feed(line)
+    log.finish()
+
+
+class _Log:
+    def __init__(self, results: Results) -> None:
+        self._results = results
+        self._events = events.EventReader()
+        self._runs: dict[int | None, SuiteRun] = {}
+        """Under `torchrun -m pytest`, each rank has a run of its own."""
+        self._loose = Scanner()
+        """Output outside any report, since the last test began."""
+        self._loose_test = ""
+        self._outputs: dict[str, tuple[str, Scanner]] = {}
+        """By title or function, the test and its earlier loose output, if there were errors in it."""
+        self._step_has_failed_tests = False
+        self._job_failures = 0
+        self._is_retry = False
+
+    def feed(self, line: Line) -> None:
+        text = line.text
+        if text.startswith(_CI_ERROR) or ("xit" in text and _STEP_FAILED.search(text)):
+            self._note_job_failed(line)
+        elif event := self._events.read(text):
+            self._apply(event, line)
+        else:
+            run = self._runs.get(line.rank) or self._runs.get(None)
+            if run is None or not run.take(line):
+                self._feed_loose(line)
+
+    def finish(self) -> None:
+        self._end_step(at_end_of_log=True)
+
+    def _feed_loose(self, line: Line) -> None:
+        text = line.text
+        if "Started process 0 " in text:
+            self._begin_test(self._loose_test if not self._loose.errors else "")
+        elif ("etrying" in text or "rerun" in text) and _RETRY.search(text):
+            self._is_retry = True
+        elif text.startswith("platform ") and (found := _PLATFORM.match(text)):
+            environment = self._results.environment
+            self._results.environment = msgspec.structs.replace(
+                environment, platform=found[1], python=found[2]
+            )
+        elif text.startswith("INTERNALERROR>"):
+            self._results.add_gap("pytest stopped with an internal error")
+            line = line._replace(text=text.removeprefix("INTERNALERROR> "))
+        self._loose.feed(line)
+
+    def _run_of(self, line: Line) -> SuiteRun:
+        lane = line.rank if len(self._runs) < _MAX_LANES else None
+        if lane not in self._runs:
+            self._runs[lane] = SuiteRun(self._results, self._output_of)
+        return self._runs[lane]
+
+    def _apply(self, event: events.Event, line: Line) -> None:
+        match event:
+            case events.Start():
+                self._end_run(line.rank, None)
+                if not self._runs:
+                    self._report_loose_errors(must_explain=False)
+                self._run_of(line).has_started = True
+            case events.Totals(counts):
+                self._run_of(line)
+                self._end_run(line.rank, counts)
+            case events.Stopped(reason):
+                self._note_stop(reason)
+            case events.Running() | events.Verdict():
+                self._apply_progress(event, line)
+            case _:
+                self._apply_layout(event, self._run_of(line))
+
+    def _note_stop(self, reason: str) -> None:
+        if "stopping after" in reason:
+            self._results.add_gap("pytest stopped at its limit of failures", is_error=False)
+        elif re.search(r"Interrupt|Exit", reason) and "during collection" not in reason:
+            self._results.add_gap(f"pytest was interrupted ({reason[:200]})")
+
+    def _apply_layout(self, event: events.Event, run: SuiteRun) -> None:
+        match event:
+            case events.Collected(number):
+                run.collected = number
+            case events.Heading():
+                run.open_report(event)
+            case events.Captured():
+                run.open_output()
+            case events.Part(name):
+                run.enter_part(name)
+
+    def _apply_progress(self, event: events.Running | events.Verdict, line: Line) -> None:
+        run = self._run_of(line)
+        if isinstance(event, events.Verdict):
+            run.add_verdict(event)
+        elif not run.take(line):
+            run.has_started, run.running = True, event.test
+            if event.test:
+                self._begin_test(event.test)
+            self._loose.feed_text(event.rest)
+
+    def _begin_test(self, test: str) -> None:
+        """Set aside what was printed so far, under the name of the test that printed it."""
+        if self._loose.errors and len(self._outputs) < _MAX_KEPT_OUTPUTS:
+            name = self._loose_test or self._loose.causes()[0].test
+            if (earlier := self._outputs.get(function_of(name))) and not name:
+                self._outputs[str(len(self._outputs))] = earlier
+            self._outputs[title_of(self._loose_test) or function_of(name)] = (self._loose_test, self._loose)
+        self._loose, self._loose_test = Scanner(), test
+
+    def _output_of(self, test: str) -> Scanner:
+        """A stack names only the function, and the empty name is for output that names nothing."""
+        if self._loose.errors:
+            self._begin_test("")
+        kept = self._outputs.get(title_of(test)) or self._outputs.get(function_of(test).rpartition(".")[2])
+        return kept[1] if kept else Scanner()
+
+    def _end_run(self, lane: int | None, totals: Counter[str] | None) -> None:
+        run = self._runs.pop(lane, None)
+        if run is None:
+            return
+        run.finish(totals, is_retry=self._is_retry)
+        self._step_has_failed_tests |= run.has_failures
+        if totals is not None:
+            self._is_retry = False
+            self._outputs.clear()
+            self._loose, self._loose_test = Scanner(), ""
+        elif run.is_cut_off:
+            during = f" during {run.running}" if run.running else ""
+            self._results.add_gap(f"the log ends{during}, before the test run does")
+
+    def _note_job_failed(self, line: Line) -> None:
+        words = line.text.removeprefix(_CI_ERROR)
+        for run in self._runs.values():
+            run.close_report()
+        self._loose.feed(line._replace(text=words))
+        if words.strip():
+            self._loose.note_job_failed(words.strip())
+        if _STEP_FAILED.search(words):
+            self._end_step(at_end_of_log=False)
+
+    def _end_step(self, *, at_end_of_log: bool) -> None:
+        for lane in list(self._runs):
+            self._end_run(lane, None)
+        has_failed = self._loose.job_failed or (at_end_of_log and not self._results.counts)
+        self._report_loose_errors(must_explain=has_failed and not self._step_has_failed_tests)
+        self._step_has_failed_tests = False
+
+    def _report_loose_errors(self, *, must_explain: bool) -> None:
+        """Errors outside any finished test run. The light ones count only if nothing else explains a failure."""
+        scanners = [*self._outputs.values(), (self._loose_test, self._loose)]
+        found = [(test, cause) for test, scanner in scanners for cause in scanner.causes()]
+        chosen = [(test, cause) for test, cause in found if self._stands_alone(cause)]
+        if found and not chosen and must_explain and not self._job_failures:
+            chosen = [max(found, key=lambda pair: pair[1].weight)]
+        for test, cause in chosen:
+            self._add_job_failure(test or cause.test, cause)
+        self._outputs.clear()
+        self._loose, self._loose_test = Scanner(), ""
+
+    def _stands_alone(self, cause: Cause) -> bool:
+        if cause.weight in (Weight.ERROR, Weight.CRASH, Weight.ABORT):
+            return True
+        return bool(cause.stack) and not self._step_has_failed_tests
+
+    def _add_job_failure(self, test: str, cause: Cause) -> None:
+        if self._step_has_failed_tests and self._results.has_cause(cause):
+            return
+        self._job_failures += 1
+        if test:
+            self._results.add_status(test, "failed")
+        if test or self._job_failures <= _MAX_JOB_FAILURES:
+            self._results.add_failure(Failure(test=test, cause=cause))

@@ -1,0 +1,252 @@
+"""Gathers the errors in a stretch of output, from all ranks, and picks those that are the cause."""
+
+import re
+import signal
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+import msgspec
+
+from rankwise.records.finding import name_ranks
+from rankwise.triage.causes import MAX_HEADLINE, Cause, Weight, cause_from
+from rankwise.triage.readers.findings import FINDING_START, MAX_FINDING_LINES, cause_of_finding, parse_finding
+from rankwise.triage.readers.line_errors import error_in_line
+from rankwise.triage.readers.lines import MAX_LINE, Line, clean
+from rankwise.triage.readers.tracebacks import Error, TracebackReader
+
+_MAX_ERRORS = 512
+_MAX_WRITERS = 4096
+_MAX_CAUSES = 8
+_RETRY_DISTANCE = 40
+"""An infrastructure error with more lines than this before the job fails was overcome, by a retry."""
+
+_NEXT_ERROR_IS_FROM = re.compile(
+    r"(?:Process|Thread) (\d{1,6}) (?:exited with (?:error code \d+ and )?exception|terminated with the follow)"
+    r"|^\s*rank +: (\d{1,6}) \(local_rank"
+)
+_LAST_ERROR_WAS_FROM = re.compile(r"exiting (?:process|thread) (\d{1,6})")
+_STARTED = re.compile(r"Started process (\d{1,6}) with pid (\d+)")
+_ENDED = re.compile(
+    r"^(?P<name>SIG[A-Z]+)\(\d+\), PID: (?P<pid>\d+)"
+    r"|^\s*exitcode +: (?P<code>-?\d{1,4}) \(pid"
+    r"|failed \(exitcode: (?P<local_code>-?\d{1,4})\) local_rank: (?P<local_rank>\d{1,6})"
+    r"|process (?P<rank>\d{1,6}) terminated with signal (?P<spawn_name>SIG[A-Z]+)"
+    r"|exit code (?:\d+ )?but got (?P<test_code>-\d{1,2}) for pid"
+)
+_NAMED_LATECOMERS = re.compile(r"Ranks? ([\d, ]{1,200}) failed to pass monitoredBarrier")
+_SIGNAL_NAMES = {-number: number.name for number in signal.Signals}
+
+
+class _PrintedFinding(Error):
+    def freeze(self) -> Cause:
+        return cause_of_finding(parse_finding(self.lines))
+
+
+class Scanner:
+    def __init__(self) -> None:
+        self.errors: list[Error] = []
+        self.job_failed = False
+        self._readers: dict[tuple[int | None, str], TracebackReader] = {}
+        self._ranks_by_pid: dict[str, int] = {}
+        self._size = 0
+        self._lines_since_infrastructure = 0
+        self._local_exit: Error | None = None
+        self._finding: list[str] | None = None
+        """The lines so far of one of our own findings."""
+
+    def feed(self, line: Line) -> None:
+        self._lines_since_infrastructure += 1
+        if (self._finding or line.text.startswith("error[")) and self._read_finding(line.text):
+            return
+        reader = self._readers.get(line[1:]) or self._add_reader(line)
+        text = line.text
+        if "rocess" in text or "rank" in text or "hread" in text or "exit" in text:
+            self._follow_ranks(text[:2000], reader)
+        rest = reader.feed(text)
+        if rest and (error := error_in_line(rest)):
+            error.rank = line.rank
+            reader.add_line_error(error)
+
+    def feed_text(self, text: str) -> "Scanner":
+        for raw in text.splitlines():
+            for line in clean(raw[:MAX_LINE]):
+                self.feed(line)
+        return self
+
+    def note_job_failed(self, words: str) -> None:
+        if not self.job_failed and self._lines_since_infrastructure > _RETRY_DISTANCE:
+            self.errors = [error for error in self.errors if error.weight is not Weight.INFRASTRUCTURE]
+        self.job_failed = True
+        is_exit_status = re.search(r"exit(?:ed with)? (?:code|status)", words)
+        self._add(Error([words], weight=Weight.WRAPPER if is_exit_status else Weight.HINT))
+
+    def causes(self) -> list[Cause]:
+        """The heaviest errors, each with the ranks that had it."""
+        return self.choose([error.freeze() for error in self._current_errors()])
+
+    def choose(self, found: Sequence[Cause]) -> list[Cause]:
+        if not found:
+            return []
+        weight = max(cause.weight for cause in found)
+        chosen = _merge_ranks(cause for cause in found if cause.weight is weight)
+        if weight in (Weight.LOST_PEER, Weight.TIMEOUT):
+            return [self._blame_the_absent(chosen[0], found)]
+        if weight is not Weight.ERROR:
+            ranked = [cause for cause in chosen if cause.ranks]
+            chosen = (
+                [_with_place(ranked[0], chosen)]
+                if ranked
+                else chosen[-1:]
+                if weight is Weight.HINT
+                else chosen[:1]
+            )
+        return [_in_context(cause, found) for cause in chosen[:_MAX_CAUSES]]
+
+    def _read_finding(self, text: str) -> bool:
+        if FINDING_START.match(text):
+            self._finding = [text]
+            self._add(_PrintedFinding(self._finding, weight=Weight.ERROR, is_marked=True))
+        elif self._finding and (not text or text.startswith("  ")):
+            if len(self._finding) < MAX_FINDING_LINES:
+                self._finding.append(text[:MAX_HEADLINE])
+        else:
+            self._finding = None
+        return self._finding is not None
+
+    def _current_errors(self) -> list[Error]:
+        errors = [error for error in self.errors if not error.is_replaced]
+        # After the first, a build's errors mostly follow from it.
+        first = next((error for error in errors if error.is_build_error), None)
+        return [error for error in errors if not error.is_build_error or error is first]
+
+    def _add_reader(self, line: Line) -> TracebackReader:
+        if len(self._readers) >= _MAX_WRITERS:
+            del self._readers[next(iter(self._readers))]
+        reader = self._readers[line.rank, line.writer] = TracebackReader(self._add, line.rank)
+        return reader
+
+    def _add(self, error: Error) -> None:
+        if error.weight is Weight.INFRASTRUCTURE:
+            self._lines_since_infrastructure = 0
+        if len(self.errors) >= _MAX_ERRORS:
+            self.errors = _thinned(self._current_errors())
+        self.errors.append(error)
+
+    def _follow_ranks(self, text: str, reader: TracebackReader) -> None:
+        if found := _NEXT_ERROR_IS_FROM.search(text):
+            reader.rank = int(found[1] or found[2])
+            self._size = max(self._size, reader.rank + 1)
+        elif (found := _LAST_ERROR_WAS_FROM.search(text)) and reader.last:
+            reader.last.rank = int(found[1])
+        elif (found := _STARTED.search(text)) and len(self._ranks_by_pid) < _MAX_WRITERS:
+            self._ranks_by_pid[found[2]] = int(found[1])
+            self._size = max(self._size, int(found[1]) + 1)
+        elif found := _ENDED.search(text):
+            self._add_exit(found, reader)
+
+    def _add_exit(self, found: re.Match[str], reader: TracebackReader) -> None:
+        code = found["code"] or found["local_code"] or found["test_code"]
+        name = found["name"] or found["spawn_name"] or _SIGNAL_NAMES.get(int(code))
+        number = found["rank"] or found["local_rank"]
+        rank = int(number) if number else self._ranks_by_pid.get(found["pid"], reader.rank)
+        if found["code"] and self._local_exit:
+            self._local_exit.is_replaced = True  # torchrun's table follows, and it has the global rank.
+        if name == "SIGTERM" and not found["local_code"]:
+            return
+        weight = {None: Weight.WRAPPER, "SIGTERM": Weight.WRAPPER, "SIGABRT": Weight.ABORT}.get(
+            name, Weight.CRASH
+        )
+        words = f"a process was killed by {name}" if name else f"a process exited with status {code}"
+        error = Error(
+            [f"{words} (segmentation fault)" if name == "SIGSEGV" else words], rank=rank, weight=weight
+        )
+        if found["test_code"] and reader.last:
+            # MultiProcessTestCase reports a crash of rank 0 as a failed comparison of exit codes.
+            reader.last.weight, error.rank = Weight.WRAPPER, 0
+        if found["local_code"]:
+            self._local_exit = error
+        self._add(error)
+
+    def _blame_the_absent(self, cause: Cause, found: Sequence[Cause]) -> Cause:
+        """A rank that waited in vain is not at fault. If all but one waited, that one is."""
+        if named := _NAMED_LATECOMERS.search(cause.headline):
+            return msgspec.structs.replace(cause, ranks=tuple(map(int, re.findall(r"\d{1,6}", named[1]))))
+        weights = (Weight.LOST_PEER, Weight.TIMEOUT)
+        waiting = {rank for other in found if other.weight in weights for rank in other.ranks}
+        if not waiting:
+            return cause
+        absent = tuple(rank for rank in range(self._size) if rank not in waiting)
+        note = f"{name_ranks(waiting)} waited for a peer or lost one"
+        if len(absent) == 1:
+            note += f", and only {name_ranks(absent)} did not"
+        return msgspec.structs.replace(cause, ranks=absent if len(absent) == 1 else (), note=note)
+
+
+def causes_in(report: str, output: str, summary: str) -> list[Cause]:
+    """Why a test failed, given the texts. The output, which can be long, is read only if it is needed."""
+    return causes_of(Scanner().feed_text(report), lambda: Scanner().feed_text(output), summary or report)
+
+
+def causes_of(report: Scanner, read_output: Callable[[], Scanner], summary: str) -> list[Cause]:
+    """Why a test failed. Its output counts only if the report points to a failure somewhere else."""
+    errors = [error for error in report.errors if not error.is_replaced]
+    raised = [error for error in errors if error.is_marked] or [error for error in errors if error.frames]
+    own = [error.freeze() for error in raised]
+    if own and all(cause.weight is Weight.WRAPPER for cause in own):
+        own += [error.freeze() for error in errors if error not in raised]
+    own = own or [cause_from(summary)]
+    weight = max(cause.weight for cause in own)
+    if weight > Weight.TIMEOUT:
+        return report.choose(own)
+    output = read_output()
+    if weight is Weight.TIMEOUT:
+        return output.choose(own + [cause for cause in output.causes() if cause.ranks or cause.note])
+    beneath = [error.freeze() for error in output.errors if not error.is_replaced]
+    return output.choose(own + [cause for cause in beneath if cause.weight is not Weight.HINT])
+
+
+def _thinned(errors: Sequence[Error]) -> list[Error]:
+    """Makes room by dropping repeats, and then the later errors of each weight."""
+    kept: dict[tuple[str, int | None], Error] = {}
+    counts: Counter[Weight] = Counter()
+    for error in errors:
+        cause = cause_from(error.lines[0])
+        weight = error.weight or cause.weight
+        if (cause.shape, error.rank) not in kept and counts[weight] < _MAX_ERRORS // 2 // len(Weight):
+            kept[cause.shape, error.rank] = error
+            counts[weight] += 1
+    return list(kept.values())
+
+
+def _merge_ranks(causes: Iterable[Cause]) -> list[Cause]:
+    merged: list[Cause] = []
+    for cause in causes:
+        index = next((index for index, other in enumerate(merged) if other.is_like(cause)), None)
+        if index is None:
+            merged.append(cause)
+        else:
+            ranks = tuple(sorted({*merged[index].ranks, *cause.ranks}))
+            merged[index] = msgspec.structs.replace(merged[index], ranks=ranks)
+    return merged
+
+
+def _with_place(cause: Cause, others: Sequence[Cause]) -> Cause:
+    """A launcher knows which rank crashed, and faulthandler knows where."""
+    placed = next((other for other in others if other.location), cause)
+    return msgspec.structs.replace(cause, location=placed.location, stack=placed.stack)
+
+
+def _in_context(cause: Cause, found: Sequence[Cause]) -> Cause:
+    """Adds what the lighter errors tell: the rank that ended first, the test, and who only lost a peer."""
+    bystanders = {rank for other in found if other.weight is Weight.LOST_PEER for rank in other.ranks}
+    ranks = cause.ranks
+    if not ranks:
+        ended = {rank for other in found if other.weight is Weight.WRAPPER for rank in other.ranks}
+        ranks = tuple(sorted(ended - bystanders))
+    bystanders -= set(ranks)
+    return msgspec.structs.replace(
+        cause,
+        ranks=ranks,
+        test=cause.test or next((other.test for other in found if other.test), ""),
+        note=f"{name_ranks(bystanders)} only lost a peer" if bystanders else cause.note,
+    )

@@ -1,0 +1,244 @@
+"""Follows one writer's lines and finds its exceptions, in Python's format and in pytest's."""
+
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from rankwise.records.finding import Location
+from rankwise.triage.causes import MAX_HEADLINE, MAX_MESSAGE, Cause, Weight, headline_of, weigh
+
+_MAX_FRAMES = 60
+_SHOWN_FRAMES = 8
+_MAX_MESSAGE_LINES = 40
+_MAX_STRAY_LINES = 20
+
+_FRAME = re.compile(r'(\s*)File "([^"]{1,500})", line (\d{1,9})(,?)(?: in (\S+))?$')
+_PYTEST_FRAME = re.compile(r"([^\s:>]{1,500}\.\w{1,5}):(\d{1,9}):(?: in (\S+)| [\w.]+)?$")
+_PYTEST_ERROR = re.compile(r"E(?: {3,}(?![ =])|$)")
+_EXCEPTION = re.compile(r"(?:(?:[\w<>]+\.)+\w+|_?[A-Z]\w*[a-z]\w*)(?:\(\w+\))?(?::(?: |$)|$)")
+_SURE_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception)(?:: |:$)")
+_GROUP_MARGIN = re.compile(r" {2,12}[|+] ")
+_REPEAT_COMMAND = re.compile(r"python (\S+\.py) (?:-k )?(\w+)\.(test\w*)$")
+_MACHINERY = re.compile(
+    r"^<|(?:^|/)(?:torch/testing|numpy/testing|unittest|_pytest|pluggy)/"
+    r"|-packages/(?:torch|rankwise)/|/lib/python[\d.]+t?/(?!site-|dist-)"
+)
+
+
+@dataclass(slots=True)
+class Frame:
+    path: str
+    line: int
+    function: str = ""
+    source: str = ""
+
+
+@dataclass(slots=True)
+class Error:
+    """An error whose message may still grow."""
+
+    lines: list[str]
+    frames: list[Frame] = field(default_factory=list)
+    rank: int | None = None
+    weight: Weight | None = None
+    """None for an exception, which is weighed by its message."""
+    is_marked: bool = False
+    """The test runner marked it as the test's error, so it is not text from the source code."""
+    outer: str = ""
+    """The messages of the exceptions that were raised from this one."""
+    test: str = ""
+    is_replaced: bool = False
+    is_build_error: bool = False
+
+    def freeze(self) -> Cause:
+        message = "\n".join(self.lines).strip().partition("\nTo execute this test, run")[0].rstrip()
+        headline = headline_of(message)
+        return Cause(
+            headline=headline,
+            weight=self.weight or weigh(headline),
+            message=f"{message[:MAX_MESSAGE]}{self.outer}",
+            location=_users_line(self.frames),
+            ranks=() if self.rank is None else (self.rank,),
+            stack="\n".join(_describe(frame) for frame in self.frames[-_SHOWN_FRAMES:]),
+            test=self.test or _test_in(self.frames),
+        )
+
+    @property
+    def is_wrapper(self) -> bool:
+        return (self.weight or weigh(self.lines[0][:MAX_HEADLINE])) is Weight.WRAPPER
+
+
+class TracebackReader:
+    def __init__(self, found: Callable[[Error], None], rank: int | None) -> None:
+        self.rank = rank
+        self.last: Error | None = None
+        self._found = found
+        self._frames: deque[Frame] = deque(maxlen=_MAX_FRAMES)
+        self._frame_indent: int | None = None
+        """Set while inside one of Python's tracebacks."""
+        self._stray_lines = 0
+        self._growing: Error | None = None
+        self._unplaced: Error | None = None
+        """pytest's long format names the place after the error."""
+        self._marked_source = ""
+        self._in_pytest_error = False
+        self._in_group = False
+        self._link = ""
+        self._is_ignored = False
+
+    def feed(self, text: str) -> str | None:
+        """Returns the text if it may hold an error of another kind."""
+        marker = _PYTEST_ERROR.match(text) if text.startswith("E") else None
+        if text == "E" and not self._in_pytest_error:
+            marker = None  # unittest's sign of progress.
+        starts_block = bool(marker) and not self._in_pytest_error
+        if self._in_pytest_error and not marker:
+            self._growing = self._frame_indent = None
+        self._in_pytest_error = bool(marker)
+        if marker:
+            text = text[1:]
+        elif self._in_group or "Exception Group Traceback" in text:
+            text = self._without_group_margin(text)
+        if self._read_structure(text):
+            return None
+        if starts_block:
+            self._unplaced = self._raise(text.strip())
+            return None
+        if self._frame_indent is not None:
+            return self._read_in_traceback(text, self._frame_indent)
+        return self._read_outside(text)
+
+    def add_line_error(self, error: Error) -> None:
+        """An error that is one line of output. A stack that faulthandler prints next belongs to it."""
+        self.last = error
+        self._found(error)
+
+    def _without_group_margin(self, text: str) -> str:
+        margin = _GROUP_MARGIN.match(text)
+        self._in_group = text.lstrip().startswith(("|", "+"))
+        if self._in_group and not margin:
+            starts_member = any(character.isdigit() for character in text[:80])
+            self._growing, self._frame_indent = None, 1 if starts_member else None
+            return " "
+        return text[margin.end() :] if margin else text
+
+    def _read_structure(self, text: str) -> bool:
+        if text.endswith("(most recent call last):"):
+            self._frames.clear()
+            self._growing, self._stray_lines = None, 0
+            self._frame_indent = _indent(text) + 2 if "traceback :" not in text else 4
+        elif 'File "' in text and (frame := _FRAME.match(text)):
+            self._read_frame(frame)
+        elif text.endswith(("following exception:", "another exception occurred:")):
+            self._growing, self._link = None, "cause" if "direct cause" in text else "context"
+        elif text.startswith("Exception ignored "):
+            self._growing, self._is_ignored = None, True
+        else:
+            return False
+        return True
+
+    def _read_frame(self, match: re.Match[str]) -> None:
+        indent, path, line, comma, function = match.groups()
+        frame = Frame(path, int(line), function or "")
+        if function and not comma:  # faulthandler's format, with the innermost frame first.
+            last = self.last
+            if last and last.weight in (Weight.CRASH, Weight.ABORT) and len(last.frames) < _MAX_FRAMES:
+                last.frames.insert(0, frame)
+            return
+        if self._frame_indent is None:
+            self._frames.clear()
+        self._frames.append(frame)
+        self._growing, self._frame_indent, self._stray_lines = None, len(indent), 0
+
+    def _read_in_traceback(self, text: str, frame_indent: int) -> str | None:
+        stripped = text.strip()
+        if _indent(text) >= frame_indent and not _SURE_EXCEPTION.match(text):
+            if self._frames and not self._frames[-1].source:
+                self._frames[-1].source = stripped[:200]
+        elif _EXCEPTION.match(stripped):
+            self._raise(stripped)
+        elif stripped:
+            self._stray_lines += 1
+            if self._stray_lines > _MAX_STRAY_LINES:
+                self._frame_indent = None
+            return text
+        return None
+
+    def _read_outside(self, text: str) -> str | None:
+        if self._in_pytest_error or not self._read_pytest_frame(text):
+            growing = self._growing
+            if growing is None:
+                return text
+            if repeat := _REPEAT_COMMAND.search(text[-500:]):
+                growing.test = "::".join(repeat.groups())
+            growing.lines.append(text.strip()[:MAX_HEADLINE])
+            if len(growing.lines) >= _MAX_MESSAGE_LINES and not self._in_pytest_error:
+                self._growing = None
+            del growing.lines[10 * _MAX_MESSAGE_LINES :]
+            if growing.is_wrapper or not self._in_pytest_error:
+                return text.strip()
+        return None
+
+    def _read_pytest_frame(self, text: str) -> bool:
+        if text.startswith(">   "):
+            self._marked_source = text[1:].strip()[:200]
+        elif text[:1] == " ":
+            if self._frames and self._frames[-1].function and not self._frames[-1].source:
+                self._frames[-1].source = text.strip()[:200]
+            return False
+        elif ":" in text and (match := _PYTEST_FRAME.match(text)):
+            frame = Frame(match[1], int(match[2]), match[3] or "", self._marked_source)
+            ends_error = self._unplaced is not None and not match[3] and not text.endswith(":")
+            (self._unplaced.frames if self._unplaced and ends_error else self._frames).append(frame)
+            self._growing, self._unplaced, self._marked_source = None, None, ""
+        else:
+            return False
+        return True
+
+    def _raise(self, first_line: str) -> Error:
+        error = Error([first_line], list(self._frames), self.rank, is_marked=self._in_pytest_error)
+        if self._is_ignored:
+            error.weight, error.frames = Weight.HINT, []
+        self._frames.clear()
+        self._growing, self._frame_indent, self._is_ignored = error, None, False
+        self._follow_link(error)
+        return error
+
+    def _follow_link(self, error: Error) -> None:
+        """`raise B from A` is caused by A. But B raised while A was being handled is a fault of its own."""
+        inner, link, self._link = self.last, self._link, ""
+        if inner is not None and link and not error.is_wrapper:
+            if link == "cause" and not inner.is_wrapper:
+                inner.outer = f"{inner.outer}\n{error.lines[0]}"[:MAX_MESSAGE]
+                inner.frames = (error.frames + inner.frames)[-_MAX_FRAMES:]
+                return
+            inner.is_replaced = True
+        self.add_line_error(error)
+
+
+def is_exception(text: str) -> bool:
+    return bool(_SURE_EXCEPTION.match(text))
+
+
+def _indent(text: str) -> int:
+    return len(text) - len(text.lstrip())
+
+
+def _users_line(frames: Sequence[Frame]) -> Location | None:
+    for frame in reversed(frames):
+        if not _MACHINERY.search(frame.path):
+            return Location(frame.path, frame.line, source=frame.source)
+    return None
+
+
+def _test_in(frames: Sequence[Frame]) -> str:
+    for frame in frames:
+        if frame.function.startswith("test") and not _MACHINERY.search(frame.path):
+            return f"{frame.path.rpartition('/')[2]}::{frame.function}"
+    return ""
+
+
+def _describe(frame: Frame) -> str:
+    place = f"{frame.path}:{frame.line}{f' in {frame.function}' if frame.function else ''}"
+    return f"{place}\n    {frame.source}" if frame.source else place

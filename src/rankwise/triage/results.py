@@ -1,0 +1,125 @@
+"""What one file says about a run, whatever its format."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+import msgspec
+from msgspec.structs import replace
+
+from rankwise.records.errors import UsageError
+from rankwise.records.finding import Finding, Location
+from rankwise.records.run import Environment, Status
+from rankwise.triage.causes import Cause, cause_from
+
+MAX_TESTS = 2_000_000
+UNEXPECTED_PASS = "unexpected-pass"
+
+_EXCUSE = re.compile(r"(known|flaky) failure <(.*?)>: (.*)", re.DOTALL)
+_PRECEDENCE: tuple[Status, ...] = ("skipped", "passed", "xpassed", "xfailed", "error", "failed")
+
+
+class Excuse(msgspec.Struct, frozen=True):
+    """Why pytest let a failure pass. It travels as the reason of an expected failure."""
+
+    issue: str
+    flaky: bool
+
+    def as_reason(self, cause: Cause) -> str:
+        return f"{'flaky' if self.flaky else 'known'} failure <{self.issue}>: {cause.headline}"
+
+
+class Failure(msgspec.Struct, frozen=True, kw_only=True):
+    test: str
+    """Empty when the job failed outside any test."""
+    subtest: str = ""
+    device: str = ""
+    cause: Cause
+    in_collection: bool = False
+    excuse: Excuse | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.test} {self.subtest}".strip()
+
+
+class Results:
+    """Grows with the number of tests and of different errors, not with the size of the file."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.environment = Environment()
+        self.statuses: dict[str, Status] = {}
+        self.devices: dict[str, str] = {}
+        self.unnamed: Counter[str] = Counter()
+        """By status, the tests that a log counts without naming them."""
+        self.passed_on_retry: set[str] = set()
+        self.has_test_run = False
+        self.findings: list[Finding] = []
+        self._failures: dict[tuple[object, ...], Failure] = {}
+        self._shapes: set[str] = set()
+        self._stacks: dict[tuple[str, Location | None], str] = {}
+        self._causes: dict[Cause, Cause] = {}
+
+    @property
+    def failures(self) -> Iterable[Failure]:
+        return self._failures.values()
+
+    @property
+    def counts(self) -> Counter[str]:
+        return Counter[str](self.statuses.values()) + self.unnamed
+
+    def has_cause(self, cause: Cause) -> bool:
+        return cause.shape in self._shapes
+
+    def add_status(self, test: str, status: Status, device: str = "") -> None:
+        """A test with several results, from subtests or ranks, keeps the worst."""
+        self.has_test_run = True
+        earlier = self.statuses.get(test)
+        if earlier is None or _PRECEDENCE.index(status) > _PRECEDENCE.index(earlier):
+            self.statuses[test] = status
+        if device:
+            self.devices[test] = device
+        self._check_size()
+
+    def add_failure(self, failure: Failure) -> None:
+        cause = failure.cause
+        if cause.headline.startswith(f"error[{UNEXPECTED_PASS}]"):
+            self._add_unexpected_pass(failure)
+            return
+        key = (failure.test, failure.subtest, failure.device, cause.shape, cause.location, cause.ranks)
+        if key not in self._failures:
+            self._shapes.add(cause.shape)
+            self._failures[key] = replace(failure, cause=self._shared(cause))
+        self._check_size()
+
+    def add_expected_failure(self, test: str, reason: str, subtest: str = "", device: str = "") -> None:
+        self.add_status(test, "xfailed", device)
+        if match := _EXCUSE.search(reason):
+            excuse, cause = Excuse(match[2], flaky=match[1] == "flaky"), cause_from(match[3])
+            self.add_failure(Failure(test=test, subtest=subtest, device=device, cause=cause, excuse=excuse))
+
+    def add_gap(self, what: str, *, is_error: bool = True) -> None:
+        finding = Finding(
+            code="incomplete-run",
+            severity="error" if is_error else "warning",
+            message=f"{self.source}: {what}",
+            hint="tests that did not run or are not shown may fail too. Run the job again to its end.",
+        )
+        if finding not in self.findings and len(self.findings) < 20:
+            self.findings.append(finding)
+
+    def _shared(self, cause: Cause) -> Cause:
+        """Thousands of tests often fail alike, and one stack is enough for them all."""
+        stack = self._stacks.setdefault((cause.shape, cause.location), cause.stack)
+        cause = replace(cause, stack=stack, test="")
+        return self._causes.setdefault(cause, cause)
+
+    def _add_unexpected_pass(self, failure: Failure) -> None:
+        self.statuses[failure.test] = "xpassed"
+        message = failure.cause.headline.partition(": ")[2]
+        self.findings.append(Finding(code=UNEXPECTED_PASS, severity="warning", message=message))
+
+    def _check_size(self) -> None:
+        if len(self.statuses) > MAX_TESTS or len(self._failures) > MAX_TESTS:
+            raise UsageError(f"{self.source} has more than the limit of {MAX_TESTS:,} tests")
