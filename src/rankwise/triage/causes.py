@@ -52,6 +52,10 @@ class Cause(msgspec.Struct, frozen=True, kw_only=True):
         return self.weight in _GENERIC_WEIGHTS or _is_stock_message(self.headline)
 
     @property
+    def is_assertion(self) -> bool:
+        return self.headline.startswith(("assert ", "AssertionError"))
+
+    @property
     def points_above(self) -> bool:
         return self.weight is Weight.WRAPPER and bool(_POINTS_ABOVE.search(self.headline))
 
@@ -99,7 +103,8 @@ INFRASTRUCTURE = _any_of(
     r"Cannot connect to the Docker daemon|TLS handshake timeout|Job failed \(system failure\)",
     r"runner has received a shutdown signal|lost communication with the server|agent (?:was )?lost",
     r"Could not resolve host|curl: \((?:6|7|28|35|52|56)\)|fatal: unable to access|RPC failed; ",
-    r"(?:50[234]|429)\W{1,3}(?:Server Error|Client Error|Bad Gateway|Service Unavailable|Gateway Time|Too Many)",
+    r"50[234]\W{1,3}(?:Server Error|Bad Gateway|Service Unavailable|Gateway Time)",
+    r"429\W{1,3}(?:Client Error|Too Many Requests)",
     r"API rate limit exceeded|Failed to download action|Unable to download artifact|E: Failed to fetch",
     r"CondaHTTPError|Could not get lock /var/lib|Failed to initialize NVML|NVIDIA-SMI has failed",
     r"Could not (?:assume role|load credentials)|DUE TO (?:NODE FAILURE|PREEMPTION)",

@@ -76,19 +76,24 @@ def _stale_entries(inputs: Sequence[Results], context: Context) -> Iterator[Find
     yield from ledger.expired_findings(context.today)
     for results in inputs:
         yield from _unexpected_passes(results, context)
-    if any(results.unnamed or results.findings or not results.has_test_run for results in inputs):
-        return  # Not every test is named.
+    yield from ledger.unmatched_findings(stale_listings(inputs, context))
+
+
+def stale_listings(inputs: Sequence[Results], context: Context) -> Iterator[Listing]:
+    """The files may be one shard of many, so a name in another test file that exists is left alone."""
+    if not inputs or not all(results.names_every_test for results in inputs):
+        return
+    ledger = context.ledger
     tests = {test for results in inputs for test in results.statuses}
-    devices = {context.setting_of(test, results).device for results in inputs for test in results.statuses}
     files = NameSet(file_of(test) for test in tests if "::" in test)
-
-    def is_stale(listing: Listing) -> bool:
-        """The files may be one shard of many, so an entry for a test file that is still there is left alone."""
-        limit, path = ledger.entries[listing.number].devices, names_one_file(listing.pattern)
-        is_elsewhere = bool(path) and not files.find(path) and (ledger.path.parent / path).exists()
-        return not is_elsewhere and (not limit or bool(devices.intersection(limit)))
-
-    yield from ledger.unmatched_findings(tests, is_stale)
+    devices = {context.device, *(device for results in inputs for device in results.devices.values())}
+    for listing in ledger.unmatched(tests):
+        path = names_one_file(listing.pattern)
+        if path and not files.find(path):
+            if not (ledger.path.parent / path).exists():
+                yield listing
+        elif not (limit := ledger.entries[listing.number].devices) or devices.intersection(limit):
+            yield listing
 
 
 def _unexpected_passes(results: Results, context: Context) -> Iterator[Finding]:

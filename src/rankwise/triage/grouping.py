@@ -55,7 +55,7 @@ def _likeness(one: Judged) -> Hashable:
         return cause.shape, one.results.source
     if cause.location is None or cause.weight is Weight.WRAPPER:
         return cause.shape, without_parameters(test)
-    kind = "assertion" if cause.headline.startswith(("assert ", "AssertionError")) else cause.shape
+    kind = "assertion" if cause.is_assertion else cause.shape
     return kind, cause.location.path.rpartition("/")[2], cause.location.line
 
 
@@ -75,7 +75,8 @@ def _join_pointers(groups: list[list[Judged]]) -> Iterator[list[Judged]]:
         if others or _cause(home).is_generic or not home[0].status == members[0].status == "new":
             yield from _by_file(members)
             continue
-        remark = f"{len(members):,} show only a wrapper, and the file has no other cause: {_cause(members).headline}"
+        wrapper = _cause(members).headline
+        remark = f"{len(members):,} show only a wrapper, and the file has no other cause: {wrapper}"
         home.extend(one._replace(evidence=(remark,)) for one in members)
 
 

@@ -62,7 +62,7 @@ _SYMPTOMS_BY_WEIGHT = {
 
 
 def device_named_in(*texts: str) -> str:
-    """The one device that the first text to speak of devices names. A host is only the other end of a copy."""
+    """The one device that the first text to speak of devices names. An accelerator outranks the CPU."""
     for text in texts:
         if names := set(_DEVICE.findall(text.lower())):
             accelerators = names - {"cpu"} or names

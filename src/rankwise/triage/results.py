@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rankwise.records.errors import UsageError
 from rankwise.records.finding import Finding, Location
-from rankwise.records.run import Environment, Status
+from rankwise.records.run import Environment, Outcome, Status
 from rankwise.triage.causes import Cause, cause_from
 
 MAX_TESTS = 2_000_000
@@ -49,6 +49,8 @@ class Results:
     def __init__(self, source: str) -> None:
         self.source = source
         self.environment = Environment()
+        self.outcomes: list[Outcome] = []
+        """Only a run record has them."""
         self.statuses: dict[str, Status] = {}
         self.devices: dict[str, str] = {}
         self.unnamed: Counter[str] = Counter()
@@ -68,6 +70,12 @@ class Results:
     @property
     def counts(self) -> Counter[str]:
         return Counter[str](self.statuses.values()) + self.unnamed
+
+    @property
+    def names_every_test(self) -> bool:
+        has_gap = any(finding.code == "incomplete-run" for finding in self.findings)
+        hides_tests = any(failure.in_collection or not failure.test for failure in self.failures)
+        return bool(self.statuses) and not (self.unnamed or has_gap or hides_tests)
 
     def has_cause(self, cause: Cause) -> bool:
         return cause.shape in self._shapes

@@ -1,10 +1,11 @@
 """From results to groups and findings."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from rankwise.records.finding import Finding
 from rankwise.records.group import Triage
-from rankwise.records.run import Run
+from rankwise.records.run import Outcome, Run
 from rankwise.triage.gate import check_runs
 from rankwise.triage.grouping import describe, gather
 from rankwise.triage.judging import Context, Judge
@@ -24,3 +25,25 @@ def results_of(run: Run, source: str) -> Results:
     results = Results(source)
     add_run(run, results)
     return results
+
+
+def findings_of(found: Triage) -> Iterator[Finding]:
+    """Each new group as a finding, and then the run's own."""
+    for group in found.groups:
+        if group.status == "new":
+            locations = (group.location,) if group.location else ()
+            yield Finding(code="new-failure", message=group.cause, ranks=group.ranks, locations=locations)
+    yield from found.findings
+
+
+def outcomes_of(results: Results) -> list[Outcome]:
+    """A record's own outcomes, or as much of them as a log or a JUnit file tells."""
+    if results.outcomes:
+        return results.outcomes
+    causes = {failure.test: failure.cause for failure in results.failures}
+    return [
+        Outcome(test=test, status=status, message=cause.message, traceback=cause.stack)
+        if (cause := causes.get(test))
+        else Outcome(test=test, status=status)
+        for test, status in results.statuses.items()
+    ]

@@ -21,7 +21,7 @@ from rankwise.report import markdown
 from rankwise.report.words import count_of, group_lines, verdict_of
 from rankwise.triage.judging import Context
 from rankwise.triage.readers import read_results
-from rankwise.triage.summary import triage
+from rankwise.triage.summary import findings_of, triage
 
 _MAX_GROUPS_SHOWN = 50
 
@@ -74,7 +74,7 @@ def command(
         _draft_issues(found, issues, output)
     if summary:
         write_atomically(summary, markdown.summary(found).encode())
-    output.write_json([*_new_failures(found), *found.findings], groups=found.groups, counts=found.counts)
+    output.write_json(findings_of(found), groups=found.groups, counts=found.counts)
     return int(found.is_red)
 
 
@@ -85,13 +85,6 @@ def _weighed(found: Triage, *, allow_vanished: bool, strict: bool) -> Iterator[F
     if any(group.status == "infrastructure" for group in found.groups):
         message = "the job says nothing about the tests that it could not run"
         yield Finding(code="infrastructure", severity="error" if strict else "warning", message=message)
-
-
-def _new_failures(found: Triage) -> Iterator[Finding]:
-    for group in found.groups:
-        if group.status == "new":
-            locations = (group.location,) if group.location else ()
-            yield Finding(code="new-failure", message=group.cause, ranks=group.ranks, locations=locations)
 
 
 def _show(found: Triage, output: Output, *, verbose: bool) -> None:

@@ -34,7 +34,7 @@ CODES = (
     Code(
         "incomplete-run",
         "A run was cut off, or its file does not show all the failures that it counts.",
-        "The process was killed or interrupted, or the log is only a part. A stop at `--maxfail` is a warning.",
+        "The process was killed or interrupted, or the log is a part. A stop at `--maxfail` is a warning.",
         "Run the job to its end, and triage the whole log, the JUnit file or the run record.",
     ),
     Code(
@@ -42,7 +42,7 @@ CODES = (
         "Tests that ran on the base are missing or skipped.",
         "A test that no longer runs cannot fail. With logs that do not name passing tests, only the "
         "numbers are compared.",
-        "Give all shards of the run. If the tests were renamed or removed on purpose, give `--allow-vanished`.",
+        "Give all shards of the run. If tests were renamed or removed on purpose, give `--allow-vanished`.",
     ),
     Code(
         "unexpected-pass",

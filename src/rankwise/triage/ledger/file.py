@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,15 +62,13 @@ class Ledger:
             if entry.has_expired(today):
                 yield expired_finding(entry, self.location_of(number))
 
-    def unmatched_findings(
-        self, tests: Iterable[str], is_stale: Callable[[Listing], bool]
-    ) -> Iterator[Finding]:
-        for listing in filter(is_stale, self.unmatched(tests)):
+    def unmatched_findings(self, listings: Iterable[Listing]) -> Iterator[Finding]:
+        for listing in listings:
             yield Finding(
                 code="unmatched-known-failure",
                 severity="warning",
                 message=f"{listing.pattern} matches no test ({self.entries[listing.number].issue})",
-                hint="if the test was renamed, rename it here; if it is gone, `rankwise known prune` drops it.",
+                hint="correct the name, or if the test is gone, `rankwise known prune` drops it.",
                 locations=(self.location_of(listing.number),),
             )
 
@@ -102,7 +100,10 @@ def unexpected_pass_finding(test: str, entry: Entry) -> Finding:
 def read_ledger(path: Path, *, must_exist: bool = False) -> Ledger:
     if not must_exist and not path.exists():
         return Ledger(path)
-    text = read_text(path, max_bytes=MAX_TOML_BYTES)
+    return parse_ledger(read_text(path, max_bytes=MAX_TOML_BYTES), path)
+
+
+def parse_ledger(text: str, path: Path) -> Ledger:
     lines = [number for number, line in enumerate(text.split("\n"), 1) if _TABLE_HEADER.match(line)]
     tables = _tables(text, path)
     places = [f"{path}:{line}" for line in lines]

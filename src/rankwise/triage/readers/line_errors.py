@@ -8,8 +8,8 @@ from rankwise.triage.readers.tracebacks import Error, Frame, is_exception
 # Most lines of a log have none of these, and are passed over at once.
 _CLUES = (
     "err", "fail", "fatal", "exception", "abort", "kill", "fault", "dumped", "time", "what()", "undefined",
-    "not ", "unable", "denied", "space", "quota", "lost", "shutdown", "signal", "bus", "limit", "curl:", "pod ",
-    "backoff", "mismatch", "many", "gateway", "unavailable", "due to", "lint", "unknown", "took", "cancel",
+    "not ", "unable", "denied", "space", "quota", "lost", "shutdown", "signal", "bus", "limit", "curl:",
+    "pod ", "backoff", "mismatch", "many", "gateway", "unavailable", "due to", "lint", "unknown", "took",
 )  # fmt: skip
 _ECHOED_SCRIPT = re.compile(r"\s*(?:\++ |echo |printf |# )")
 _DIAGNOSTIC = re.compile(

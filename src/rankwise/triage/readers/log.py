@@ -20,7 +20,8 @@ _MAX_LANES = 4096
 
 _STEP_FAILED = re.compile(
     r"Process completed with exit code [1-9]|The command exited with status -?[1-9]"
-    r"|Job failed: exit (?:code|status) [1-9]|^Exited with code exit status [1-9]|script returned exit code [1-9]"
+    r"|Job failed: exit (?:code|status) [1-9]|^Exited with code exit status [1-9]"
+    r"|script returned exit code [1-9]"
 )
 _RETRY = re.compile(r"retrying \(retries left|Retrying single test|^run-last-failure: rerun previous")
 _PLATFORM = re.compile(r"platform (\w+) -- Python ([\w.]+)")
@@ -178,7 +179,7 @@ class _Log:
         self._step_has_failed_tests = False
 
     def _report_loose_errors(self, *, must_explain: bool) -> None:
-        """Errors outside any finished test run. The light ones count only if nothing else explains a failure."""
+        """Errors outside any finished test run. Light ones count only if nothing else explains a failure."""
         scanners = [*self._outputs.values(), (self._loose_test, self._loose)]
         found = [(test, cause) for test, scanner in scanners for cause in scanner.causes()]
         chosen = [(test, cause) for test, cause in found if self._stands_alone(cause)]

@@ -20,7 +20,7 @@ def causes_of_outcome(outcome: Outcome) -> list[Cause]:
 
 
 def add_run(run: Run, results: Results) -> None:
-    results.environment, results.has_test_run = run.environment, True
+    results.environment, results.outcomes, results.has_test_run = run.environment, run.outcomes, True
     last_attempts: dict[str, int] = {}
     for outcome in run.outcomes:
         last_attempts[outcome.test] = max(outcome.attempt, last_attempts.get(outcome.test, 0))
@@ -48,12 +48,11 @@ def _add_outcome(outcome: Outcome, results: Results, *, is_last: bool) -> None:
 
 
 def _check_ending(run: Run, results: Results) -> None:
-    failed = [outcome for outcome in run.outcomes if outcome.status in ("failed", "error")]
     if run.exit_status is None:
         after = f" after {run.outcomes[-1].test}" if run.outcomes else ""
         results.add_gap(f"the record ends{after}, before the run does")
-    elif run.exit_status not in (0, _NO_TESTS_COLLECTED) and not any(
-        f.in_collection for f in results.failures
-    ):
-        if run.exit_status != 1 or not failed:
-            results.add_gap(f"the run ended with status {run.exit_status}, which its tests do not explain")
+        return
+    has_failed = any(outcome.status in ("failed", "error") for outcome in run.outcomes)
+    is_explained = run.exit_status in (0, _NO_TESTS_COLLECTED) or (run.exit_status == 1 and has_failed)
+    if not is_explained and not any(failure.in_collection for failure in results.failures):
+        results.add_gap(f"the run ended with status {run.exit_status}, which its tests do not explain")

@@ -21,7 +21,7 @@ _RETRY_DISTANCE = 40
 """An infrastructure error with more lines than this before the job fails was overcome, by a retry."""
 
 _NEXT_ERROR_IS_FROM = re.compile(
-    r"(?:Process|Thread) (\d{1,6}) (?:exited with (?:error code \d+ and )?exception|terminated with the follow)"
+    r"(?:Process|Thread) (\d{1,6}) (?:exited with (?:error code \d+ and )?exception|terminated with the f)"
     r"|^\s*rank +: (\d{1,6}) \(local_rank"
 )
 _LAST_ERROR_WAS_FROM = re.compile(r"exiting (?:process|thread) (\d{1,6})")

@@ -1,0 +1,50 @@
+"""`--rankwise-html FILE`: the run as one offline page."""
+
+from pathlib import Path
+
+import pytest
+
+from rankwise.plugin.state import IN_RANK, RUN, project
+from rankwise.records.errors import UsageError
+from rankwise.records.files import reserve, write_atomically
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("rankwise").addoption(
+        "--rankwise-html", metavar="FILE", help="Write the run as one offline page."
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if path := _target(config):
+        try:
+            reserve(path)
+        except UsageError as error:
+            raise pytest.UsageError(f"rankwise: {error}") from None
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    if path := _target(config):
+        terminalreporter.line(f"rankwise: the report is {path}")
+
+
+def pytest_unconfigure(config: pytest.Config) -> None:
+    path, run = _target(config), config.stash.get(RUN, None)
+    if path is None or run is None or run.exit_status is None:
+        return
+    from rankwise.report.run_page import render_run
+    from rankwise.triage.judging import Context
+    from rankwise.triage.ledger.file import read_ledger
+    from rankwise.triage.summary import results_of, triage
+
+    root, settings = project(config)
+    context = Context(ledger=read_ledger(root / settings.known_failures))
+    write_atomically(
+        path, render_run(triage([results_of(run, "this run")], context), run.outcomes, run.environment)
+    )
+
+
+def _target(config: pytest.Config) -> Path | None:
+    given = config.getoption("rankwise_html")
+    is_reporter = IN_RANK not in config.stash and not hasattr(config, "workerinput")
+    return config.invocation_params.dir / given if given and is_reporter else None
