@@ -45,8 +45,8 @@ class KnownFailures:
         """Empty in xdist's controller, whose workers have judged the reports already."""
         self._collected: Sequence[str] | None = None
         self._devices: set[str] = set()
-        self._excused_subtests: dict[str, str] = {}
-        self._failed_subtests: set[str] = set()
+        self._subtest_excuses: dict[str, list[str | None]] = {}
+        """For each failed subtest of a test, the reason why it is expected, if it is."""
 
     def watch(self, items: Iterable[pytest.Item]) -> None:
         self._items = {item.nodeid: item for item in items}
@@ -91,41 +91,40 @@ class KnownFailures:
             if entry.has_expired(self._today):
                 _add_finding(report, expired_finding(entry, Location(*internals.item_place(item))))
         setting = Setting(self._device(report), self._torch, self._today)
-        if report.failed:
-            self._judge_failure(report, entries, setting)
+        causes = (
+            [cause for cause in _causes(report) if not cause.only_counts_subtests] if report.failed else []
+        )
+        if causes:
+            self._judge_failure(report, causes, entries, setting)
         elif not isinstance(report, pytest.SubtestReport):
-            self._judge_pass(report, item, [entry for entry in entries if not entry.why_not_in(setting)])
+            self._judge_whole(report, item, [entry for entry in entries if not entry.why_not_in(setting)])
 
-    def _judge_failure(self, report: pytest.TestReport, entries: Sequence[Entry], setting: Setting) -> None:
+    def _judge_failure(
+        self, report: pytest.TestReport, causes: Sequence[Cause], entries: Sequence[Entry], setting: Setting
+    ) -> None:
         """Every cause must be known: a second rank may have failed in a new way."""
         held = [entry for entry in entries if not entry.why_not_in(setting)]
-        causes = _causes(report)
         covering = [next((entry for entry in held if entry.matches(cause)), None) for cause in causes]
-        is_subtest = isinstance(report, pytest.SubtestReport)
-        if covering[0] is not None and all(covering):
-            report.outcome, report.wasxfail = (
-                "skipped",
-                as_plain_text(covering[0].excuse.as_reason(causes[0])),
-            )
-            if is_subtest:
-                self._excused_subtests[report.nodeid] = report.wasxfail
+        reason = covering[0].excuse.as_reason(causes[0]) if covering[0] and all(covering) else None
+        if isinstance(report, pytest.SubtestReport):
+            self._subtest_excuses.setdefault(report.nodeid, []).append(reason)
+        if reason is not None:
+            _excuse(report, reason)
             return
-        if is_subtest:
-            self._failed_subtests.add(report.nodeid)
         lines = (
             f"{entry.issue} does not cover this: {entry.why_not_in(setting) or f'it is for {entry.match!r}'}"
             for entry in entries
         )
         report.sections = [*report.sections, ("rankwise known failures", as_plain_text("\n".join(lines)))]
 
-    def _judge_pass(self, report: pytest.TestReport, item: pytest.Item, held: Sequence[Entry]) -> None:
-        reason = self._excused_subtests.pop(item.nodeid, None)
+    def _judge_whole(self, report: pytest.TestReport, item: pytest.Item, held: Sequence[Entry]) -> None:
+        """The test has no error of its own, though its subtests may have."""
+        reasons = self._subtest_excuses.pop(item.nodeid, [])
         strict = [entry for entry in held if not entry.flaky]
-        if item.nodeid in self._failed_subtests:
-            self._failed_subtests.remove(item.nodeid)
-        elif reason is not None:
-            report.outcome, report.wasxfail = "skipped", reason
-        elif strict and not hasattr(report, "wasxfail"):
+        if reasons:
+            if reasons[0] is not None and all(reasons):
+                _excuse(report, reasons[0])
+        elif strict and report.passed and not hasattr(report, "wasxfail"):
             finding = unexpected_pass_finding(item.nodeid, strict[0])
             text, headline = as_plain_text(str(finding)), as_plain_text(finding.headline)
             report.outcome = "failed"
@@ -197,6 +196,11 @@ def _causes(report: pytest.TestReport) -> list[Cause]:
         findings=details.findings,
     )
     return causes_of_outcome(outcome)
+
+
+def _excuse(report: pytest.TestReport, reason: str) -> None:
+    report.outcome, report.wasxfail = "skipped", as_plain_text(reason)
+    set_details(report, replace(get_details(report) or Details(), message=reason))
 
 
 def _add_finding(report: pytest.TestReport, finding: Finding) -> None:

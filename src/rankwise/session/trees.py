@@ -48,7 +48,7 @@ class Repository:
 
     def import_path_for(self, copy: Path) -> str:
         """Puts the copy before an editable install or a path entry that leads into the repository."""
-        entries = [Path(entry).resolve() for entry in sys.path[1:] if entry]
+        entries = [Path(entry).resolve() for entry in sys.path if entry]
         for project in _editable_projects():
             entries += [project / "src", project]
         inside = (entry for entry in entries if entry.is_relative_to(self.top) and entry.is_dir())

@@ -56,6 +56,10 @@ class Cause(msgspec.Struct, frozen=True, kw_only=True):
         return self.headline.startswith(("assert ", "AssertionError"))
 
     @property
+    def only_counts_subtests(self) -> bool:
+        return bool(re.fullmatch(r"contains \d+ failed subtests?", self.headline))
+
+    @property
     def points_above(self) -> bool:
         return self.weight is Weight.WRAPPER and bool(_POINTS_ABOVE.search(self.headline))
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -64,8 +64,13 @@ class Results:
         self._causes: dict[Cause, Cause] = {}
 
     @property
-    def failures(self) -> Iterable[Failure]:
-        return self._failures.values()
+    def failures(self) -> Iterator[Failure]:
+        """Every failed test has at least one, even if the file does not say why it failed."""
+        yield from self._failures.values()
+        explained = {failure.test for failure in self._failures.values() if failure.excuse is None}
+        for test, status in self.statuses.items():
+            if status in ("failed", "error") and test not in explained:
+                yield Failure(test=test, device=self.devices.get(test, ""), cause=cause_from(""))
 
     @property
     def counts(self) -> Counter[str]:
@@ -94,6 +99,8 @@ class Results:
         cause = failure.cause
         if cause.headline.startswith(f"error[{UNEXPECTED_PASS}]"):
             self._add_unexpected_pass(failure)
+            return
+        if cause.only_counts_subtests:
             return
         key = (failure.test, failure.subtest, failure.device, cause.shape, cause.location, cause.ranks)
         if key not in self._failures:

@@ -54,7 +54,7 @@ def _from_cases(text: str, path: Path) -> Iterator[Entry]:
         elif found := _CASE.fullmatch(line):
             # A file that cannot be collected has its module where a test's name would be.
             tests[from_class_name(found[1], found[2]) if found[1] else from_class_name(found[2], "")] = None
-        elif line.count(",") and " " not in line.replace(", ", ","):
+        elif line.count(",") > 1 and " " not in line.replace(", ", ","):
             raise UsageError(f"{path}:{number}: write a case as category,dotted.module.Class,test")
         else:
             in_list = False

@@ -49,6 +49,13 @@ def cause_of_finding(finding: Finding) -> Cause:
     return replace(cause, weight=Weight.ERROR, ranks=finding.ranks, location=next(places, cause.location))
 
 
+def cause_of_summary(summary: str) -> Cause:
+    """pytest's one line about a failure, which for a `ranks` test starts with the ranks."""
+    if re.match(f"{_RANKS} failed: ", summary):
+        return cause_of_finding(parse_finding([f"error[rank-failed]: {summary}"]))
+    return cause_from(summary)
+
+
 def _exception_in(finding: Finding) -> Cause:
     errors: list[Error] = []
     reader = TracebackReader(errors.append, None)

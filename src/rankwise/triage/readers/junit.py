@@ -9,7 +9,6 @@ from rankwise.records.errors import UsageError
 from rankwise.records.run import Status
 from rankwise.triage.names import from_class_name
 from rankwise.triage.readers.scanner import causes_in
-from rankwise.triage.readers.suite_run import ONLY_SUBTESTS_FAILED
 from rankwise.triage.results import Failure, Results
 
 MAX_DEPTH = 100
@@ -147,12 +146,11 @@ class _Reader:
             if case.problems:
                 results.passed_on_retry.add(test)
         for _, message, text in final or case.problems:
-            if not ONLY_SUBTESTS_FAILED.match(message):
-                in_collection = message == _COLLECTION_FAILURE or "::_FailedTest::" in test
-                for cause in causes_in(str(text), str(case.output), message):
-                    results.add_failure(
-                        Failure(test=test, subtest=subtest, cause=cause, in_collection=in_collection)
-                    )
+            in_collection = message == _COLLECTION_FAILURE or "::_FailedTest::" in test
+            for cause in causes_in(str(text), str(case.output), message):
+                results.add_failure(
+                    Failure(test=test, subtest=subtest, cause=cause, in_collection=in_collection)
+                )
 
 
 def _message(attributes: dict[str, str]) -> str:

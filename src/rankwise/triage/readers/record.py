@@ -6,7 +6,6 @@ from rankwise.records.run import Outcome, Run
 from rankwise.triage.causes import Cause
 from rankwise.triage.readers.findings import cause_of_finding
 from rankwise.triage.readers.scanner import causes_in
-from rankwise.triage.readers.suite_run import ONLY_SUBTESTS_FAILED
 from rankwise.triage.results import Failure, Results
 
 _NO_TESTS_COLLECTED = 5
@@ -39,7 +38,7 @@ def _add_outcome(outcome: Outcome, results: Results, *, is_last: bool) -> None:
         results.add_expected_failure(test, outcome.message, subtest, device)
     elif is_last and not (subtest and outcome.status == "skipped"):
         results.add_status(test, outcome.status, device)
-    if outcome.status in ("failed", "error") and not ONLY_SUBTESTS_FAILED.match(outcome.message):
+    if outcome.status in ("failed", "error"):
         in_collection = outcome.status == "error" and "::" not in test
         for cause in causes_of_outcome(outcome):
             results.add_failure(

@@ -9,7 +9,13 @@ import msgspec
 
 from rankwise.records.finding import name_ranks
 from rankwise.triage.causes import MAX_HEADLINE, Cause, Weight, cause_from
-from rankwise.triage.readers.findings import FINDING_START, MAX_FINDING_LINES, cause_of_finding, parse_finding
+from rankwise.triage.readers.findings import (
+    FINDING_START,
+    MAX_FINDING_LINES,
+    cause_of_finding,
+    cause_of_summary,
+    parse_finding,
+)
 from rankwise.triage.readers.line_errors import error_in_line
 from rankwise.triage.readers.lines import MAX_LINE, Line, clean
 from rankwise.triage.readers.tracebacks import Error, TracebackReader
@@ -194,7 +200,7 @@ def causes_of(report: Scanner, read_output: Callable[[], Scanner], summary: str)
     own = [error.freeze() for error in raised]
     if own and all(cause.weight is Weight.WRAPPER for cause in own):
         own += [error.freeze() for error in errors if error not in raised]
-    own = own or [cause_from(summary)]
+    own = own or [cause_of_summary(summary)]
     weight = max(cause.weight for cause in own)
     if weight > Weight.TIMEOUT:
         return report.choose(own)

@@ -13,7 +13,6 @@ from rankwise.triage.readers.lines import Line
 from rankwise.triage.readers.scanner import Scanner, causes_of
 from rankwise.triage.results import Failure, Results
 
-ONLY_SUBTESTS_FAILED = re.compile(r"contains \d+ failed subtests?$")
 _REPORT_PARTS = ("FAILURES", "ERRORS", "RERUNS")
 _QUIET_PARTS = ("PASSES", "XFAILURES", "XPASSES", "warnings summary")
 _OTHER_PART = re.compile(r"summary|durations|coverage|^totals$|^rankwise", re.IGNORECASE)
@@ -116,9 +115,11 @@ class SuiteRun:
     def finish(self, totals: Counter[str] | None, *, is_retry: bool) -> None:
         self.close_report()
         results = self._results
-        if is_retry:
-            results.passed_on_retry.update(self._passed_after_failing())
         for test, status in self._statuses.items():
+            if status in _BAD:
+                results.passed_on_retry.discard(test)
+            elif is_retry and status == "passed" and results.statuses.get(test) in _BAD:
+                results.passed_on_retry.add(test)
             results.add_status(test, status)
         failures = list(self._failures(ended=totals is not None))
         for failure in failures:
@@ -128,14 +129,6 @@ class SuiteRun:
             results.add_failure(failure)
         if totals is not None:
             self._compare(totals, len({failure.name for failure in failures}))
-
-    def _passed_after_failing(self) -> Iterator[str]:
-        for test, status in self._statuses.items():
-            earlier = self._results.statuses.get(test)
-            if status == "passed" and earlier in _BAD:
-                yield test
-            elif status in _BAD:
-                self._results.passed_on_retry.discard(test)
 
     def _compare(self, totals: Counter[str], found: int) -> None:
         self._results.has_test_run = True
@@ -163,7 +156,7 @@ class SuiteRun:
             explained.add(test)
             yield from self._from_report(test, report)
         for (test, subtest), message in self._summaries.items():
-            if test not in explained and not ONLY_SUBTESTS_FAILED.match(message):
+            if test not in explained:
                 for cause in self._from_summary(test, message):
                     yield Failure(test=test, subtest=subtest, cause=cause, in_collection="::" not in test)
         for test in sorted(self._rerun):
@@ -186,10 +179,7 @@ class SuiteRun:
         for cause in report.causes:
             if cause.weight is Weight.WRAPPER and not cause.message:
                 cause = cause_from(self._summaries.get((test, subtest), ""))
-            if not ONLY_SUBTESTS_FAILED.match(cause.headline):
-                yield Failure(
-                    test=test, subtest=subtest, cause=cause, in_collection=report.heading.in_collection
-                )
+            yield Failure(test=test, subtest=subtest, cause=cause, in_collection=report.heading.in_collection)
 
     def _name(self, report: _Report, candidates: list[str], explained: set[str]) -> str:
         """A title has no file in it, so tests of one name in several files are taken in order."""

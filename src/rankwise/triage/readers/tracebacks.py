@@ -211,7 +211,9 @@ class TracebackReader:
         if inner is not None and link and not error.is_wrapper:
             if link == "cause" and not inner.is_wrapper:
                 inner.outer = f"{inner.outer}\n{error.lines[0]}"[:MAX_MESSAGE]
-                inner.frames = (error.frames + inner.frames)[-_MAX_FRAMES:]
+                inner.frames = (error.frames + inner.frames)[-_MAX_FRAMES:] if inner.frames else error.frames
+                inner.is_marked |= error.is_marked
+                inner.weight = None if is_exception(inner.lines[0]) else inner.weight
                 return
             inner.is_replaced = True
         self.add_line_error(error)

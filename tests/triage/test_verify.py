@@ -1,0 +1,143 @@
+"""`rankwise verify` on real repositories, and its verdicts on their own."""
+
+from pathlib import Path
+
+import pytest
+
+from rankwise.records.run import Outcome, RankOutcome
+from rankwise.triage.comparison import compare, verdict_of
+from tests.triage.support import commit_all, git, rankwise, write
+
+BROKEN = "def double(x): return x + 2\ndef half(x): return x / 2\n"
+FIXED = BROKEN.replace("x + 2", "x * 2")
+TESTS = (
+    "from shapes import *\ndef test_double(): assert double(3) == 6\ndef test_half(): assert half(4) == 2\n"
+)
+
+
+@pytest.fixture
+def _repository(tmp_path, monkeypatch):
+    """Like an editable install, the path leads into the working tree."""
+    monkeypatch.syspath_prepend(tmp_path / "src")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "src"))
+    write("src/shapes.py", "import built\n" + BROKEN)
+    write("src/built.py", "")
+    write(".gitignore", "built.py")
+    write("tests/test_shapes.py", TESTS)
+    commit_all()
+
+
+def verify(*arguments):
+    said = rankwise("verify", "--base", "HEAD", *arguments)
+    assert said.status == int(said["verdict"] != "fixed"), said.words
+    return said["verdict"], {row["test"].rpartition("::")[2]: row["verdict"] for row in said["tests"]}
+
+
+def every_file():
+    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+@pytest.mark.usefixtures("_repository")
+def test_a_fix_is_verified_and_the_repository_is_untouched():
+    assert verify()[0] == "not fixed"
+    write("src/shapes.py", "import built\n" + FIXED)
+    before = every_file()
+    assert verify() == ("fixed", {"test_double": "fixed", "test_half": None})
+    assert every_file() == before
+
+
+@pytest.mark.usefixtures("_repository")
+def test_a_test_that_the_fix_adds_runs_on_the_old_code():
+    write("src/shapes.py", FIXED)
+    write(
+        "tests/test_new.py",
+        "from shapes import *\ndef test_real(): assert double(5) == 10\ndef test_idle(): pass",
+    )
+    assert verify("tests/test_new.py") == ("fixed", {"test_real": "fixed", "test_idle": None})
+    assert verify("tests/test_new.py::test_idle")[0] == "not reproduced"
+
+
+@pytest.mark.usefixtures("_repository")
+def test_hiding_a_failure_in_the_ledger_or_by_deleting_it():
+    write("known-failures.toml", '[[failure]]\ntests = ["test_double"]\nissue = "#1"\nmatch = "assert"')
+    assert verify("tests/test_shapes.py::test_double")[0] == "hidden"
+    git("rm", "--quiet", "tests/test_shapes.py")
+    assert verify("tests/test_shapes.py::test_double")[0] == "hidden"
+
+
+@pytest.mark.usefixtures("_repository")
+def test_a_crash_fails_its_test_and_the_others_still_run():
+    write("src/shapes.py", "import os\n" + BROKEN.replace("x + 2", "os.abort()").replace("x / 2", "0"))
+    assert verify() == ("regressed", {"test_double": "not fixed", "test_half": "regressed"})
+
+
+@pytest.mark.usefixtures("_repository")
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--base", "nowhere"], "git knows no commit 'nowhere'"),
+        (["--base", "HEAD", "../test_x.py"], "outside the repository"),
+        (
+            ["--base", "HEAD", "tests/test_shapes.py::test_half", "tests/test_shapes.py::test_typo"],
+            "test_typo",
+        ),
+    ],
+)
+def test_wrong_usage(arguments, words):
+    said = rankwise("verify", *arguments)
+    assert (said.status, words in said.words) == (2, True)
+
+
+def outcomes(statuses):
+    """`a=failed b[1]=passed`; `file=error` is the whole file, and brackets hold a subtest."""
+    pairs = (word.split("=") for word in statuses.split())
+    named = ((name.partition("["), status) for name, status in pairs)
+    return [
+        Outcome(
+            test="t.py" if name == "file" else f"t.py::{name}",
+            subtest=bracket + rest,
+            status=status,
+            message="x",
+        )
+        for (name, bracket, rest), status in named
+    ]
+
+
+@pytest.mark.parametrize(
+    ("before", "mixed", "after", "verdict"),
+    [
+        ("a=xfailed", "", "a=passed", "fixed"),
+        ("file=error", "", "a=passed", "fixed"),
+        ("a=failed b=xfailed c=skipped", "", "a=passed b=xfailed c=skipped", "fixed"),
+        ("a=passed", "a=failed", "a=passed", "fixed"),
+        ("a=skipped", "a=failed", "a=passed", "fixed"),
+        ("a=passed", "file=error", "a=passed", "not reproduced"),
+        ("a=skipped", "", "a=skipped", "not reproduced"),
+        ("a=xfailed", "", "a=xfailed", "not fixed"),
+        ("a=failed", "", "a=failed a=passed", "not fixed"),
+        ("a=failed b=failed", "", "a=passed b=failed", "not fixed"),
+        ("a=failed", "", "file=error", "not fixed"),
+        ("a=failed", "", "a=skipped", "hidden"),
+        ("a=failed", "", "file=skipped", "hidden"),
+        ("file=error", "", "file=skipped", "hidden"),
+        ("file=error b=failed", "", "b=passed", "fixed"),
+        ("a=failed b=passed", "", "a=passed", "hidden"),
+        ("a[1]=failed a=passed", "", "a[1]=skipped a=passed", "hidden"),
+        ("a[1]=failed a=failed", "", "a[2]=passed a=passed", "hidden"),
+        ("a=failed b=passed", "", "a=passed b=failed", "regressed"),
+        ("a=failed b=passed", "b=failed", "a=passed b=failed", "regressed"),
+        ("a=failed b=passed", "", "file=error", "regressed"),
+    ],
+)
+def test_verdicts(before, mixed, after, verdict):
+    assert verdict_of(compare(outcomes(before), outcomes(mixed), outcomes(after))) == verdict
+
+
+@pytest.mark.parametrize(
+    ("device", "size", "verdict"), [("xpu", 2, "fixed"), ("cpu", 2, "hidden"), ("xpu", 1, "hidden")]
+)
+def test_moving_a_test_away_from_its_failure_hides_it(device, size, verdict):
+    ranks = (RankOutcome(0, "passed"), RankOutcome(1, "passed"))
+    before = Outcome(test="t.py::a", status="failed", device="xpu", ranks=ranks)
+    after = Outcome(test="t.py::a", status="passed", device=device, ranks=ranks[:size])
+    assert verdict_of(compare([before], [], [after])) == verdict
