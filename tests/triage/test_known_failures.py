@@ -64,8 +64,9 @@ SUITE = """
 """
 LEDGER = """
     [[failure]]
-    tests = ["test_listed", "test_a.py::test_another_way", "test_a.py::test_passes", "test_words*", "test_new_*",
-             "test_wrapped", "test_setup", "test_subtests", "test_a.py::test_renamed", "gone/test_b.py::test_x"]
+    tests = ["test_listed", "test_a.py::test_another_way", "test_a.py::test_passes", "test_words*",
+             "test_new_*", "test_wrapped", "test_setup", "test_subtests",
+             "test_a.py::test_renamed", "gone/test_b.py::test_x"]
     issue = "https://example.com/1"
     match = "out of memory"
 """ + "".join(
@@ -179,7 +180,8 @@ def test_every_rank_must_fail_in_the_known_way():
         """
         import os, signal, pytest, torch.distributed as dist
 
-        pytestmark = [pytest.mark.ranks(2), pytest.mark.known_failure("#1", "out of memory|SIGKILL", devices="cpu")]
+        known = pytest.mark.known_failure("#1", "out of memory|SIGKILL", devices="cpu")
+        pytestmark = [pytest.mark.ranks(2), known]
 
         def test_one_rank(world):
             if world.rank == 1:

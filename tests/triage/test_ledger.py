@@ -99,7 +99,7 @@ def test_mistakes_get_one_line(text, words):
 
 
 def test_add_lists_each_error_once_and_keeps_the_file_as_it_was():
-    before = b'\xef\xbb\xbf# Ours.\r\n[[Failure]]\r\nTests = "t.py::test_old"  # why\r\nissue = 7\r\nmatch = "x"\r\n'
+    before = b'\xef\xbb\xbf# Ours.\r\n[[Failure]]\r\nTests = "old"  # why\r\nissue = 7\r\nmatch = "x"\r\n'
     LEDGER.write_bytes(before)
     run = junit("a.xml", {"t.test_a": OOM, "t.test_b": OOM.replace("12", "3"), "t.test_c": "assert 1 == 2"})
     assert rankwise("known", "add", run).status == 2

@@ -14,8 +14,8 @@ EXIT = "##[error]Process completed with exit code 1.\n"
 NOISE = "copying a file\n" * 60
 
 
-def traceback(error, path="train.py", line=7, function="step"):
-    return f'Traceback (most recent call last):\n  File "{path}", line {line}, in {function}\n    run()\n{error}\n'
+def traceback(error, line=7):
+    return f'Traceback (most recent call last):\n  File "train.py", line {line}, in f\n    run()\n{error}\n'
 
 
 def prefixed(prefix, text):
@@ -206,12 +206,27 @@ def test_a_failure_after_passing_tests_is_not_lost(later):
     assert triage_log(PASSING_RUN + later).statuses == ["new"]
 
 
-FRAGMENTS = (FAILING_RUN + RETRY + EXIT + report("T.test_a (i=1)", traceback(WRAPPER))).splitlines() + [
-    "E   x", "E", ">   f()", "a.py:1: KeyError", "[rank1]: ", "error[deadlock]: ranks 0-1 wait", "  rank 0  a.py:1  f()",
-    "error[rank-failed]: x", "FAIL: test_a (m.T)", "Ran 1 test in 0.1s", "OK", "  + Exception Group Traceback", "",
-    "  +-+--- 1 ---", "----- Captured log call -----", "  exitcode  : -99 (pid: 1)", "test_a (m.T) ... ", "ok",
-    "The above exception was the direct cause of the following exception:", '  File "a.py", line 1 in f',
-]  # fmt: skip
+FRAGMENTS = f"""{FAILING_RUN}{RETRY}{EXIT}{report("T.test_a (i=1)", traceback(WRAPPER))}
+E   x
+E
+>   f()
+a.py:1: KeyError
+[rank1]:
+error[deadlock]: ranks 0-1 wait
+  rank 0  a.py:1  f()
+error[rank-failed]: x
+FAIL: test_a (m.T)
+Ran 1 test in 0.1s
+OK
+test_a (m.T) ...
+ok
+  + Exception Group Traceback
+  +-+--- 1 ---
+----- Captured log call -----
+  exitcode  : -99 (pid: 1)
+The above exception was the direct cause of the following exception:
+  File "a.py", line 1 in f
+""".splitlines()
 
 
 @settings(max_examples=300)

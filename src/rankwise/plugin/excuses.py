@@ -184,7 +184,7 @@ def _entry_of(mark: pytest.Mark) -> Entry:
     )
 
 
-def _causes(report: pytest.TestReport) -> list[Cause]:
+def _own_causes(report: pytest.TestReport) -> list[Cause]:
     details = get_details(report) or Details()
     crash = getattr(report.longrepr, "reprcrash", None)
     outcome = Outcome(
@@ -195,7 +195,7 @@ def _causes(report: pytest.TestReport) -> list[Cause]:
         output="".join(text for _, text in report.sections),
         findings=details.findings,
     )
-    return causes_of_outcome(outcome)
+    return [cause for cause in causes_of_outcome(outcome) if not cause.only_counts_subtests]
 
 
 def _excuse(report: pytest.TestReport, reason: str) -> None:

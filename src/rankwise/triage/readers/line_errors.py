@@ -13,7 +13,8 @@ _CLUES = (
 )  # fmt: skip
 _ECHOED_SCRIPT = re.compile(r"\s*(?:\++ |echo |printf |# )")
 _DIAGNOSTIC = re.compile(
-    r"(?P<path>(?:[A-Z]:)?[^\s:(]{1,500}\.\w{1,5})(?::(?P<line>\d{1,9})(?::\d+)?|\((?P<msvc_line>\d{1,9})(?:,\d+)?\) ?):"
+    r"(?P<path>(?:[A-Z]:)?[^\s:(]{1,500}\.\w{1,5})"
+    r"(?::(?P<line>\d{1,9})(?::\d+)?|\((?P<msvc_line>\d{1,9})(?:,\d+)?\) ?):"
     r" (?P<message>(?:fatal |runtime )?error\b.*)"
 )
 _BUILD_ERROR = re.compile(
