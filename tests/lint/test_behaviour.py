@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.lint.helpers import fixed_file
+from tests.support import run_on_ranks, run_script
 
 # Each program leaves what it observed in `result`.
 PROGRAMS = {
@@ -112,3 +113,47 @@ def test_a_fix_keeps_behaviour_on_this_machine(name):
         pytest.skip("on another accelerator a fix is meant to change what the code does")
     before, after = versions(name)
     assert outcome(after) == outcome(before)
+
+
+def outcomes(programs):
+    return {name: outcome(program) for name, program in programs.items()}
+
+
+@pytest.fixture(scope="module")
+def on_virtual():
+    ran = run_on_ranks(outcomes, {name: versions(name)[1] for name in PROGRAMS}, ranks=1, device="virtual")
+    assert ran.values, ran
+    return ran.values[0]
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_fixed_code_runs_on_another_accelerator(name, on_virtual):
+    assert on_virtual[name] != "raises"
+    assert "cuda" not in on_virtual[name]
+    assert "nccl" not in on_virtual[name]
+
+
+def test_a_ported_training_script_runs_on_two_virtual_devices():
+    script = """
+        import os
+
+        import torch
+        from torch import distributed as dist
+        from torch.cuda.amp import GradScaler, autocast
+
+        rank = int(os.environ["LOCAL_RANK"])
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1).cuda(), device_ids=[rank])
+        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), GradScaler(2.0)
+        with autocast():
+            loss = model(torch.full((1, 2), 1.0 + rank, device=f"cuda:{rank}")).sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        torch.cuda.synchronize()
+        print(loss.device.index, model.module.weight.grad.tolist())
+        dist.destroy_process_group()
+    """
+    ran = run_script(fixed_file(script), device="virtual")
+    assert ran.codes == [], ran
+    assert all(f"{rank} [[1.5, 1.5]]" in ran.stdout for rank in range(2)), ran

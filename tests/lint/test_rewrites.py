@@ -47,6 +47,7 @@ REWRITES = {
     "torch.cuda.set_device(device = (rank))": "torch.accelerator.set_device_index((rank))",
     "torch.cuda.synchronize(**options)": f"{MODULE}.synchronize(**options)",
     "torch.cuda.memory.empty_cache()": f"{MODULE}.empty_cache()",
+    "torch.cuda.IntTensor([0])": "torch.tensor([0], dtype=torch.int32, device=DEVICE_TYPE)",
     "torch.cuda.memory_cached()": f"{MODULE}.memory_reserved()",
     "if torch.cuda.is_available(): torch.cuda.empty_cache()": (
         "if torch.accelerator.is_available(): torch.accelerator.empty_cache()"

@@ -27,6 +27,11 @@ def test_the_generic_function_takes_as_many_arguments(name):
     assert [each.default for each in old] == [each.default for each in new]
 
 
+@pytest.mark.parametrize("name", cuda_api.LEGACY_DTYPES)
+def test_the_dtype_of_a_legacy_tensor_type(name):
+    assert getattr(torch.cuda, name).dtype is getattr(torch, cuda_api.LEGACY_DTYPES[name])
+
+
 def test_top_level_names():
     assert all(getattr(torch, name) is getattr(torch.cuda, name) for name in cuda_api.TOP_LEVEL)
     assert all(isinstance(getattr(torch, name), type) for name in cuda_api.ANNOTATIONS)

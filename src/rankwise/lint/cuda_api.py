@@ -51,6 +51,19 @@ TOP_LEVEL = {"OutOfMemoryError": (2, 5)}
 ANNOTATIONS = {"Stream": (2, 5), "Event": (2, 5)}
 """`torch` has a class of the same name for every accelerator."""
 
+LEGACY_DTYPES = {
+    "BFloat16Tensor": "bfloat16",
+    "BoolTensor": "bool",
+    "ByteTensor": "uint8",
+    "CharTensor": "int8",
+    "DoubleTensor": "float64",
+    "FloatTensor": "float32",
+    "HalfTensor": "float16",
+    "IntTensor": "int32",
+    "LongTensor": "int64",
+    "ShortTensor": "int16",
+}
+
 RENAMED = {
     "memory_cached": "memory_reserved",
     "max_memory_cached": "max_memory_reserved",

@@ -130,7 +130,7 @@ class Pins:
                     pending.extend(self._protect(node, cause))
 
     def add_settings(self, settings: Iterable[Node], useful: Collection[Node]) -> None:
-        """A setting such as `cudnn.benchmark` is harmless anywhere. It keeps only a check made just for it."""
+        """A setting such as `cudnn.benchmark` is harmless anywhere. It keeps only a check made for it."""
         for node in settings:
             branch = self._tree.enclosing(node, cst.If)
             for guard in walk(branch.test) if branch else ():

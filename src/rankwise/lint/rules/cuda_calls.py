@@ -8,7 +8,7 @@ import libcst as cst
 from rankwise.lint import cuda_api
 from rankwise.lint.fixes import Fix
 from rankwise.lint.sites import DEPRECATED, DEVICE, Context, Role, Site
-from rankwise.lint.tree import Node, Tree, last_name
+from rankwise.lint.tree import Node, Tree, argument, last_name
 
 _LEGACY_TYPE = re.compile(r"[A-Z]\w*(Tensor|Storage)")
 
@@ -49,7 +49,8 @@ def _sites(context: Context, node: cst.BaseExpression, written: str) -> Iterator
     name = cuda_api.RENAMED.get(written, written)
     message = f"`torch.cuda.{written}` works only on CUDA"
     if _LEGACY_TYPE.fullmatch(name):
-        yield Site(DEVICE, node, message, "Give `dtype=` and `device=` instead.", role=Role.USE)
+        hint = "Give `dtype=` and `device=` instead."
+        yield Site(DEVICE, node, message, hint, _tensor_from_list(context, node, name), Role.USE)
         return
     if not _is_portable(context.tree, node, name):
         hint = cuda_api.ADVICE.get(name, cuda_api.NO_EQUIVALENT)
@@ -64,6 +65,18 @@ def _sites(context: Context, node: cst.BaseExpression, written: str) -> Iterator
         yield Site(DEVICE, node, message, hint, fix, Role.USE)
     if name != written:
         yield Site(DEPRECATED, node, f"`torch.cuda.{written}` is deprecated", hint, fix)
+
+
+def _tensor_from_list(context: Context, node: Node, name: str) -> Fix | None:
+    """Anything but a list may be a size, for which the old constructor makes an empty tensor."""
+    call, dtype = context.tree.call_of(node), cuda_api.LEGACY_DTYPES.get(name)
+    if not (call and dtype and len(call.args) == 1 and (given := argument(call, 0))):
+        return None
+    if not isinstance(given.value, cst.List | cst.ListComp):
+        return None
+    fix = context.fix(node)
+    fix.replace(node, fix.torch("tensor"))
+    return fix.append_argument(call, f"dtype={fix.torch(dtype)}, device={fix.device()}")
 
 
 def _is_portable(tree: Tree, node: Node, name: str) -> bool:
