@@ -96,6 +96,27 @@ CASES = {
         init_device_mesh(kind, (2, size // 2))
         shard(items, world_size=4)
     """,
+    "exact-comparison": """
+        reference = torch.nn.Linear(2, 2)
+        copy = torch.nn.Linear(2, 2)
+        parallel = Sharded(2, 2).cuda()
+        expected = reference(x)
+        assert torch.all(torch.eq(expected, parallel(x)))  # !
+        assert (expected == parallel(x)).all()  # !
+        assert torch.equal(expected, copy(x))
+        assert torch.equal(parallel(x), x)
+    """,
+    "hard-coded-backend": """
+        def on_device():
+            start(backend="gloo")  # !
+            model.to("cuda")
+        def on_host():
+            dist.init_process_group("gloo")
+            if wanted: model.cuda()
+        def beside():
+            dist.new_group(backend="gloo")
+            model.cuda()
+    """,
     "deprecated-api": """
         torch.accelerator.current_device_idx()  # !
         torch.cuda.reset_max_memory_allocated()  # !

@@ -6,6 +6,7 @@ from rankwise.lint.rules import (
     cuda_calls,
     cuda_method,
     cuda_tests,
+    exact_comparison,
     fallbacks,
     hidden_tests,
     literals,
@@ -26,6 +27,8 @@ PORTING_RULES = (
 
 RULES_BY_CODE = {
     "deprecated-api": slips.deprecated_names,
+    "exact-comparison": exact_comparison.check,
+    "hard-coded-backend": backends.gloo_on_accelerator,
     "hard-coded-world-size": world_size.check,
     "hidden-tests": hidden_tests.check,
     "lost-cpu-fallback": fallbacks.check,

@@ -1,5 +1,6 @@
 """`"nccl"`, `Backend.NCCL` and `requires_nccl`."""
 
+import itertools
 import re
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ import libcst as cst
 from rankwise.lint.fixes import Fix
 from rankwise.lint.guards import names_other_vendor
 from rankwise.lint.sites import BACKEND, Context, Role, Site
-from rankwise.lint.tree import Node, Tree, last_name, string, walk
+from rankwise.lint.tree import Node, Tree, dotted, last_name, string, walk
 from rankwise.lint.usage import Purpose, compared_with, serves
 
 _BACKEND = Purpose(
@@ -39,6 +40,33 @@ def check(context: Context) -> Iterator[Site]:
             message = "`is_nccl_available` is false on every other accelerator"
             hint = "Pass the device's default backend to torch.distributed.is_backend_available()."
             yield Site(BACKEND, node, message, hint, role=Role.GUARD)
+
+
+def gloo_on_accelerator(context: Context) -> Iterator[Site]:
+    """Gloo carries CUDA tensors, but not those of other accelerators."""
+    tree = context.tree
+    for text in tree.all(cst.SimpleString):
+        call = tree.parent(tree.parent(text))
+        if string(text) != "gloo" or not isinstance(call, cst.Call) or last_name(call.func) == "new_group":
+            continue
+        scope = tree.enclosing(text, cst.FunctionDef) or tree.module
+        if serves(tree, text, _BACKEND) and _always_runs(tree, text, scope):
+            moves = (node for node in walk(scope) if _moves_to_accelerator(context, node))
+            if move := next((node for node in moves if _always_runs(tree, node, scope)), None):
+                message = '"gloo" carries tensors of the CPU and of CUDA, but of no other accelerator'
+                yield Site(BACKEND, text, message, _HINT, severity="warning", related=move)
+
+
+def _always_runs(tree: Tree, node: Node, scope: Node) -> bool:
+    between = itertools.takewhile(lambda above: above is not scope, tree.ancestors(node))
+    return not any(isinstance(above, cst.If | cst.IfExp | cst.FunctionDef) for above in between)
+
+
+def _moves_to_accelerator(context: Context, node: Node) -> bool:
+    if not isinstance(node, cst.Call) or last_name(node.func) not in ("cuda", "to"):
+        return False
+    words = [string(each) or dotted(each) for given in node.args for each in walk(given)]
+    return last_name(node.func) == "cuda" or "cuda" in words or context.vocabulary.constant[0] in words
 
 
 def _is_passed_on(tree: Tree, node: Node) -> bool:

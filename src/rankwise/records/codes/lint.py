@@ -16,7 +16,8 @@ CODES = (
     Code(
         "hard-coded-backend",
         "The code names NCCL where the accelerator's own backend would do.",
-        "Each accelerator has its own backend for collectives, and NCCL serves only CUDA.",
+        "Each accelerator has its own backend for collectives, and NCCL serves only CUDA. It is a warning "
+        "where Gloo is given tensors on the accelerator, which works on CUDA alone.",
         "Use `torch.distributed.get_default_backend_for_device(device)`; `rankwise lint --fix` writes it.",
     ),
     Code(
@@ -61,6 +62,13 @@ CODES = (
         "`get_device_module().is_available()` is true on a CPU build, and the memory functions of "
         "`torch.accelerator` raise there.",
         "Ask `torch.accelerator.is_available()` first, or pass `check_available=True` and handle None.",
+    ),
+    Code(
+        "exact-comparison",
+        "A test demands that two different modules give the same bits.",
+        "Two implementations add in different orders, so whether they agree exactly depends on the device's "
+        "kernels. A test that passes on CUDA can fail on another accelerator with nothing wrong.",
+        "Use `torch.testing.assert_close`.",
     ),
     Code(
         "untracked-xfail",
