@@ -1,0 +1,89 @@
+"""The `c10d::*` operators through which every process group communicates, and what their arguments mean."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_NAMES = {
+    "_allgather_base_": "all_gather_into_tensor",
+    "_reduce_scatter_base_": "reduce_scatter_tensor",
+    "allgather_": "all_gather",
+    "allgather_coalesced_": "all_gather_coalesced",
+    "allgather_into_tensor_coalesced_": "all_gather_into_tensor",
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "all_reduce",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all_single",
+    "recv_any_source_": "recv",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor",
+}
+_REDUCTIONS = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
+_unbox_group = dist.ProcessGroup.unbox
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """Positions are None where the operator has no such argument."""
+
+    overload: Any
+    name: str
+    """As in torch.distributed. A coalesced call has the name of the plain one, which it may meet."""
+    group_at: int
+    reduction_at: int | None
+    peer_at: int | None
+    tag_at: int | None
+    splits_at: int | None
+    async_at: int | None
+    timeout_at: int | None
+
+    def group(self, args: Sequence[Any]) -> dist.ProcessGroup:
+        return _unbox_group(args[self.group_at])
+
+    def tensors(self, args: Sequence[Any]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Inputs and outputs. They are the same list for a call that has one argument for both."""
+        outputs = _flatten(args[0])
+        return (outputs if self.group_at == 1 else _flatten(args[1])), outputs
+
+    def reduction(self, args: Sequence[Any]) -> str:
+        return "" if self.reduction_at is None else _REDUCTIONS.get(args[self.reduction_at].op(), "unknown")
+
+    def is_blocking(self, args: Sequence[Any]) -> bool:
+        # Trailing arguments that have their default value are left out.
+        return self.async_at is not None and self.async_at < len(args) and not args[self.async_at]
+
+    def timeout_seconds(self, args: Sequence[Any]) -> float:
+        given = self.timeout_at is not None and self.timeout_at < len(args) and args[self.timeout_at] > 0
+        return args[self.timeout_at or 0] / 1000 if given else float("inf")
+
+
+def operators() -> list[Operator]:
+    """Listed at run time, since each version of torch has a few more."""
+    names = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
+    overloads = {name: getattr(torch.ops.c10d, name).default for name in names if "." not in name}
+    return [operator for name, overload in overloads.items() if (operator := _describe(name, overload))]
+
+
+def _describe(name: str, overload: Any) -> Operator | None:
+    at = {argument.name: index for index, argument in enumerate(overload._schema.arguments)}
+    if at.get("process_group") not in (1, 2):
+        return None
+    return Operator(
+        overload,
+        _NAMES.get(name, name.strip("_")),
+        group_at=at["process_group"],
+        reduction_at=at.get("reduce_op"),
+        peer_at=at.get("root_rank") or at.get("dst") or at.get("src"),
+        tag_at=at.get("tag"),
+        splits_at=at.get("output_split_sizes"),
+        async_at=at.get("async_op"),
+        timeout_at=at.get("timeout"),
+    )
+
+
+def _flatten(value: Any) -> list[torch.Tensor]:
+    if type(value) is not list:
+        return [value]
+    return [tensor for inner in value for tensor in inner] if value and type(value[0]) is list else value

@@ -1,0 +1,135 @@
+"""Tells one listener where torch takes values to be equal on several ranks: DDP, DCP and DTensor."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType, ModuleType
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from rankwise._torch.patching import when_imported
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+class ReplicaListener(Protocol):
+    def data_parallel(self, wrapper: DistributedDataParallel) -> None: ...
+
+    def checkpoint(self, state: Mapping[str, Any], group: dist.ProcessGroup) -> None: ...
+
+    def replicated(self, tensor: torch.Tensor, groups: Callable[[], list[dist.ProcessGroup]]) -> None:
+        """A DTensor is made from a local tensor, unchecked."""
+
+
+_listener: ReplicaListener | None = None
+
+
+def listen(listener: ReplicaListener | None) -> None:
+    global _listener
+    _listener = listener
+
+
+@functools.cache
+def install() -> None:
+    _hook_data_parallel()
+    when_imported("torch.distributed.checkpoint.state_dict_saver", _hook_checkpoint)
+    when_imported("torch.distributed.tensor._api", _hook_from_local)
+    os.register_at_fork(after_in_child=lambda: listen(None))
+
+
+def is_plain(value: object) -> bool:
+    """An ordinary tensor that has data."""
+    if not isinstance(value, torch.Tensor) or type(value) not in _PLAIN:
+        return False
+    if value.layout is not torch.strided or value.is_meta or value.is_nested or value.is_quantized:
+        return False
+    return torch._C._has_storage(value) and not torch._is_functional_tensor(value)
+
+
+def unsynchronised_names(wrapper: DistributedDataParallel) -> frozenset[str]:
+    return frozenset(wrapper.parameters_to_ignore) - set(_delayed(wrapper))
+
+
+def _delayed(wrapper: DistributedDataParallel) -> Iterator[str]:
+    delayed = {id(parameter) for parameter in getattr(wrapper, "_delay_all_reduce_params", ())}
+    return (name for name, parameter in wrapper.module.named_parameters() if id(parameter) in delayed)
+
+
+def replicas_of(tensor: torch.Tensor) -> tuple[torch.Tensor, list[dist.ProcessGroup]] | None:
+    """A DTensor's local part, and the groups within which it should be equal."""
+    api = sys.modules.get("torch.distributed.tensor._api")
+    if api is None or not isinstance(tensor, api.DTensor):
+        return None
+    return tensor._local_tensor, _replicating_groups(tensor.device_mesh, tensor.placements)
+
+
+def is_sharded_module_frame(frame: FrameType) -> bool:
+    """Whether `self` in this frame is the FSDP2 parameter group that a collective is for."""
+    code = frame.f_code
+    return code.co_name in ("unshard", "post_backward") and code.co_filename.endswith("_fsdp_param_group.py")
+
+
+def sharded_module_name(parameter_group: object) -> str:
+    name = getattr(parameter_group, "_module_fqn", None)
+    return f"module {name}" if name else "the root module"
+
+
+def _replicating_groups(mesh: Any, placements: Any) -> list[dist.ProcessGroup]:
+    if mesh.get_coordinate() is None:
+        return []
+    return [
+        mesh.get_group(dim)
+        for dim, place in enumerate(placements)
+        if place.is_replicate() and mesh.size(dim) > 1
+    ]
+
+
+def _hook_data_parallel() -> None:
+    construct = DistributedDataParallel.__init__
+
+    @functools.wraps(construct)
+    def construct_and_tell(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        if _listener is not None:
+            _listener.data_parallel(self)
+
+    DistributedDataParallel.__init__ = construct_and_tell  # type: ignore[method-assign]
+
+
+def _hook_checkpoint(saver: ModuleType) -> None:
+    save = getattr(saver, "_save_state_dict", None)
+    if save is None:
+        return
+
+    @functools.wraps(save)
+    def tell_and_save(*args: Any, **given: Any) -> Any:
+        # Another planner may rename the keys, and without collectives each rank keeps its own copy.
+        planned = given.get("planner") is None or type(given["planner"]) is saver.DefaultSavePlanner
+        shared = not given.get("no_dist") and given.get("use_collectives", True) and dist.is_initialized()
+        if _listener is not None and not args and planned and shared:
+            _listener.checkpoint(given["state_dict"], given.get("process_group") or dist.group.WORLD)
+        return save(*args, **given)
+
+    vars(saver)["_save_state_dict"] = tell_and_save
+
+
+def _hook_from_local(api: ModuleType) -> None:
+    function = getattr(api, "_FromTorchTensor", None)
+    if function is None:
+        return
+    forward = function.forward
+
+    @functools.wraps(forward)
+    def tell_and_forward(
+        ctx: Any, tensor: Any, mesh: Any, placements: Any, run_check: bool, *rest: Any
+    ) -> Any:
+        trusted = not torch.compiler.is_compiling() and not run_check
+        if trusted and _listener and any(place.is_replicate() for place in placements) and is_plain(tensor):
+            _listener.replicated(tensor, lambda: _replicating_groups(mesh, placements))
+        return forward(ctx, tensor, mesh, placements, run_check, *rest)
+
+    function.forward = staticmethod(tell_and_forward)

@@ -1,0 +1,145 @@
+"""What a rank tells the matcher about its communication. Ranks are always numbered as in the whole run."""
+
+from typing import Literal
+
+import msgspec
+
+from rankwise.records.finding import Finding
+from rankwise.records.frames import Line
+
+NO_RANK = -1
+"""The `peer` of a call that has no root, and of a receive from any source."""
+
+SubjectKind = Literal["", "text", "key", "index", "module"]
+
+
+class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None
+    """None for a row-major tensor, and for one that the backend copies element by element."""
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Origin(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Where a call came from."""
+
+    lines: tuple[Line, ...] = ()
+    """The user's line, then its callers."""
+    api: str = ""
+    """The function of torch.distributed that was called, such as `broadcast_object_list`."""
+    subject: str = ""
+    """What the program calls the data: a variable, a key in a dict, an FSDP module."""
+    subject_kind: SubjectKind = ""
+    thread: str = ""
+    """Empty for the main thread and for the threads that torch runs on its behalf."""
+    handling: str = ""
+    """The exception that was in flight, for a call in an `except` or `finally` block."""
+
+
+class _Event(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    pass
+
+
+class CommEvent(_Event, frozen=True, tag=0):
+    """One call, published before it runs."""
+
+    id: int
+    """Unique within its rank."""
+    time: float
+    group: str
+    backend: str
+    """Each backend of a group orders its calls by itself."""
+    op: str
+    inputs: tuple[TensorInfo, ...] = ()
+    outputs: tuple[TensorInfo, ...] = ()
+    """Where there is one tensor for each member and all are alike, `inputs` and `outputs` hold just one."""
+    peer: int = NO_RANK
+    """The root of a collective, or the other end of a send or receive."""
+    tag: int = 0
+    reduce_op: str = ""
+    origin: Origin = Origin()
+    ignored: tuple[str, ...] = ()
+    members: tuple[int, ...] = ()
+    """Only for `new_group`; empty for all ranks."""
+
+
+class GroupUsed(_Event, frozen=True, tag=1):
+    """Comes before a rank's first event about a group."""
+
+    group: str
+    label: str
+    members: tuple[int, ...] = ()
+    """In the group's own order; empty for all ranks."""
+
+
+class GroupClosed(_Event, frozen=True, tag=2):
+    groups: tuple[str, ...]
+
+
+class Wait(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """One thread, which goes on only when all of `calls` have finished."""
+
+    calls: tuple[int, ...]
+    line: Line | None = None
+
+
+class Stalled(_Event, frozen=True, tag=3):
+    """No thread of the rank can go on until one of `waits` ends. With no waits: it is running again."""
+
+    waits: tuple[Wait, ...]
+
+
+class TimeLimited(_Event, frozen=True, tag=4):
+    """The program gave this call a short time-out of its own, so it may expect it not to finish."""
+
+    id: int
+
+
+class CallFailed(_Event, frozen=True, tag=5):
+    id: int
+    rejected: bool
+    """The backend refused to start it."""
+
+
+class SourceKnown(_Event, frozen=True, tag=6):
+    """A receive from any source has finished."""
+
+    id: int
+    source: int
+
+
+class Replicas(_Event, frozen=True, tag=7):
+    """Digests of values that should be equal on all members of a group."""
+
+    group: str
+    kind: Literal["parameters", "checkpoint", "dtensor"]
+    name: str
+    step: int
+    """0 is the last word on these values."""
+    digests: dict[str, tuple[float, float]]
+    lines: tuple[Line, ...] = ()
+
+
+class Withdrawn(_Event, frozen=True, tag=8):
+    """This rank's events can no longer be matched: it has reported an error, or taken another number."""
+
+    finding: Finding | None = None
+
+
+Event = (
+    CommEvent
+    | GroupUsed
+    | GroupClosed
+    | Stalled
+    | TimeLimited
+    | CallFailed
+    | SourceKnown
+    | Replicas
+    | Withdrawn
+)
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Event).decode

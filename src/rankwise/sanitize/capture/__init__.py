@@ -1,0 +1,5 @@
+"""Runs inside a rank: checks what one rank can know, and publishes the rest."""
+
+from rankwise.sanitize.capture.sanitizer import Sanitizer, preload
+
+__all__ = ["Sanitizer", "preload"]

@@ -1,0 +1,209 @@
+"""Follows each call from the dispatcher to its handle and its wait."""
+
+import sys
+import weakref
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankwise._torch.comm_groups import source_of
+from rankwise._torch.comm_hooks import Run, after_backward, in_backward
+from rankwise._torch.comm_ops import Operator
+from rankwise._torch.tensor_access import storage_of
+from rankwise.records import comm
+from rankwise.sanitize.capture.calls import Call
+from rankwise.sanitize.capture.recorder import LONGEST_OWN_TIMEOUT_SECONDS, Recorder
+from rankwise.sanitize.capture.threads import Started, ThreadState
+
+_MOST_UNCLAIMED = 256
+_WAITING_IN_CPP = ("parallel/distributed.py", "distributed/utils.py")
+"""Files whose C++ helpers, such as DDP's buffer broadcast, wait for their collectives before they return."""
+
+
+class _Handle(weakref.ref[dist.Work]):
+    __slots__ = ("calls", "key")
+    calls: Sequence[Call]
+    key: int
+
+
+class CallListener:
+    """Implements `comm_hooks.Listener`. A fault of ours is reported, and the program's call still runs."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._outlet = recorder.outlet
+        self._pending = recorder.pending
+        self._thread = recorder.threads.current
+        self._handles: dict[int, _Handle] = {}
+        self._unclaimed: dict[int, Call] = {}
+        self._in_this_backward: list[Call] = []
+
+    def operator(self, operator: Operator, args: Sequence[Any], run: Run) -> Any:
+        thread, started = self._thread(), None
+        try:
+            caller = sys._getframe(1).f_back
+            started = self._recorder.record(operator, args, thread, caller)
+            if started is not None and not thread.in_method:
+                self._follow_without_handle(started, thread, caller)
+        except Exception as error:
+            self._outlet.crashed(error)
+        if started is None:
+            return run()
+        if thread.in_method:
+            thread.started = started
+        return self._blocked_on((started[0],), thread, run, starting=operator.name != "monitored_barrier")
+
+    def method(self, run: Run) -> Any:
+        thread = self._thread()
+        thread.in_method = True
+        try:
+            work = run()
+        finally:
+            started, thread.started, thread.in_method = thread.started, None, False
+        if started is not None and thread.batch is not None:
+            thread.batch.append(started)
+        elif started is not None:
+            self._hand_out(work, (started,))
+        return work
+
+    def begin_batch(self) -> None:
+        self._thread().batch = []
+
+    def end_batch(self, run: Run) -> Any:
+        thread = self._thread()
+        batch, thread.batch = thread.batch or [], None
+        work = self._blocked_on([call for call, _, _ in batch], thread, run, starting=True)
+        self._hand_out(work, batch)
+        return work
+
+    def wait(self, work: dist.Work, seconds: float, run: Run) -> Any:
+        handle = self._handles.get(id(work))
+        if handle is None:
+            return run()
+        calls = handle.calls
+        if self._pending.calls or self._pending.watch.is_on or seconds <= LONGEST_OWN_TIMEOUT_SECONDS:
+            self._before_wait(calls, seconds)
+        result = self._blocked_on(calls, self._thread(), run)
+        self._handles.pop(id(work), None)
+        if calls and calls[0].op in ("recv", "barrier"):
+            self._after_wait(work, calls[0])
+        return result
+
+    def wait_tensor(self, tensor: torch.Tensor, run: Run) -> Any:
+        key = id(storage_of(tensor))
+        call = self._unclaimed.pop(key, None)
+        if self._pending.calls:
+            with self._outlet.guard():
+                self._pending.settle(self._pending.writers_of(key))
+        return run() if call is None else self._blocked_on((call,), self._thread(), run)
+
+    def released(self, work: dist.Work) -> None:
+        if handle := self._handles.get(id(work)):
+            with self._outlet.guard():
+                self._pending.settle(handle.calls)
+
+    def create_group(
+        self, name: str, rank: int | None, size: int, members: list[int], backend: str, run: Run
+    ) -> Any:
+        thread, calls = self._thread(), []
+        with self._outlet.guard():
+            if key := self._recorder.groups.creating(name, rank, size, members, backend):
+                calls.append(self._recorder.record_creation(key, members, backend, thread))
+        return self._blocked_on(calls, thread, run)
+
+    def close_groups(self, name: str | None) -> None:
+        with self._outlet.guard():
+            closed = self._recorder.groups.closing(name)
+            # A rank that cleans up after an error has not chosen to leave.
+            if closed and sys.exc_info()[1] is None:
+                self._outlet.publish(comm.GroupClosed(closed))
+
+    def backward(self, run: Run) -> Any:
+        thread = self._thread()
+        outer, thread.in_backward = thread.in_backward, True
+        try:
+            result = run()
+        finally:
+            thread.in_backward = outer
+            if not outer and self._in_this_backward:
+                self._end_reductions()
+        if self._pending.calls or self._pending.watch.is_on or self._recorder.gradients.suspects:
+            with self._outlet.guard():
+                self._pending.update_watch()
+                self._recorder.gradients.backward_ran()
+        return result
+
+    def _blocked_on(
+        self, calls: Sequence[Call], thread: ThreadState, run: Run, *, starting: bool = False
+    ) -> Any:
+        before, thread.waiting = thread.waiting, calls
+        try:
+            return run()
+        except Exception:
+            for call in calls:
+                self._outlet.publish(comm.CallFailed(call.id, rejected=starting))
+            raise
+        finally:
+            thread.waiting = before
+
+    def _hand_out(self, work: dist.Work | None, started: Sequence[Started]) -> None:
+        try:
+            # The waits of a subclass that has its own `wait` cannot be seen.
+            if work is None or type(work).wait is not dist.Work.wait:
+                return
+            handle = _Handle(work, self._dropped)
+            handle.key, handle.calls = id(work), [call for call, _, _ in started]
+            self._handles[handle.key] = handle
+            for call, reads, writes in started:
+                if call.site.direct and not call.blocking:
+                    self._pending.add(call, reads, writes)
+        except Exception as error:
+            self._outlet.crashed(error)
+
+    def _dropped(self, handle: Any) -> None:
+        self._handles.pop(handle.key, None)
+        self._pending.dropped += [call for call in handle.calls if call in self._pending.calls]
+
+    def _before_wait(self, calls: Sequence[Call], seconds: float) -> None:
+        with self._outlet.guard():
+            self._pending.settle(calls)
+            self._pending.check_dropped()
+            if seconds <= LONGEST_OWN_TIMEOUT_SECONDS:
+                for call in calls:
+                    self._outlet.publish(comm.TimeLimited(call.id))
+
+    def _after_wait(self, work: dist.Work, call: Call) -> None:
+        try:
+            if call.op == "barrier" and self._pending.calls:
+                self._pending.barrier_passed(call)
+            elif call.op == "recv" and call.peer == comm.NO_RANK and call.group and call.group.shared:
+                self._outlet.publish(comm.SourceKnown(call.id, call.group.members[source_of(work)]))
+        except Exception as error:
+            self._outlet.crashed(error)
+
+    def _follow_without_handle(self, started: Started, thread: ThreadState, caller: FrameType | None) -> None:
+        """C++ made the call and keeps its handle: a functional collective, or DDP."""
+        call, reads, writes = started
+        if caller is not None and caller.f_code.co_filename.endswith(_WAITING_IN_CPP):
+            thread.waiting_in = (id(caller), caller.f_code, caller.f_lasti, call)
+        elif (caller is None or caller.f_code.co_name == "_engine_run_backward") and in_backward():
+            if not self._in_this_backward:
+                after_backward(self._await_reductions)
+            self._in_this_backward.append(call)
+        for tensor in writes or reads:
+            self._unclaimed[id(storage_of(tensor))] = call
+        while len(self._unclaimed) > _MOST_UNCLAIMED:
+            self._unclaimed.pop(next(iter(self._unclaimed)), None)
+
+    def _await_reductions(self) -> None:
+        """All gradients are computed, and backward will not return before DDP's all-reduces end."""
+        self._thread().waiting = self._in_this_backward
+
+    def _end_reductions(self) -> None:
+        reductions, self._in_this_backward = self._in_this_backward, []
+        for thread in list(self._recorder.threads.states.values()):
+            if thread.waiting is reductions:
+                thread.waiting = ()

@@ -1,0 +1,67 @@
+"""Completes a site's origin with what differs from call to call."""
+
+import itertools
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+import torch
+from msgspec.structs import replace
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from rankwise._torch.replica_hooks import sharded_module_name
+from rankwise.records.comm import Origin
+from rankwise.records.frames import Owner, owner_of, raising_line
+from rankwise.records.text import cut_middle
+from rankwise.sanitize.capture.scopes import evaluate, read_variable
+from rankwise.sanitize.capture.sites import Site
+from rankwise.sanitize.capture.threads import Threads, ThreadState
+
+_LONGEST_ERROR = 300
+
+
+class Origins:
+    def __init__(self, threads: Threads) -> None:
+        self._threads = threads
+        self._parameter_names = WeakTensorKeyDictionary()
+        self._numbers = itertools.count()
+
+    def name_parameter(self, module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
+        """Ranks build their models alike, so the order of registration names a parameter on all of them."""
+        if parameter is not None and parameter not in self._parameter_names:
+            self._parameter_names[parameter] = f"{type(module).__name__}.{name} #{next(self._numbers)}"
+
+    def origin(self, op: str, site: Site, frames: Sequence[FrameType], thread: ThreadState) -> Origin:
+        origin = site.origin
+        if site.subject.varies:
+            subject, kind = site.subject.read(frames[site.user_depth :])
+            parameter = None if subject else self.parameter(site, frames)
+            if parameter is not None and (name := self._parameter_names.get(parameter)):
+                subject, kind = f"the gradient of {name}", "index"
+            origin = replace(origin, subject=subject, subject_kind=kind)
+        elif site.module_depth is not None:
+            module = sharded_module_name(read_variable(frames[site.module_depth], "self"))
+            origin = replace(origin, subject=module, subject_kind="module")
+        if origin.api.startswith("("):
+            origin = replace(origin, api=f"{op} {origin.api}")
+        if thread.name:
+            origin = replace(origin, thread=thread.name)
+        if not origin.lines and (line := self._threads.borrowed_line()):
+            origin = replace(origin, lines=(line,))
+        if (error := sys.exc_info()[1]) is not None:
+            origin = replace(origin, handling=_summary(error))
+        return origin
+
+    def parameter(self, site: Site, frames: Sequence[FrameType]) -> torch.Tensor | None:
+        """The parameter whose gradient the call is given."""
+        subject = site.subject
+        found = subject.gradient_of and evaluate(subject.gradient_of, frames[site.user_depth + subject.depth])
+        return found if isinstance(found, torch.nn.Parameter) else None
+
+
+def _summary(error: BaseException) -> str:
+    line = raising_line(error)
+    if line is None or owner_of(line[0]) is not Owner.USER:
+        return ""
+    first_line = next(iter(str(error).splitlines()), "")
+    return f"{type(error).__name__} from line {line[1]}: {cut_middle(first_line, _LONGEST_ERROR)}"

@@ -1,0 +1,143 @@
+"""Turns each call of the dispatcher into an event, after the checks that can stop it."""
+
+import sys
+import time
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from rankwise._torch.comm_ops import Operator
+from rankwise.records import comm
+from rankwise.records.ignoring import ignored_codes
+from rankwise.sanitize.capture.buffers import check_buffers
+from rankwise.sanitize.capture.calls import Call, accesses, describe
+from rankwise.sanitize.capture.groups import Groups
+from rankwise.sanitize.capture.lost_gradient import LostGradients
+from rankwise.sanitize.capture.lost_result import LostResults
+from rankwise.sanitize.capture.origins import Origins
+from rankwise.sanitize.capture.outlet import Outlet
+from rankwise.sanitize.capture.pending import PendingWork
+from rankwise.sanitize.capture.replicas import ReplicaDigests
+from rankwise.sanitize.capture.sites import Sites
+from rankwise.sanitize.capture.threads import Started, Threads, ThreadState
+
+LONGEST_OWN_TIMEOUT_SECONDS = 15
+"""A time-out up to this long on one call is the program's way to deal with a missing peer."""
+
+_BLOCKING_TRANSFERS = {"send", "recv", "send_object_list", "recv_object_list"}
+
+
+class Recorder:
+    def __init__(self, outlet: Outlet) -> None:
+        self.outlet = outlet
+        self.groups = Groups(outlet)
+        self.threads = Threads()
+        self.origins = Origins(self.threads)
+        self.pending = PendingWork(outlet)
+        self.gradients = LostGradients(outlet)
+        self.replicas = ReplicaDigests(outlet, self.groups, self.threads)
+        self._results = LostResults(outlet)
+        self._sites = Sites()
+
+    def record(
+        self, operator: Operator, args: Sequence[Any], thread: ThreadState, caller: FrameType | None
+    ) -> Started | None:
+        """None for a call that is not watched, or that torch is about to refuse."""
+        handle = operator.group(args)
+        inputs, outputs = operator.tensors(args)
+        group = self.groups.find(handle)
+        if group is None or not (inputs or outputs):
+            return None
+        backend = self.groups.backend(group, handle, (outputs or inputs)[0].device)
+        place = comm.NO_RANK if operator.peer_at is None else args[operator.peer_at]
+        if backend is None or (operator.peer_at is not None and not 0 <= place < len(group.members)):
+            return None
+        op = operator.name
+        peer = place if operator.peer_at is None else group.members[place]
+        site, frames = self._sites.find(caller)
+        origin = self.origins.origin(op, site, frames, thread)
+        blocking = (
+            operator.is_blocking(args) or site.entry in _BLOCKING_TRANSFERS or op == "monitored_barrier"
+        )
+        call = Call(self.outlet.next_id(), op, group, backend.name, site, origin, blocking, peer)
+        reads, writes = accesses(op, inputs, outputs, place == group.place)
+        self._check(call, reads, writes, thread, frames)
+        if group.shared:
+            splits = () if operator.splits_at is None else args[operator.splits_at : operator.splits_at + 2]
+            sent, received = describe(op, inputs, outputs, len(group.members), splits)
+            tag = args[operator.tag_at] if operator.tag_at is not None and backend.has_tags else 0
+            now = time.monotonic() - self.outlet.started
+            reduction, ignored = operator.reduction(args), tuple(ignored_codes())
+            self.outlet.publish(
+                comm.CommEvent(
+                    call.id,
+                    now,
+                    group.key,
+                    backend.name,
+                    op,
+                    sent,
+                    received,
+                    peer,
+                    tag,
+                    reduction,
+                    origin,
+                    ignored,
+                )
+            )
+            if operator.timeout_seconds(args) <= LONGEST_OWN_TIMEOUT_SECONDS:
+                self.outlet.publish(comm.TimeLimited(call.id))
+        return call, reads, writes
+
+    def record_creation(self, key: str, members: list[int], backend: str, thread: ThreadState) -> Call:
+        site, frames = self._sites.find(sys._getframe())
+        origin = self.origins.origin("new_group", site, frames, thread)
+        call = Call(self.outlet.next_id(), "new_group", None, backend, site, origin)
+        self.outlet.publish(
+            comm.CommEvent(
+                call.id,
+                time.monotonic() - self.outlet.started,
+                key,
+                backend,
+                call.op,
+                origin=origin,
+                ignored=tuple(ignored_codes()),
+                members=self.groups.listed(members),
+            )
+        )
+        return call
+
+    def _check(
+        self,
+        call: Call,
+        reads: Sequence[torch.Tensor],
+        writes: Sequence[torch.Tensor],
+        thread: ThreadState,
+        frames: Sequence[FrameType],
+    ) -> None:
+        site = call.site
+        check_buffers(self.outlet, call, reads, writes)
+        if self.pending.calls:
+            self.pending.check_dropped()
+            self.pending.check_call(call, reads, writes)
+        if len(self.threads.states) > 1 and not thread.native:
+            self._check_other_threads(call, thread)
+        if "lost-result" not in site.done:
+            self._results.check(call, frames, writes)
+        if "lost-gradient" not in site.done:
+            self.gradients.check(call, reads)
+        if site.subject.gradient_of and call.op == "all_reduce":
+            self.replicas.gradient_reduced(call, self.origins.parameter(site, frames))
+
+    def _check_other_threads(self, call: Call, thread: ThreadState) -> None:
+        """Nothing can have told this thread that another is already inside its blocking call."""
+        others = [other for other in list(self.threads.states.values()) if other is not thread]
+        rivals = (rival for other in others if not other.native for rival in other.waiting if rival.blocking)
+        rival = next((rival for rival in rivals if rival.shares_order_with(call)), None)
+        if rival is None or call.group is None or len(call.group.members) == 1:
+            return
+        places = [(c.line, f"{c.name} in thread {c.origin.thread or 'main'}") for c in (rival, call)]
+        message = f"two threads make collectives on {call.group.label} at the same time"
+        hint = "threads run in another order on each rank. Give each its own group from dist.new_group()."
+        self.outlet.stop_at(self.outlet.finding("thread-race", message, hint, sorted(places, key=str)))

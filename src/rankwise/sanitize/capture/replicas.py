@@ -1,0 +1,219 @@
+"""Publishes small digests of the values that the program takes to be equal on several ranks."""
+
+import math
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from rankwise._torch.replica_hooks import is_plain, replicas_of, unsynchronised_names
+from rankwise.records import comm
+from rankwise.records.frames import Line, calling_line, locate
+from rankwise.sanitize.capture.calls import Call
+from rankwise.sanitize.capture.groups import Group, Groups
+from rankwise.sanitize.capture.outlet import Outlet
+from rankwise.sanitize.capture.threads import Threads
+
+_CODE = "replica-divergence"
+_PARAMETER_SAMPLE = 64
+_VALUE_SAMPLE = 4096
+_MOST_DIGESTS = 4096
+_EVERY_STEP_UNTIL = 8
+
+Named = Iterable[tuple[str, object]]
+
+
+@dataclass(slots=True, eq=False)
+class _Model:
+    group: Group
+    name: str
+    line: Line | None
+    parameters: Callable[[], Named]
+    steps: int = 0
+    next_sample: int = 1
+
+
+class ReplicaDigests:
+    """Implements `ReplicaListener`. It keeps no parameter alive."""
+
+    def __init__(self, outlet: Outlet, groups: Groups, threads: Threads) -> None:
+        self._outlet = outlet
+        self._groups = groups
+        self._threads = threads
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._models: list[_Model] = []
+        self._trained: weakref.WeakKeyDictionary[torch.optim.Optimizer, list[_Model]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._by_hand: dict[Group, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
+        self._finalizers: list[Any] = []
+        self._seen_lines: set[Line | None] = set()
+
+    def data_parallel(self, wrapper: DistributedDataParallel) -> None:
+        with self._outlet.guard():
+            if (group := self._shared(wrapper.process_group)) is None:
+                return
+            module, skipped = weakref.ref(wrapper.module), unsynchronised_names(wrapper)
+
+            def parameters() -> Named:
+                named = alive.named_parameters() if (alive := module()) is not None else ()
+                return [(name, parameter) for name, parameter in named if name not in skipped]
+
+            model = self._add(group, parameters, calling_line())
+            self._finalizers.append(weakref.finalize(wrapper, self._last_word, model, wrapper.module))
+
+    def gradient_reduced(self, call: Call, parameter: torch.Tensor | None) -> None:
+        """Data parallelism by hand: whoever sums a gradient over a group has its parameter on all members."""
+        group = call.group
+        if parameter is None or group is None or not group.shared:
+            return
+        if group not in self._by_hand:
+            held = self._by_hand[group] = weakref.WeakValueDictionary()
+            self._add(group, lambda: [(f"parameter {n}", p) for n, p in enumerate(held.values())], call.line)
+        self._by_hand[group][id(parameter)] = parameter
+
+    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer not in self._trained:
+            self._trained[optimizer] = self._models_of(optimizer)
+        for model in self._trained[optimizer]:
+            model.steps += 1
+            if model.steps == model.next_sample:
+                model.next_sample += 1 if model.steps < _EVERY_STEP_UNTIL else model.steps // 2
+                self._sample(model, model.steps, (calling_line(), model.line))
+
+    def checkpoint(self, state: Mapping[str, Any], group: dist.ProcessGroup) -> None:
+        with self._outlet.guard():
+            if (shared := self._shared(group)) is not None:
+                line = calling_line() or self._threads.borrowed_line()
+                digests = _digests(_leaves(state, ""), _VALUE_SAMPLE)
+                self._publish(shared, "checkpoint", self._name(shared, "checkpoint"), 0, digests, (line,))
+
+    def replicated(self, tensor: torch.Tensor, groups: Callable[[], list[dist.ProcessGroup]]) -> None:
+        with self._outlet.guard():
+            line = calling_line()
+            if line is None or line in self._seen_lines:
+                return
+            self._seen_lines.add(line)
+            # A tensor that is about to be loaded into holds nothing yet.
+            if any("empty" in at.source for back in range(4) for at in locate((line[0], line[1] - back))):
+                return
+            for group in filter(None, map(self._shared, groups())):
+                self._publish(
+                    group, "dtensor", str(line), 0, _digests([("", tensor)], _VALUE_SAMPLE), (line,)
+                )
+
+    def finish(self) -> None:
+        for model in list(self._models):
+            self._last_word(model)
+
+    def close(self) -> None:
+        for finalizer in self._finalizers:
+            finalizer.detach()
+
+    def _shared(self, handle: dist.ProcessGroup) -> Group | None:
+        group = self._groups.find(handle)
+        return group if group is not None and group.shared and len(group.members) > 1 else None
+
+    def _name(self, group: Group, kind: str) -> str:
+        self._counts[group.key, kind] += 1
+        return str(self._counts[group.key, kind])
+
+    def _add(self, group: Group, parameters: Callable[[], Named], line: Line | None) -> _Model:
+        self._models.append(model := _Model(group, self._name(group, "parameters"), line, parameters))
+        self._trained.clear()
+        return model
+
+    def _models_of(self, optimizer: torch.optim.Optimizer) -> list[_Model]:
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        known = {id(parameter) for model in self._models for _, parameter in model.parameters()}
+        self._add_distributed([(n, p) for n, p in enumerate(held) if id(p) not in known])
+        ids = set(map(id, held))
+        return [model for model in self._models if any(id(p) in ids for _, p in model.parameters())]
+
+    def _add_distributed(self, parameters: list[tuple[int, torch.Tensor]]) -> None:
+        tables: dict[Group, weakref.WeakValueDictionary[str, torch.Tensor]] = {}
+        for number, parameter in parameters:
+            _, groups = replicas_of(parameter) or (None, [])
+            for group in filter(None, map(self._shared, groups)):
+                tables.setdefault(group, weakref.WeakValueDictionary())[f"parameter {number}"] = parameter
+        for group, table in tables.items():
+            self._add(group, table.items, None)
+
+    def _last_word(self, model: _Model, *_kept_alive: object) -> None:
+        with self._outlet.guard():
+            if model in self._models:
+                self._models.remove(model)
+                if model.steps:
+                    self._sample(model, 0, ())
+
+    def _sample(self, model: _Model, step: int, lines: Iterable[Line | None]) -> None:
+        if self._outlet.probe.wants(_CODE):
+            local = ((name, _local(parameter)) for name, parameter in model.parameters())
+            self._publish(
+                model.group, "parameters", model.name, step, _digests(local, _PARAMETER_SAMPLE), lines
+            )
+
+    def _publish(
+        self,
+        group: Group,
+        kind: Literal["parameters", "checkpoint", "dtensor"],
+        name: str,
+        step: int,
+        digests: dict[str, tuple[float, float]],
+        lines: Iterable[Line | None],
+    ) -> None:
+        if digests and self._outlet.probe.wants(_CODE):
+            self._outlet.publish(
+                comm.Replicas(group.key, kind, name, step, digests, tuple(filter(None, lines)))
+            )
+
+
+def _local(parameter: object) -> object:
+    parts = replicas_of(parameter) if isinstance(parameter, torch.Tensor) else None
+    return parts[0] if parts else parameter
+
+
+def _leaves(value: object, name: str) -> Iterator[tuple[str, object]]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _leaves(item, f"{name}.{key}" if name else str(key))
+    elif isinstance(value, list | tuple) and len(value) <= _MOST_DIGESTS:
+        for index, item in enumerate(value):
+            yield from _leaves(item, f"{name}.{index}")
+    else:
+        yield name, value
+
+
+def _digests(values: Named, sample: int) -> dict[str, tuple[float, float]]:
+    digests = {}
+    for name, value in values:
+        if isinstance(value, torch.Tensor) and is_plain(value):
+            if digest := _tensor_digest(value, sample):
+                digests[name] = digest
+        elif isinstance(value, int | float | str | bytes):
+            digests[name] = divmod(float(zlib.crc32(repr(value).encode())), 65536.0)
+        if len(digests) == _MOST_DIGESTS:
+            break
+    return digests
+
+
+def _tensor_digest(tensor: torch.Tensor, sample: int) -> tuple[float, float] | None:
+    """Two weighted sums of evenly spread elements, which do not depend on the tensor's layout."""
+    if tensor.numel() == 0 or tensor.untyped_storage().nbytes() == 0 or tensor.is_complex():
+        return None
+    share = math.ceil(sample ** (1 / max(1, sum(size > 1 for size in tensor.shape))))
+    spread = tensor.detach()[tuple(slice(None, None, math.ceil(size / share)) for size in tensor.shape)]
+    try:
+        values = spread.cpu().double().numpy().ravel()
+    except (NotImplementedError, RuntimeError, TypeError):
+        return None
+    weights = np.arange(1.0, 2.0, 1 / len(values))[: len(values)]
+    with np.errstate(all="ignore"):
+        return float(np.abs(values) @ weights), float(np.maximum(values, 0) @ weights)

@@ -1,0 +1,69 @@
+"""The sanitizer's instrument: attaches its checks to one rank for one test or script."""
+
+import contextlib
+
+import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from rankwise._torch import comm_hooks, replica_hooks
+from rankwise.records.finding import Finding
+from rankwise.records.instrument import Probe
+from rankwise.sanitize.capture.listener import CallListener
+from rankwise.sanitize.capture.outlet import Outlet
+from rankwise.sanitize.capture.recorder import Recorder
+from rankwise.sanitize.capture.stalls import StallWatch
+from rankwise.sanitize.capture.threads import note_thread_starts
+
+
+def preload() -> None:
+    """The work that a process needs only once. Its hooks do nothing until a sanitizer starts."""
+    comm_hooks.install()
+    replica_hooks.install()
+    note_thread_starts()
+
+
+class Sanitizer:
+    """Implements `Instrument`."""
+
+    def __init__(self) -> None:
+        self._recorder: Recorder | None = None
+        self._undo = contextlib.ExitStack()
+
+    def start(self, probe: Probe) -> None:
+        preload()
+        recorder = self._recorder = Recorder(Outlet(probe))
+        stalls = StallWatch(recorder.outlet, recorder.threads)
+        stalls.start()
+        for close in (stalls.stop, recorder.pending.close, recorder.gradients.close, recorder.replicas.close):
+            self._undo.callback(close)
+        self._undo.enter_context(register_module_parameter_registration_hook(recorder.origins.name_parameter))
+        self._undo.enter_context(register_optimizer_step_post_hook(self._stepped))
+        self._undo.callback(comm_hooks.listen, None)
+        self._undo.callback(replica_hooks.listen, None)
+        comm_hooks.listen(CallListener(recorder))
+        replica_hooks.listen(recorder.replicas)
+
+    def explain(self, error: BaseException) -> Finding | None:
+        if self._recorder is None:
+            return None
+        cause = self._recorder.gradients.explain(error)
+        if cause is None:
+            # A missing gradient is often why an assertion failed.
+            self._recorder.gradients.finish()
+        return cause
+
+    def finish(self) -> None:
+        if self._recorder is not None:
+            self._recorder.pending.finish()
+            self._recorder.gradients.finish()
+            self._recorder.replicas.finish()
+
+    def stop(self) -> None:
+        self._undo.close()
+
+    def _stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if self._recorder is not None:
+            with self._recorder.outlet.guard():
+                self._recorder.gradients.stepped(optimizer)
+                self._recorder.replicas.stepped(optimizer)

@@ -1,0 +1,198 @@
+"""The sanitizer's watcher: takes the events of all ranks and says when there is something to report."""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+from rankwise.records import comm
+from rankwise.records.finding import Finding
+from rankwise.records.run import Attachment
+from rankwise.sanitize.matching import hangs
+from rankwise.sanitize.matching.calls import Fault, Posted
+from rankwise.sanitize.matching.ledger import Ledger
+from rankwise.sanitize.matching.replicas import ReplicaCheck
+from rankwise.sanitize.matching.timeline import History
+from rankwise.sanitize.matching.waits import WaitGraph
+
+SETTLE_SECONDS = 0.3
+"""How long a fault must stand before it is reported: time for late ranks to be named in it, and for a rank
+to say that it failed, or that it expected this."""
+
+_LOOK_EVERY_SECONDS = 0.1
+_SWALLOWED_SECONDS = 1.5
+
+
+class Matcher:
+    """Implements `Watcher`. It reports one error at most, since all that follows is an echo of the first."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._ledger = Ledger(size)
+        self._replicas = ReplicaCheck()
+        self._history = History(size)
+        self._stalls: dict[int, Sequence[comm.Wait]] = {}
+        self._just_failed: dict[int, Posted] = {}
+        self._closed: dict[str, set[int]] = {}
+        self._finished: set[int] = set()
+        self._failed: set[int] = set()
+        self._withdrawn: dict[int, Finding | None] = {}
+        self._since: dict[Hashable, float] = {}
+        self._next_look = float("-inf")
+        self._reported: Fault | None = None
+        self._concluded = False
+
+    def receive(self, rank: int, events: Sequence[bytes]) -> None:
+        recent = self._history.recent[rank]
+        for event in map(comm.decode, events):
+            if type(event) is comm.CommEvent:
+                self._stalls.pop(rank, None)
+                if self._just_failed:
+                    self._carries_on(rank)
+                recent.append(self._ledger.post(rank, event))
+            else:
+                self._take_news(rank, event)
+
+    def rank_ended(self, rank: int, *, cleanly: bool) -> None:
+        self._stalls.pop(rank, None)
+        self._next_look = float("-inf")
+        if cleanly and rank not in self._withdrawn:
+            self._carries_on(rank)
+            self._finished.add(rank)
+        else:
+            self._finished.discard(rank)
+            self._failed.add(rank)
+
+    def poll(self, now: float) -> Sequence[Finding]:
+        over = len(self._finished) + len(self._failed) == self._size
+        if self._concluded or (now < self._next_look and not over):
+            return ()
+        self._next_look = now + _LOOK_EVERY_SECONDS
+        if self._withdrawn:
+            return self._swallowed_error(now)
+        self._reported = self._settled_fault(now, over)
+        if self._reported is None and not over:
+            return ()
+        self._concluded = True
+        if self._reported is None:
+            late = self._ledger.order.at_end()
+            self._reported = None if late is None or late.ignored else late
+        errors = [self._reported.finding] if self._reported else []
+        return errors or self._replicas.findings()
+
+    def stranded(self) -> frozenset[int]:
+        if not self._failed or not self._stalls:
+            return frozenset()
+        return frozenset(WaitGraph(self._ledger, self._stalls).doomed(self._failed | self._finished))
+
+    def leaked(self) -> bool:
+        return bool(self._withdrawn) or self._ledger.leaked()
+
+    def attachments(self) -> Sequence[Attachment]:
+        timeline = self._history.timeline(self._ledger, self._reported.calls if self._reported else ())
+        return [timeline] if timeline.calls else []
+
+    def _take_news(self, rank: int, event: comm.Event) -> None:
+        match event:
+            case comm.GroupUsed():
+                self._ledger.declare(event)
+            case comm.GroupClosed():
+                for group in event.groups:
+                    self._closed.setdefault(group, set()).add(rank)
+            case comm.Stalled(waits=()):
+                self._stalls.pop(rank, None)
+            case comm.Stalled():
+                self._stalls[rank] = event.waits
+            case comm.SourceKnown():
+                self._ledger.resolve(rank, event.id, event.source)
+            case comm.Replicas():
+                self._replicas.add(rank, event, self._ledger.groups[event.group])
+            case comm.Withdrawn():
+                self._withdrawn.setdefault(rank, event.finding)
+            case comm.TimeLimited() | comm.CallFailed():
+                self._mark(rank, event)
+
+    def _mark(self, rank: int, event: comm.TimeLimited | comm.CallFailed) -> None:
+        recent = (call for call in self._history.recent[rank] if call.event.id == event.id)
+        call = self._ledger.find(rank, event.id) or next(recent, None)
+        if call is None:
+            return
+        if isinstance(event, comm.TimeLimited):
+            call.time_limited = True
+        else:
+            call.failed, call.rejected = True, event.rejected
+            self._just_failed[rank] = call
+
+    def _carries_on(self, rank: int) -> None:
+        if (call := self._just_failed.pop(rank, None)) is not None:
+            call.handled = True
+            self._ledger.give_up_on(call)
+
+    def _swallowed_error(self, now: float) -> Sequence[Finding]:
+        """Repeats a rank's own error if that rank carried on, since its peers may wait for ever."""
+        errors = [finding for finding in self._withdrawn.values() if finding is not None]
+        if not errors or not self._stalls or now - self._since.setdefault("error", now) < _SWALLOWED_SECONDS:
+            return ()
+        self._concluded = True
+        return errors[:1]
+
+    def _settled_fault(self, now: float, over: bool) -> Fault | None:
+        found = next((fault for fault in self._faults() if not _excused(fault)), None)
+        if found is None:
+            self._since = {}
+            return None
+        key = (found.finding.code, found.calls[0].event.group)
+        self._since = {key: self._since.get(key, now)}
+        # Once a rank has died of a mismatch, the run is about to be stopped.
+        urgent = over or (bool(self._failed) and found in self._ledger.faults)
+        return found if urgent or now - self._since[key] >= SETTLE_SECONDS else None
+
+    def _faults(self) -> Iterator[Fault]:
+        """Causes come before their effects."""
+        early = list(self._ledger.early_faults(self._failed))
+        yield from (fault for fault in early if fault.finding.code == "group-mismatch")
+        yield from self._ledger.faults
+        yield from early
+        graph = WaitGraph(self._ledger, self._stalls)
+        yield from self._missing_ranks(graph)
+        if graph.blocked and not self._failed:
+            doomed = graph.doomed(self._finished)
+            if cycle := graph.cycle(doomed):
+                yield hangs.deadlock(graph, doomed, cycle)
+
+    def _missing_ranks(self, graph: WaitGraph) -> Iterator[Fault]:
+        if not self._finished and not self._closed:
+            return
+        for calls in self._awaited(graph):
+            need = self._ledger.need(calls[0])
+            closed = self._closed.get(calls[0].event.group, ())
+            absent = [rank for rank in need.ranks if rank in self._finished or rank in closed]
+            if not absent or not self._failed.isdisjoint(need.ranks):
+                continue
+            if need.any_one and len(absent) < len(need.ranks):
+                continue
+            last_calls = [self._history.recent[rank][-1] for rank in absent if self._history.recent[rank]]
+            waits = [
+                thread for call in calls for thread in graph.blocked.get(call.rank, ()) if thread.call is call
+            ]
+            yield hangs.missing_rank(calls, absent, last_calls, waits)
+
+    def _awaited(self, graph: WaitGraph) -> Iterator[Sequence[Posted]]:
+        """Unmatched calls that the program counts on. A receive that nobody waits for is only a listener."""
+        for calls in self._ledger.oldest_collectives():
+            # A rank whose call has failed or has a time-out may be about to deal with that.
+            if not any((c.time_limited or c.failed) and c.rank not in self._failed for c in calls):
+                yield calls
+        blocked = [thread.call for threads in graph.blocked.values() for thread in threads]
+        fatal = [
+            call for rank, call in self._just_failed.items() if rank in self._failed and not call.rejected
+        ]
+        for call in (*blocked, *fatal):
+            if (call.is_transfer or call.event.op == "new_group") and self._ledger.find(
+                call.rank, call.event.id
+            ):
+                yield self._ledger.partners(call) or (call,)
+        if len(self._finished) == self._size:
+            yield from (calls for calls in self._ledger.unmatched() if calls[0].event.op == "send")
+
+
+def _excused(fault: Fault) -> bool:
+    """Switched off, or a call that torch refused and the program was ready for, as in `pytest.raises`."""
+    return fault.ignored or any(call.rejected and call.handled for call in fault.calls)

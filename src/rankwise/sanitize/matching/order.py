@@ -1,0 +1,127 @@
+"""Finds calls that fit each other but carry different things, from what the program calls their data."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from rankwise.sanitize.matching.calls import Fault, Posted, contrast, fault
+from rankwise.sanitize.matching.compare import thread_race
+
+_MOST_PAIRS = 512
+_MOST_NAMES = 4096
+_DIGITS = re.compile(r"\d+")
+_HINT = "calls are paired by their order alone. Make them in one order on every rank, such as sorted(keys)."
+
+
+@dataclass(slots=True)
+class _Run:
+    """Pairs of calls by two ranks whose subjects differed."""
+
+    pairs: list[tuple[Posted, Posted]] = field(default_factory=list)
+    balance: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+
+class OrderCheck:
+    """Different names prove nothing. The same names in another order do."""
+
+    def __init__(self) -> None:
+        self._runs: dict[Hashable, _Run] = {}
+        self._sent: set[tuple[int, str]] = set()
+        self._swapped_transfers: Sequence[tuple[Posted, Posted]] = ()
+        self._unlike: Fault | None = None
+
+    def collective(self, calls: Sequence[Posted]) -> Fault | None:
+        subject = _subject(calls[0])
+        if all(_subject(call) == subject for call in calls):
+            return None
+        one, *rest = sorted(calls, key=lambda call: call.rank)
+        other = next(call for call in rest if _subject(call) != _subject(one))
+        if self._unlike is None and (unlike := _unlike_fault(one, other, calls)) and not unlike.ignored:
+            self._unlike = unlike
+        pairs = self._swapped((one.group, one.event.backend, one.event.peer), one, other)
+        return _order_fault(pairs) if pairs else None
+
+    def transfer(self, send: Posted, receive: Posted) -> None:
+        if len(self._sent) < _MOST_NAMES:
+            self._sent.add((send.rank, send.event.origin.subject))
+        if _subject(send) != _subject(receive) and not self._swapped_transfers:
+            self._swapped_transfers = self._swapped((send.group, "transfer", send.event.tag), send, receive)
+
+    def at_end(self) -> Fault | None:
+        """What is worth saying only if nothing plainer went wrong."""
+        pairs = self._swapped_transfers
+        # Ranks that trade buffers, as in a halo exchange, rightly send `left` into `right`.
+        if pairs and not any((call.rank, call.event.origin.subject) in self._sent for _, call in pairs):
+            return _order_fault(pairs)
+        return self._unlike
+
+    def _swapped(self, stream: Hashable, one: Posted, other: Posted) -> Sequence[tuple[Posted, Posted]]:
+        key = (stream, one.rank, other.rank)
+        run = self._runs.setdefault(key, _Run())
+        run.pairs.append((one, other))
+        for call, step in ((one, 1), (other, -1)):
+            run.balance[_subject(call)] += step
+            if not run.balance[_subject(call)]:
+                del run.balance[_subject(call)]
+        if run.balance and len(run.pairs) < _MOST_PAIRS:
+            return ()
+        del self._runs[key]
+        return run.pairs if not run.balance and _is_reordering(run.pairs) else ()
+
+
+def _subject(call: Posted) -> tuple[str, str]:
+    origin = call.event.origin
+    return origin.subject, origin.thread
+
+
+def _is_reordering(pairs: Sequence[tuple[Posted, Posted]]) -> bool:
+    """False for ranks that take turns at two branches, such as one with data and one with zeros."""
+    if _threads_differ(pairs):
+        return True
+    origins = [call.event.origin for pair in pairs for call in pair]
+    if not all(origin.subject for origin in origins):
+        return False
+    if all(origin.subject_kind != "text" for origin in origins):
+        return True
+    ours, theirs = ({call.event.origin.lines for call in side} for side in zip(*pairs, strict=True))
+    return ours.isdisjoint(theirs)
+
+
+def _threads_differ(pairs: Sequence[tuple[Posted, Posted]]) -> bool:
+    return any(
+        one.event.origin.thread != other.event.origin.thread and not one.is_transfer for one, other in pairs
+    )
+
+
+def _order_fault(pairs: Sequence[tuple[Posted, Posted]]) -> Fault:
+    calls = [*pairs[0], *pairs[-1]]
+    if _threads_differ(pairs):
+        return thread_race(calls)
+    one, other = pairs[0]
+    what = "send and receive" if one.is_transfer else f"call {one.name} for"
+    message = (
+        f"ranks {one.rank} and {other.rank} {what} the same things in different orders, "
+        f"so {one.event.origin.subject} meets {other.event.origin.subject}"
+    )
+    return fault(
+        "order-mismatch", message, _HINT, calls, lambda call: "first" if call in pairs[0] else "later"
+    )
+
+
+def _unlike_fault(one: Posted, other: Posted, calls: Sequence[Posted]) -> Fault | None:
+    """Two FSDP modules that meet are always wrong. Two keys that are summed very likely are."""
+    ours, theirs = one.event.origin, other.event.origin
+    kinds = {ours.subject_kind, theirs.subject_kind}
+    if kinds == {"module"} and ours.subject != theirs.subject:
+        hint = "every rank must run the same sharded modules in the same order, if need be on a dummy input."
+    elif (
+        kinds == {"key"}
+        and one.event.reduce_op
+        and len({_DIGITS.sub("", o.subject) for o in (ours, theirs)}) > 1
+    ):
+        hint = "calls are paired by their order alone. Give every rank the same keys."
+    else:
+        return None
+    message = f"one {one.name} combines different things: {contrast(calls, lambda c: c.event.origin.subject)}"
+    return fault("order-mismatch", message, hint, calls, severity="error" if "module" in kinds else "warning")

@@ -1,0 +1,97 @@
+"""Compares digests of values that should be equal on the members of a group."""
+
+import math
+from dataclasses import dataclass, field
+
+from rankwise.records.comm import Replicas
+from rankwise.records.finding import Finding, name_ranks
+from rankwise.records.frames import locate
+from rankwise.sanitize.matching.calls import Group
+
+_TOLERANCE = 1e-7
+_MOST_OPEN = 256
+_MOST_NAMES = 3
+_WORDING = {
+    "parameters": (
+        "data-parallel parameters differ between {ranks} after optimizer step {step}: {names}",
+        "start from equal parameters, run every forward pass through the wrapper, and change parameters, "
+        "gradients and learning rates alike on all ranks.",
+    ),
+    "checkpoint": (
+        "the checkpoint keeps only one copy of values that differ between {ranks}: {names}",
+        "values that are not sharded are taken to be equal on all ranks. Put the rank into the key.",
+    ),
+    "dtensor": (
+        "a DTensor marked Replicate() holds different values on {ranks}",
+        "from_local does not compare or copy. Give those ranks the same data, or pass run_check=True.",
+    ),
+}
+
+
+@dataclass(slots=True)
+class _Sample:
+    first_rank: int
+    first: Replicas
+    count: int = 0
+    differing: dict[int, Replicas] = field(default_factory=dict)
+    names: dict[str, None] = field(default_factory=dict)
+
+
+class ReplicaCheck:
+    def __init__(self) -> None:
+        self._open: dict[tuple[str, str, str, int], _Sample] = {}
+        self._diverged: dict[tuple[str, str, str], _Sample] = {}
+
+    def add(self, rank: int, event: Replicas, group: Group) -> None:
+        values = (event.group, event.kind, event.name)
+        sample = self._open.setdefault((*values, event.step), _Sample(rank, event))
+        sample.count += 1
+        if names := _differing(sample.first, event):
+            sample.differing[rank] = event
+            sample.names.update(dict.fromkeys(names))
+            # Parameters that differ only at the end were changed after training, which is the user's right.
+            if event.step or event.kind != "parameters":
+                self._diverged.setdefault(values, sample)
+        if sample.count == len(group.members):
+            del self._open[(*values, event.step)]
+            if not sample.differing:
+                # They have been brought together again, as local SGD does.
+                self._diverged.pop(values, None)
+        elif len(self._open) > _MOST_OPEN:
+            del self._open[next(iter(self._open))]
+
+    def findings(self) -> list[Finding]:
+        """One for each kind of value and line."""
+        samples = reversed(self._diverged.values())
+        return [_finding(sample) for sample in {(s.first.kind, s.first.lines): s for s in samples}.values()]
+
+
+def _differing(one: Replicas, other: Replicas) -> list[str]:
+    return [
+        name
+        for name, digest in other.digests.items()
+        if name in one.digests and not all(map(_close, digest, one.digests[name]))
+    ]
+
+
+def _close(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_TOLERANCE) or (math.isnan(one) and math.isnan(other))
+
+
+def _finding(sample: _Sample) -> Finding:
+    events = dict(sorted({sample.first_rank: sample.first, **sample.differing}.items()))
+    names = list(sample.names)
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    message, hint = _WORDING[sample.first.kind]
+    return Finding(
+        code="replica-divergence",
+        severity="warning",
+        message=message.format(
+            ranks=name_ranks(events), step=sample.first.step, names=", ".join(names[:_MOST_NAMES]) + more
+        ),
+        hint=hint,
+        ranks=tuple(events),
+        locations=tuple(
+            at for rank, event in events.items() for line in event.lines for at in locate(line, rank)
+        ),
+    )
