@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_default_group
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise._torch.patching import when_imported
@@ -111,7 +112,7 @@ def _hook_checkpoint(saver: ModuleType) -> None:
         planned = given.get("planner") is None or type(given["planner"]) is saver.DefaultSavePlanner
         shared = not given.get("no_dist") and given.get("use_collectives", True) and dist.is_initialized()
         if _listener is not None and not args and planned and shared:
-            _listener.checkpoint(given["state_dict"], given.get("process_group") or dist.group.WORLD)
+            _listener.checkpoint(given["state_dict"], given.get("process_group") or _get_default_group())
         return save(*args, **given)
 
     vars(saver)["_save_state_dict"] = tell_and_save

@@ -9,6 +9,7 @@ import torch
 from rankwise.records.comm import NO_RANK, Origin, TensorInfo
 from rankwise.records.frames import Line
 from rankwise.sanitize.capture.groups import Group
+from rankwise.sanitize.capture.regions import is_dense
 from rankwise.sanitize.capture.sites import Site
 
 _DTYPES = {value: str(value)[6:] for value in vars(torch).values() if isinstance(value, torch.dtype)}
@@ -77,6 +78,13 @@ def info(tensor: torch.Tensor, *, strides: bool = True) -> TensorInfo:
     return TensorInfo(dtype, shape, tensor.stride() if strides and not tensor.is_contiguous() else None)
 
 
+def _listed(tensor: torch.Tensor, strides: bool) -> TensorInfo:
+    """A tensor with gaps is allowed in a list only where the backend packs it."""
+    described = info(tensor, strides=strides)
+    packed = described.strides and not is_dense(described.shape, described.strides)
+    return info(tensor, strides=False) if packed else described
+
+
 def show(tensor: torch.Tensor) -> str:
     described = info(tensor)
     return f"{described} strides {described.strides}" if described.strides else str(described)
@@ -97,7 +105,7 @@ def describe(
     if op == "recv":
         return (), (info(outputs[0]),)
     if op in _LISTS:
-        sent, received = ([info(tensor, strides=strides) for tensor in side] for side in (inputs, outputs))
+        sent, received = ([_listed(tensor, strides) for tensor in side] for side in (inputs, outputs))
         return _folded(sent), _folded(received)
     if op == "all_to_all_single":
         return _pieces(inputs[0], splits[1], members), _pieces(outputs[0], splits[0], members)

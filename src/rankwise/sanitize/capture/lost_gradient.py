@@ -97,7 +97,8 @@ class LostGradients:
 
 
 def _nearest_leaves(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    queue, seen, found = deque([tensor.grad_fn]), set(), 0
+    queue, found = deque([tensor.grad_fn]), 0
+    seen: set[object] = set()
     while queue and found < _MOST_LEAVES and len(seen) < _MOST_NODES:
         node = queue.popleft()
         if node is None or node in seen:

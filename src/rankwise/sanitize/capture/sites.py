@@ -1,6 +1,7 @@
 """Where a call came from. All that can be known from the stack alone is worked out once for each stack."""
 
 import functools
+import itertools
 import os
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -69,7 +70,7 @@ class Sites:
             code = frame.f_code
             if owner_of(code.co_filename) is Owner.USER:
                 users += 1
-            elif users:
+            elif users and not code.co_filename.startswith(_TORCH):
                 break
             frames.append(frame)
             key += (id(code), frame.f_lasti)
@@ -94,12 +95,13 @@ def _study(frames: list[FrameType]) -> Site:
     owners = [owner_of(code.co_filename) for code in codes]
     caller = next((depth for depth, owner in enumerate(owners) if owner is not Owner.MACHINERY), len(frames))
     user_depth = owners.index(Owner.USER) if Owner.USER in owners else caller
-    shown = frames[user_depth:] if Owner.USER in owners else frames[caller : caller + 1]
+    users = [frame for frame, owner in zip(frames, owners, strict=True) if owner is Owner.USER]
+    shown = users or frames[caller : caller + 1]
     through = [(part, code.co_name) for code in codes[:caller] if (part := _part_of(code.co_filename))]
     parts = [part for part, _ in through]
     direct = set(parts) <= {_C10D} and caller < len(frames)
     part, entry = through[-1] if through else ("", "")
-    sources = _sources(frames, user_depth, entry) if user_depth == caller and Owner.USER in owners else []
+    sources = _sources(frames[user_depth:], entry) if users and user_depth == caller else []
     subject = subject_of(sources, entry) if direct or part == "functional collectives" else Subject()
     lines = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in shown)
     origin = Origin(lines, _api(through), subject.text, "text" if subject.text else "")
@@ -114,8 +116,9 @@ def _api(through: list[tuple[str, str]]) -> str:
     return " ".join([*functions[-1:], *(f"({part})" for part in named[:1])])
 
 
-def _sources(frames: list[FrameType], user_depth: int, entry: str) -> list[CallSource | None]:
-    users = frames[user_depth:]
+def _sources(frames: list[FrameType], entry: str) -> list[CallSource | None]:
+    """The call in each of the user's frames, as far as they call each other directly."""
+    users = list(itertools.takewhile(lambda frame: owner_of(frame.f_code.co_filename) is Owner.USER, frames))
     callees = [entry, *(frame.f_code.co_name for frame in users)]
     return [
         find_call(frame.f_code, frame.f_lineno, name) for frame, name in zip(users, callees, strict=False)

@@ -23,4 +23,4 @@ def watcher(job: Job) -> Watcher | None:
 
 
 def _is_wanted(job: Job) -> bool:
-    return job.reuse or any(code.name not in job.ignore for code in CODES)
+    return job.reuse or (job.sanitize and any(code.name not in job.ignore for code in CODES))
