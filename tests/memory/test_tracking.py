@@ -10,9 +10,17 @@ import torch
 
 import rankwise
 from rankwise.memory import current, track
+from rankwise.memory.listening import Listener
 from rankwise.records.errors import FindingError, UsageError
 
 MiB = 2**20
+
+
+@pytest.fixture(autouse=True)
+def _keep_deliberate_warnings_out_of_the_summary(monkeypatch):
+    monkeypatch.setattr(
+        "rankwise.memory.tracker.listeners", [Listener(lambda _finding: None, lambda _curve: None)]
+    )
 
 
 def block(mebibytes):

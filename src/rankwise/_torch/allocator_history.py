@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -55,6 +55,28 @@ def recording(device_type: str) -> Iterator[bool]:
 def snapshot(device_type: str) -> dict[str, Any]:
     taken: dict[str, Any] = _memory(device_type)._snapshot()
     return taken
+
+
+def watch_for_out_of_memory(device_type: str, observer: Callable[[int], None]) -> None:
+    """`observer(index)` runs just before the error is raised, where the allocator offers that."""
+
+    def notify(index: int, *_sizes: int) -> None:
+        observer(index)
+
+    if attach := getattr(_memory(device_type), "_attach_out_of_memory_observer", None):
+        attach(notify)
+    elif attach_natively := getattr(torch._C, f"_{device_type}_attach_out_of_memory_observer", None):
+
+        def attach_once_started() -> None:
+            with contextlib.suppress(RuntimeError):  # Not every allocator backend has observers.
+                attach_natively(notify)
+
+        getattr(torch, device_type)._lazy_call(attach_once_started)
+
+
+def running_autograd_node() -> str:
+    node = torch._C._current_autograd_node()
+    return "" if node is None else str(node.name())
 
 
 def bytes_ever_requested(device_type: str) -> list[int]:

@@ -78,8 +78,8 @@ def _stream_hint(trace: Trace, held: Mask, stream_lines: Sequence[Line]) -> str:
     at = f" at {short_path(stream_lines[0][0])}:{stream_lines[0][1]}" if len(stream_lines) == 1 else ""
     return (
         f"{format_size(int(trace.size[held].sum()))} of {what} was freed, but record_stream{at} keeps it "
-        "active until the other stream has caught up. Synchronize before measuring, or drop record_stream "
-        "and keep each tensor alive until its own stream has waited for the other."
+        "active until the other stream has caught up. Synchronize and empty_cache() before measuring, or "
+        "drop record_stream and keep each tensor alive until its own stream has waited for the other."
     )
 
 

@@ -1,12 +1,39 @@
-"""Explains an out-of-memory error, also where nothing was tracking. Nothing is loaded until one comes."""
+"""Explains an out-of-memory error, also where nothing was tracking. Little is loaded until one comes."""
 
+import contextlib
+import functools
 import re
 import sys
+from typing import Any, NamedTuple
 
 from rankwise.records.finding import Finding
 
 _ATTRIBUTE = "_rankwise_finding"
 _HOST_MESSAGE = re.compile(r"DefaultCPUAllocator: (can't allocate|not enough) memory")
+
+
+class Scene(NamedTuple):
+    """The allocator at the moment of a failure, before unwinding frees anything."""
+
+    segments: list[dict[str, Any]]
+    autograd_node: str
+
+
+_scenes: dict[str, Scene] = {}
+
+
+@functools.cache
+def watch(device_type: str) -> None:
+    """Costs nothing until an allocation fails."""
+    from rankwise._torch import allocator_history
+
+    def keep_scene(index: int) -> None:
+        with contextlib.suppress(RuntimeError):
+            segments = allocator_history.snapshot(device_type)["segments"]
+            _scenes[f"{device_type}:{index}"] = Scene(segments, allocator_history.running_autograd_node())
+
+    if allocator_history.has_history(device_type):
+        allocator_history.watch_for_out_of_memory(device_type, keep_scene)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -44,4 +71,4 @@ def explain(error: BaseException) -> Finding | None:
         return tracked
     from rankwise.memory.post_mortem import explain_untracked
 
-    return explain_untracked(failure)
+    return explain_untracked(failure, _scenes)

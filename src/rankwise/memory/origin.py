@@ -26,6 +26,8 @@ class Backward(NamedTuple):
     forward: Stack = ()
     """The stack that made the node."""
     is_summing: bool = False
+    has_ended: bool = False
+    """No node is running: this is one of the engine's final callbacks, or backward is over."""
 
 
 class Origin(NamedTuple):
@@ -133,6 +135,8 @@ def _purpose(frame: Frame) -> tuple[Kind, str] | None:
 
 def read_stack(stack: Stack, backward: Backward | None = None, operator: str = "") -> Origin:
     """`backward` and `operator` are given where they were watched; otherwise the stack must show them."""
+    if backward is not None and backward.has_ended and (line_of(stack) or not stack):
+        backward = None
     native = [frame[2] for frame in stack if not is_python(frame)]
     entry = next((index for index, frame in enumerate(stack) if frame[2] == _ENGINE_ENTRY), None)
     backward = backward or _native_backward(native) or (None if entry is None else Backward())

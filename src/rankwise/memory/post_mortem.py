@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from collections.abc import Mapping
 
 import msgspec
 import torch
@@ -10,7 +11,8 @@ from rankwise._torch import allocator_history
 from rankwise._torch.storages import address_of, live_objects, live_storages
 from rankwise.memory import census
 from rankwise.memory.explain import out_of_memory
-from rankwise.memory.origin import Origin, read_stack
+from rankwise.memory.oom import Scene
+from rankwise.memory.origin import Backward, Origin, read_stack
 from rankwise.memory.replay import DeviceHistory, replay_snapshot
 from rankwise.memory.trace import Failure, Trace
 from rankwise.memory.variables import holders_in_traceback
@@ -26,20 +28,21 @@ _INDEX = re.compile(r"(?:GPU|[Dd]evice) (?:\w+:)?(\d+)|\w:(\d+) has")
 _TRACK_HINT = "Under a memory_budget marker or rankwise.memory.track(), every allocation has its line."
 
 
-def explain_untracked(error: BaseException) -> Finding:
+def explain_untracked(error: BaseException, scenes: Mapping[str, Scene]) -> Finding:
     """The error's traceback keeps its frames alive, and with them most of what filled the device."""
     text = str(error)
     size, device = _size_in(_REQUEST, text), _device_of(error)
     if size is None:
         message = text.partition("\n")[0] or "out of memory"
         return Finding(code="out-of-memory", message=message, locations=locate(raising_line(error)))
-    history = _allocator_state(device) or _reachable_state(device)
+    scene = scenes.get(str(device))
+    history = _allocator_state(device, scene) or _reachable_state(device)
     trace = history.trace
     _name_holders(trace, holders_in_traceback(error, device))
     census.apply_labels(trace, [(0, census.label(*live_objects()).get(str(device), {}))])
     finding = out_of_memory(
         trace,
-        Failure(0, size, _size_in(_FREE, text), _origin_of(error)),
+        Failure(0, size, _size_in(_FREE, text), _origin_of(error, scene)),
         f"on {device}",
         is_local=True,
         capacity=_size_in(_CAPACITY, text),
@@ -69,22 +72,20 @@ def _device_of(error: BaseException) -> torch.device:
     return torch.device(accelerator.type, index)
 
 
-def _origin_of(error: BaseException) -> Origin:
-    frames = traceback.walk_tb(error.__traceback__)
-    return read_stack(
-        tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames)[::-1]
-    )
+def _origin_of(error: BaseException, scene: Scene | None) -> Origin:
+    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    stack = tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames)
+    return read_stack(stack, Backward(scene.autograd_node) if scene and scene.autograd_node else None)
 
 
-def _allocator_state(device: torch.device) -> DeviceHistory | None:
+def _allocator_state(device: torch.device, scene: Scene | None) -> DeviceHistory | None:
     if device.type == "cpu" or not allocator_history.has_history(device.type):
         return None
     try:
-        return replay_snapshot({"segments": allocator_history.snapshot(device.type)["segments"]}).get(
-            device.index
-        )
+        segments = scene.segments if scene else allocator_history.snapshot(device.type)["segments"]
     except RuntimeError:
         return None
+    return replay_snapshot({"segments": segments}).get(device.index)
 
 
 def _reachable_state(device: torch.device) -> DeviceHistory:

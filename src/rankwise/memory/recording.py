@@ -197,7 +197,7 @@ def _unused_segment(index: int) -> dict[str, object]:
 
 def _backward(site: Site) -> Backward | None:
     if not site.node:
-        return None
+        return Backward(forward=site.forward, has_ended=True) if site.forward else None
     return Backward(site.node, site.forward, is_summing=site.is_after_node and site.operator == "add")
 
 

@@ -11,6 +11,8 @@ class MemoryInstrument:
     def start(self, probe: Probe) -> None:
         self._listener = Listener(probe.report, probe.attach, probe.rank)
         listeners.append(self._listener)
+        if probe.device != "cpu":
+            oom.watch(probe.device.partition(":")[0])
 
     def explain(self, error: BaseException) -> Finding | None:
         finding = oom.explain(error)
