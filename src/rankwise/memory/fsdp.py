@@ -167,8 +167,9 @@ class _Training:
         """The end of backward, when no parameter is gathered any more and R's gradients are reduced."""
         block, rest = self.sizes.block, self.sizes.rest
         others = sum(term.bytes - rest.trained_shard for term in self._gradients())
-        output = rest.reduced // self.world_size + rest.trained_shard
-        return others + block.reduced + rest.reduced + max(rest.gradients, output)
+        is_cast = rest.reduced != rest.trained_shard * self.world_size
+        output = rest.trained_shard + (rest.reduced // self.world_size if is_cast else 0)
+        return others + block.reduced + rest.reduced + rest.gradients + output
 
     def _resharding_backward(self) -> list[Term]:
         block = self.sizes.block
