@@ -149,6 +149,7 @@ def main() -> None:
     start_up, _ = rankwise("[all_reduce] * 3")
     for count in (100, 1000):
         seconds, memory = rankwise(f"[all_reduce] * {count}")
+        each = (seconds - start_up) / (count - 3)
         print(
             f"{count:5} tests: {(seconds - start_up) / (count - 3) * 1000:.1f} ms each, parent {memory:.0f} MiB"
         )
