@@ -150,9 +150,7 @@ def main() -> None:
     for count in (100, 1000):
         seconds, memory = rankwise(f"[all_reduce] * {count}")
         each = (seconds - start_up) / (count - 3)
-        print(
-            f"{count:5} tests: {(seconds - start_up) / (count - 3) * 1000:.1f} ms each, parent {memory:.0f} MiB"
-        )
+        print(f"{count:5} tests: {each * 1000:.1f} ms each, parent {memory:.0f} MiB")
     print(f"one more test on 16 ranks: {each_further_test(3, 13, ranks=16) * 1000:.0f} ms")
 
 

@@ -6,7 +6,10 @@ from rankwise.records.codes import codes_by_part
 
 
 def page() -> str:
-    blocks = ["# Finding codes", "`rankwise explain CODE` prints the same text. Codes never change their meaning."]
+    blocks = [
+        "# Finding codes",
+        "`rankwise explain CODE` prints the same text. Codes never change their meaning.",
+    ]
     for part, codes in codes_by_part().items():
         blocks.append(f"## {part}")
         for code in codes:

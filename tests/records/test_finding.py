@@ -36,4 +36,6 @@ def test_explain_lists_every_code_and_explains_one():
 
 
 def test_the_docs_page_is_current():
-    assert (DOCS / "findings.md").read_text() == runpy.run_path(str(DOCS / "findings.py"))["page"](), "make docs"
+    assert (DOCS / "findings.md").read_text() == runpy.run_path(str(DOCS / "findings.py"))["page"](), (
+        "make docs"
+    )

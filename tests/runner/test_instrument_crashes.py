@@ -11,7 +11,7 @@ from rankwise.session.instruments import parts
 class Broken:
     def __getattr__(self, name):
         def method(*arguments, **keywords):
-            if os.environ["PYTEST_CURRENT_TEST" if "RANK" in os.environ else "TEST"].count(f"[{name}"):
+            if f"[{name}]" in os.environ["TEST"]:
                 raise ZeroDivisionError(name)
             return {"poll": [], "attachments": [], "stranded": frozenset()}.get(name)
         return method
@@ -20,7 +20,7 @@ def pytest_runtest_logstart(nodeid):
     os.environ["TEST"] = nodeid
 
 def instrument(job):
-    os.environ["PYTEST_CURRENT_TEST"] = job.task.node_id
+    os.environ["TEST"] = job.task.node_id
     return Broken()
 
 parts()["broken"] = types.SimpleNamespace(instrument=instrument, watcher=lambda job: Broken())

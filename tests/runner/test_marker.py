@@ -117,7 +117,7 @@ def test_auto_says_which_device_and_why(run):
 def test_a_bad_marker_is_an_error_of_that_test(run, index, cause):
     outcome = run[f"test_bad_{index}"]
     assert outcome.status == "error"
-    assert cause in outcome.message.lower()
+    assert cause.lower() in outcome.message.lower()
 
 
 def test_options_choose_the_devices_and_the_size(tmp_path):
