@@ -47,7 +47,8 @@ def is_test_class(candidate: type) -> bool:
 
 
 def is_fixture_class(candidate: object) -> bool:
-    return inspect.isclass(candidate) and getattr(candidate, _FIXTURE_FLAG, False) is True
+    is_flagged = inspect.isclass(candidate) and getattr(candidate, _FIXTURE_FLAG, False) is True
+    return is_flagged and hasattr(candidate, "run") and not inspect.isabstract(candidate)
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ class Harnesses:
     @pytest.hookimpl(tryfirst=True)
     def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> None:
         """pytest no longer takes a class for a fixture, as these harnesses have it do."""
-        if deepspeed.is_fixture_class(obj) and not getattr(obj, "__abstractmethods__", None):
+        if deepspeed.is_fixture_class(obj):
             self._has_fixture_classes = True
             deepspeed.register_fixture(obj, name, collector, self._launcher_now)
 
