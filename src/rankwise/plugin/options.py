@@ -39,7 +39,8 @@ def add_options(parser: pytest.Parser) -> None:
 
 def read_options(config: pytest.Config) -> Options:
     settings = project(config).settings
-    given = config.option if hasattr(config.option, "rankwise_device") else config.known_args_namespace
+    is_parsed = getattr(config.option, "file_or_dir", None) is not None  # Until then it has only defaults.
+    given = config.option if is_parsed else config.known_args_namespace
     named = given.rankwise_device if given.rankwise_device is not None else settings.device
     return Options(
         settings=settings,
