@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from rankwise.records.frames import Line, Owner, owner_of, user_line
 DUMP_SIGNAL = signal.SIGRTMIN + 5 if sys.platform == "linux" else signal.SIGUSR2
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM)
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\x([0-9a-f]{2})|\\u([0-9a-f]{4})|\\U([0-9a-f]{8})")
 _THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+")
@@ -65,11 +67,11 @@ class Stack(NamedTuple):
             if header := _THREAD.match(text):
                 threads.append([])
                 current = threads[-1] if header.group(1) == "Current thread" else current
-            elif threads and (frame := _FRAME.fullmatch(_unescape(text))) and frame.group(1) != __file__:
+            elif threads and (frame := _FRAME.fullmatch(_unescape(text))):
                 threads[-1].append(Frame(frame.group(1), int(frame.group(2)), frame.group(3)))
         threads.reverse()  # faulthandler lists the main thread last.
         ordered = sorted(threads, key=lambda thread: thread is not current)
-        return cls(tuple(tuple(thread) for thread in ordered if thread))
+        return cls(tuple(tuple(thread) for thread in ordered if not _is_our_own(thread)))
 
     @property
     def user_line(self) -> Line | None:
@@ -77,10 +79,23 @@ class Stack(NamedTuple):
 
     @property
     def is_communicating(self) -> bool:
-        return any("/torch/distributed/" in thread[0].path for thread in self.threads)
+        """Inside torch.distributed, or inside an instrument's wrapper around one of its calls."""
+        innermost = (thread[0].path for thread in self.threads)
+        return any(
+            "/torch/distributed/" in path or (_is_ours(path) and path != __file__) for path in innermost
+        )
 
     def __str__(self) -> str:
         return "\nanother thread:\n".join(_format(thread) for thread in self.threads)
+
+
+def _is_ours(path: str) -> bool:
+    return path.startswith(_PACKAGE)
+
+
+def _is_our_own(thread: list[Frame]) -> bool:
+    """A thread that an instrument runs for itself."""
+    return all(_is_ours(frame.path) or frame.path == threading.__file__ for frame in thread)
 
 
 def _unescape(text: str) -> str:
@@ -89,7 +104,7 @@ def _unescape(text: str) -> str:
 
 def _format(thread: tuple[Frame, ...]) -> str:
     """Outermost first, from the first frame that is not the harness's."""
-    frames = list(reversed(thread))
+    frames = [frame for frame in reversed(thread) if not _is_ours(frame.path)]
     own = (index for index, frame in enumerate(frames) if owner_of(frame.path) is not Owner.MACHINERY)
     lines = []
     for frame in frames[next(own, 0) :]:

@@ -30,8 +30,7 @@ class Verdict:
 
 def judge(result: Result) -> Verdict:
     states = result.ranks
-    explanations = [fault.explanation for state in states for fault in state.failures if fault.explanation]
-    findings = _fold([*result.findings, *explanations])
+    findings = _fold([*result.findings, *_explanations(result)])
     explained = {rank for finding in findings if _names_a_cause(finding) for rank in finding.ranks}
     suspects = [state for state in states if state.rank not in explained]
     faults = _failure_findings(suspects)
@@ -43,9 +42,10 @@ def judge(result: Result) -> Verdict:
     findings = sorted([*faults, *findings], key=lambda finding: finding.severity != "error")
     blamed = {rank for finding in findings if finding.severity == "error" for rank in finding.ranks}
     if has_error(findings):
-        told = {rank for fault in faults for rank in fault.ranks}
         shown = blamed | {at.rank for finding in findings for at in finding.locations}
-        notes = _footnotes(states, told | {state.rank for state in states if _only_stopped(state)} & shown)
+        told = {rank for fault in faults for rank in fault.ranks}
+        told |= {state.rank for state in states if _only_stopped(state) and state.rank in shown}
+        notes = _footnotes(states, told, {finding.code for finding in findings})
         findings[0] = replace(findings[0], details="\n".join([*findings[0].details.splitlines(), *notes]))
     outcomes = tuple(_rank_outcome(state, state.rank in blamed) for state in states)
     return Verdict(findings, outcomes, None if has_error(findings) else skip)
@@ -73,6 +73,13 @@ def lost_machine_finding(reason: str, *ranks: int) -> Finding:
 
 def _names_a_cause(finding: Finding) -> bool:
     return finding.severity == "error" and finding.code != "timeout"
+
+
+def _explanations(result: Result) -> list[Finding]:
+    """Of the ranks that no finding names. On the others, an error is what followed from that finding."""
+    named = {rank for finding in result.findings if _names_a_cause(finding) for rank in finding.ranks}
+    failures = (failure for state in result.ranks if state.rank not in named for failure in state.failures)
+    return [failure.explanation for failure in failures if failure.explanation]
 
 
 def _fold(findings: Iterable[Finding]) -> list[Finding]:
@@ -179,10 +186,10 @@ def _stacks(states: Iterable[RankState]) -> str:
     return "\n".join(f"stack of {name_ranks(ranks)}:\n{stack}" for stack, ranks in alike.items())
 
 
-def _footnotes(states: Iterable[RankState], told: set[int]) -> list[str]:
+def _footnotes(states: Iterable[RankState], told: set[int], codes: set[str]) -> list[str]:
     alike: defaultdict[str, list[int]] = defaultdict(list)
     for state in states:
-        if state.rank not in told and (note := _aftermath(state)):
+        if state.rank not in told and (note := _aftermath(state, codes)):
             alike[note].append(state.rank)
     return [f"note: {name_ranks(ranks)} {note}" for note, ranks in alike.items()]
 
@@ -191,10 +198,10 @@ def _only_stopped(state: RankState) -> bool:
     return state.stopped and not state.has_concluded
 
 
-def _aftermath(state: RankState) -> str:
+def _aftermath(state: RankState, codes: set[str]) -> str:
     if state.failures:
         failure = (state.own_failures or state.failures)[0]
-        if failure.explanation:
+        if failure.explanation and failure.explanation.code in codes:
             return ""
         what = "connection closed by peer" if failure.lost_peer else _headline(failure.message)
         return f"then failed{_place(failure.location)}: {what}"

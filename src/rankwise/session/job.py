@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from rankwise.config.settings import MAX_WORLD_SIZE
+from rankwise.records.codes import communication
 from rankwise.records.errors import UsageError
 
 if TYPE_CHECKING:
@@ -60,6 +61,10 @@ class Job:
 
     def __post_init__(self) -> None:
         check_world_size(self.size)
+
+    @property
+    def ignored_codes(self) -> frozenset[str]:
+        return self.ignore if self.sanitize else self.ignore | {code.name for code in communication.CODES}
 
     @property
     def crew_key(self) -> tuple[Device, int, str | None, bool]:

@@ -62,7 +62,7 @@ class Rank:
 
     def run(self) -> None:
         reusable = False
-        with ignore(*self.job.ignore):
+        with ignore(*self.job.ignored_codes):
             try:
                 self._set_up()
                 before = _leakable_state()

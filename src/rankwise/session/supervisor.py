@@ -134,7 +134,7 @@ class Supervisor:
             self._stop_at = min(self._stop_at, self._clock + _GRACE_SECONDS)
 
     def _watch(self, now: float) -> None:
-        findings = [finding for finding in self._watchers.poll(now) if finding.code not in self._job.ignore]
+        findings = [found for found in self._watchers.poll(now) if found.code not in self._job.ignored_codes]
         if self._has_timed_out:
             return
         self._result.findings += findings
