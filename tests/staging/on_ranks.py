@@ -106,7 +106,7 @@ def train_with_overlapping_saves(world, folder, steps):
     for writer, saving in saves:
         writer.go.set()
         saving.result()
-    return expected
+    return expected, load_each(world, folder, steps)
 
 
 def load_each(world, folder, steps):

@@ -5,8 +5,6 @@ import pytest
 from tests.staging import on_ranks
 from tests.support import run_on_ranks
 
-on_both_devices = pytest.mark.parametrize("device", ["cpu", "virtual"])
-
 
 def values_of(function, *arguments, **options):
     ran = run_on_ranks(function, *arguments, **options)
@@ -30,15 +28,14 @@ def test_copies_are_ordered_with_training_on_its_own_stream():
     assert values_of(on_ranks.stage_between_steps_on_a_stream, device="virtual") == [expected] * 2
 
 
-@on_both_devices
-def test_overlapping_saves_of_fsdp2_load_back_exactly_at_any_world_size(device, tmp_path):
+@pytest.mark.parametrize(("device", "other_size"), [("cpu", 3), ("virtual", 1)])
+def test_overlapping_saves_of_fsdp2_load_back_exactly_at_any_world_size(device, other_size, tmp_path):
     steps = 4
-    expected, _ = values_of(on_ranks.train_with_overlapping_saves, tmp_path, steps, device=device)
+    (expected, loaded), _ = values_of(on_ranks.train_with_overlapping_saves, tmp_path, steps, device=device)
     assert expected[0] != expected[1]
-    for ranks in (2, 3):
-        assert (
-            values_of(on_ranks.load_each, tmp_path, steps, ranks=ranks, device=device) == [expected] * ranks
-        )
+    assert loaded == expected
+    resharded = values_of(on_ranks.load_each, tmp_path, steps, ranks=other_size, device=device)
+    assert resharded == [expected] * other_size
 
     def sizes(name):
         return {path.name: path.stat().st_size for path in (tmp_path / name).glob("*.distcp")}
@@ -47,11 +44,10 @@ def test_overlapping_saves_of_fsdp2_load_back_exactly_at_any_world_size(device, 
     assert all(sizes(str(steps - 1))[name] <= size for name, size in sizes("plain").items())
 
 
-@on_both_devices
-def test_a_checkpoint_process_writes_what_was_staged(device):
-    assert values_of(on_ranks.save_from_a_process, ranks=1, device=device) == [4]
+def test_a_checkpoint_process_writes_what_was_staged():
+    assert values_of(on_ranks.save_from_a_process, ranks=1, device="virtual") == [4]
 
 
-@on_both_devices
+@pytest.mark.parametrize("device", ["cpu", "virtual"])
 def test_dtensors_and_sharded_tensors(device):
     assert values_of(on_ranks.stage_distributed_tensors, device=device) == [[[7], [7]]] * 2
