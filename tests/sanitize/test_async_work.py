@@ -35,6 +35,20 @@ def test_a_read_that_runs_no_operator(world, fixed):
     work.wait()
 
 
+@faulty("buffer-race")
+def test_a_future_is_not_waited_for(world, fixed):
+    total, gate = torch.ones(4), dist.new_group()
+    if world.rank == 1:
+        dist.barrier(gate)
+    future = dist.all_reduce(total, async_op=True).get_future()
+    if world.rank == 0:
+        if not fixed:
+            total.sum()  # fault
+        dist.barrier(gate)
+    future.wait()
+    assert total.sum() == 8
+
+
 @faulty("buffer-race", says="written while isend may still be reading")
 def test_a_send_buffer_is_refilled(world, fixed):
     buffer, works = torch.empty(4), []

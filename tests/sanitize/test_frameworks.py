@@ -18,7 +18,7 @@ def test_ddp_with_uneven_batches(world, fixed):
             optimizer.step()
 
 
-@faulty("deadlock", devices=BOTH, says="all_reduce (backward)")
+@faulty("deadlock", devices=BOTH, says="on the default group waits for rank 1")
 def test_ddp_waits_in_backward_while_its_peer_waits_elsewhere(world, fixed):
     model, other = DistributedDataParallel(nn.Linear(2, 2).to(world.device)), dist.new_group()
     loss = model(torch.rand(2, device=world.device)).sum()

@@ -188,3 +188,16 @@ def test_the_timeline_marks_the_cycle():
         (1, "barrier", False, (), False),
         (1, "send", True, (0,), True),
     ]
+
+
+@faulty("deadlock", devices=("virtual",), says="queued behind")
+def test_two_threads_queue_groups_on_one_stream_in_different_orders(world, fixed):
+    groups, tensors = [dist.new_group(), dist.new_group()], torch.ones(2, 1, device=world.device)
+
+    def reduce(index):
+        torch.accelerator.set_device_index(world.device)
+        time.sleep(0.5 * (index if fixed else index ^ world.rank))
+        dist.all_reduce(tensors[index], group=groups[index])  # fault
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(reduce, range(2)))

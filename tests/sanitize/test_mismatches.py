@@ -36,6 +36,12 @@ def test_scattering_transposes(world, fixed):
     dist.scatter(mine, parts if world.rank == 0 else None)  # fault
 
 
+@faulty("layout-mismatch", says="rows of this one interleave")
+def test_all_to_all_on_a_transpose(world, fixed):
+    heads = torch.ones(4, 2) if fixed else torch.ones(2, 4).t()
+    dist.all_to_all_single(torch.empty_like(heads), heads)  # fault
+
+
 @faulty("shape-mismatch", ranks=3, devices=BOTH, says="float32[4] on ranks 0, 1, float32[3] on rank 2")
 def test_a_short_last_batch(world, fixed):
     mine = torch.ones(4 if fixed or world.rank < 2 else 3, device=world.device)

@@ -115,6 +115,13 @@ def test_a_pipeline_that_sends_no_gradient_back(world, fixed):
     optimizer.step()
 
 
+@warns("lost-gradient", says="they are not summed")
+def test_backward_through_an_in_place_all_reduce(world, fixed):
+    hidden = nn.Linear(2, 2)(torch.ones(2)) * 1
+    dist.all_reduce(hidden)  # fault
+    (hidden * (1 if fixed else 1 + world.rank)).sum().backward()
+
+
 @faulty("lost-gradient")
 def test_a_loss_with_no_graph_is_explained(world, fixed):
     features = nn.Linear(2, 2)(torch.ones(2))
@@ -159,6 +166,15 @@ def test_a_scheduler_that_steps_on_one_rank(world, fixed):
         optimizer.step()  # fault
         if step == 9 and (fixed or world.rank == 0):
             optimizer.param_groups[0]["lr"] /= 2
+
+
+@warns("replica-divergence", says="between 0 and 1 optimizer steps")
+def test_a_step_that_one_rank_skips(world, fixed):
+    model = DistributedDataParallel(nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(torch.rand(2)).sum().backward()
+    if fixed or world.rank == 0:
+        optimizer.step()  # fault
 
 
 @warns("replica-divergence")

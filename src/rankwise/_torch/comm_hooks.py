@@ -40,7 +40,7 @@ class Listener(Protocol):
     def wait_tensor(self, tensor: torch.Tensor, run: Run) -> Any:
         """The wait of a functional collective."""
 
-    def released(self, work: dist.Work) -> None:
+    def released(self, work: dist.Work, future: "torch.Future[Any] | None") -> None:
         """The program has seen the work finish, or has turned to its future."""
 
     def create_group(
@@ -161,7 +161,7 @@ def _hook_work() -> None:
         def method(self: Any) -> Any:
             result = original(self)
             if _listener is not None and result is not False:
-                _listener.released(self)
+                _listener.released(self, result if isinstance(result, torch.Future) else None)
             return result
 
         return method

@@ -157,7 +157,7 @@ def _uses(func: Any) -> tuple[tuple[int, str, Use], ...]:
     """The arguments whose data the operator touches."""
     if not isinstance(func, torch._ops.OpOverload) or func.namespace in ("c10d", "prim", "profiler"):
         return ()
-    name = func.overloadpacket.__name__
+    name = func.overloadpacket.__name__.replace("_local_scalar_dense", "item")
     if name in _NO_ACCESS or name.endswith("_like") or name.startswith(("new_", "sym_", "wait_tensor")):
         return ()
     if torch.Tag.inplace_view in func.tags:

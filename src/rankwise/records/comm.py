@@ -10,6 +10,7 @@ from rankwise.records.frames import Line
 NO_RANK = -1
 """The `peer` of a call that has no root, and of a receive from any source."""
 
+ReplicaKind = Literal["parameters", "checkpoint", "dtensor", "gradient"]
 SubjectKind = Literal["", "text", "key", "index", "module"]
 
 
@@ -62,6 +63,8 @@ class CommEvent(_Event, frozen=True, tag=0):
     reduce_op: str = ""
     origin: Origin = Origin()
     ignored: tuple[str, ...] = ()
+    after: int | None = None
+    """A call of this rank that must finish before this one can start, though the host does not wait for it."""
     members: tuple[int, ...] = ()
     """Only for `new_group`; empty for all ranks."""
 
@@ -115,12 +118,14 @@ class Replicas(_Event, frozen=True, tag=7):
     """Digests of values that should be equal on all members of a group."""
 
     group: str
-    kind: Literal["parameters", "checkpoint", "dtensor"]
+    kind: ReplicaKind
     name: str
     step: int
-    """0 is the last word on these values."""
+    """The number of optimizer steps so far."""
     digests: dict[str, tuple[float, float]]
     lines: tuple[Line, ...] = ()
+    last: bool = True
+    """No more will be heard of these values."""
 
 
 class Withdrawn(_Event, frozen=True, tag=8):

@@ -121,9 +121,10 @@ CODES = (
     ),
     Code(
         "lost-gradient",
-        "Parameters got no gradient because their output went through a collective (a warning).",
+        "A gradient was lost because a tensor went through a collective (a warning).",
         "Autograd does not follow the calls of `torch.distributed`. It is reported when a backward pass or "
-        "an optimizer step came after the call and the parameters behind the tensor never got a gradient.",
+        "an optimizer step came after the call and the parameters behind the tensor never got a gradient, "
+        "and when backward passes an in-place `all_reduce` with a different gradient on each rank.",
         "Use a differentiable collective, or put the local tensor back into the gathered list. If the cut is "
         "meant, send `tensor.detach()`.",
     ),

@@ -27,6 +27,8 @@ def check_buffers(
         _check_dense(outlet, call, reads)
     if writes is not reads and call.op not in ("all_gather", "all_gather_coalesced"):
         _check_dense(outlet, call, writes)
+    if call.op == "all_to_all_single" and call.group and len(call.group.members) > 1:
+        _check_rows_are_blocks(outlet, call, (*reads, *writes))
     if len(writes) > 1 and (pair := _overlap(_spans(writes))):
         message = f"outputs {pair[0]} and {pair[1]} of {call.name} share memory, so one overwrites the other"
         hint = "[tensor] * n is one tensor n times. Make each output by itself, in a list comprehension."
@@ -51,6 +53,18 @@ def _check_dense(outlet: Outlet, call: Call, tensors: Sequence[torch.Tensor]) ->
                 "Pass a .contiguous() copy, and copy_ it back if the call writes to it."
             )
             outlet.stop_at(outlet.finding("non-dense", message, hint, [(call.line, show(tensor))]))
+
+
+def _check_rows_are_blocks(outlet: Outlet, call: Call, tensors: Sequence[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if (
+            not tensor.is_contiguous()
+            and len(tensor) > 1
+            and tensor.stride(0) != tensor.numel() // len(tensor)
+        ):
+            message = f"{call.name} splits its tensors by rows, but the rows of this one interleave in memory"
+            hint = "each rank would get a block of memory that is not its rows. Pass a .contiguous() copy."
+            outlet.stop_at(outlet.finding("layout-mismatch", message, hint, [(call.line, show(tensor))]))
 
 
 def _spans(tensors: Sequence[torch.Tensor]) -> list[_Span]:

@@ -100,10 +100,13 @@ class CallListener:
                 self._pending.settle(self._pending.writers_of(key))
         return run() if call is None else self._blocked_on((call,), self._thread(), run)
 
-    def released(self, work: dist.Work) -> None:
+    def released(self, work: dist.Work, future: "torch.Future[Any] | None") -> None:
         if handle := self._handles.get(id(work)):
             with self._outlet.guard():
-                self._pending.settle(handle.calls)
+                if future is None or future.done():
+                    self._pending.settle(handle.calls)
+                else:
+                    self._pending.follow(handle.calls, future)
 
     def create_group(
         self, name: str, rank: int | None, size: int, members: list[int], backend: str, run: Run
@@ -132,6 +135,7 @@ class CallListener:
                 self._end_reductions()
         if self._pending.calls or self._pending.watch.is_on or self._recorder.gradients.suspects:
             with self._outlet.guard():
+                self._pending.settle_futures()
                 self._pending.update_watch()
                 self._recorder.gradients.backward_ran()
         return result

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from rankwise.records import comm
 from rankwise.records.finding import Finding, Severity
 from rankwise.records.frames import Line, calling_line, raising_line
 from rankwise.sanitize.capture.calls import Call, show
+from rankwise.sanitize.capture.digests import VALUE_SAMPLE, digest_all
 from rankwise.sanitize.capture.outlet import Outlet
 
 _CODE = "lost-gradient"
@@ -37,6 +39,7 @@ class LostGradients:
     def __init__(self, outlet: Outlet) -> None:
         self._outlet = outlet
         self.suspects: list[_Suspect] = []
+        self._hooks: list[RemovableHandle] = []
         self._optimized: set[int] = set()
         self._optimizers: set[int] = set()
 
@@ -47,6 +50,8 @@ class LostGradients:
         call.site.done.add(_CODE)
         if tensor is None or not call.site.direct or not self._outlet.probe.wants(_CODE):
             return
+        if call.op == "all_reduce" and tensor.numel() > 1 and torch.is_grad_enabled():
+            self._compare_gradients(call, tensor)
         leaves = list(_nearest_leaves(tensor))
         if not leaves or any(leaf.grad is not None for leaf in leaves):
             return
@@ -82,8 +87,24 @@ class LostGradients:
                 self._outlet.report(self._finding(suspect, suspect.trained_at, "warning"))
 
     def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
         for suspect in list(self.suspects):
             self._clear(suspect)
+
+    def _compare_gradients(self, call: Call, tensor: torch.Tensor) -> None:
+        """Backward passes an in-place all_reduce by, which is right only if all ranks bring one gradient."""
+        group, line = call.group, call.line
+        if group is None or line is None or not group.shared:
+            return
+
+        def publish(gradient: torch.Tensor) -> None:
+            hook.remove()
+            with self._outlet.guard():
+                digests = digest_all([(call.name, gradient)], VALUE_SAMPLE)
+                self._outlet.publish(comm.Replicas(group.key, "gradient", str(line), 0, digests, (line,)))
+
+        self._hooks.append(hook := tensor.register_hook(unserializable_hook(publish)))
 
     def _clear(self, suspect: _Suspect) -> None:
         self.suspects = [other for other in self.suspects if other is not suspect]

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -43,6 +44,7 @@ class PendingWork:
         self.calls: dict[Call, _Pending] = {}
         self.dropped: list[Call] = []
         self._by_storage: dict[int, list[_Buffer]] = {}
+        self._futures: dict[Call, torch.Future[Any]] = {}
         self._device_types: set[str] = set()
         self._lock = threading.RLock()
         self.watch = AccessWatch(self._on_access, self._device_synchronized)
@@ -63,6 +65,7 @@ class PendingWork:
             for call in calls:
                 if (pending := self.calls.pop(call, None)) is None:
                     continue
+                self._futures.pop(call, None)
                 for key, buffer in pending.buffers:
                     self._by_storage[key].remove(buffer)
                     if not self._by_storage[key]:
@@ -77,6 +80,18 @@ class PendingWork:
             message = f"a tensor was written while {changed.name} was still reading it"
             places = [(changed.line, "started here"), (calling_line(), "found changed here")]
             self._outlet.stop_at(self._outlet.finding("buffer-race", message, _RACE_HINT, places))
+
+    def follow(self, calls: Iterable[Call], future: "torch.Future[Any]") -> None:
+        """A future's waits cannot be seen, so its buffers are guarded only until it is done."""
+        for call in calls:
+            if pending := self.calls.get(call):
+                pending.ignored |= {"unwaited-work"}
+                pending.versions.clear()
+                self._futures[call] = future
+
+    def settle_futures(self) -> None:
+        if done := [call for call, future in list(self._futures.items()) if future.done()]:
+            self.settle(done)
 
     def writers_of(self, storage_id: int) -> list[Call]:
         return [buffer.call for buffer in self._by_storage.get(storage_id, ()) if buffer.written]
@@ -159,6 +174,8 @@ class PendingWork:
             return None
         region = Region.of(tensor)
         for buffer in list(buffers):
+            if (future := self._futures.get(buffer.call)) is not None and future.done():
+                continue
             clash = (use.writes or buffer.written) and buffer.storage() is storage
             if clash and buffer.region.overlaps(region) and (not use.partial or buffer.region.covers(region)):
                 return buffer
@@ -177,7 +194,9 @@ class PendingWork:
             (calling_line(), f"{info(tensor)} {verb} by {use.operator}"),
         ]
         # One finding is enough for this call, whatever the program does next.
-        self.calls[call] = _Pending(frozenset({"unwaited-work"}), self.calls[call].buffers)
+        if pending := self.calls.get(call):
+            pending.ignored |= {"unwaited-work"}
+            pending.versions.clear()
         self._outlet.stop_at(self._outlet.finding("buffer-race", message, _RACE_HINT, places))
 
     def _report_unwaited(self, calls: Sequence[Call], message: str, *, stop: bool) -> None:

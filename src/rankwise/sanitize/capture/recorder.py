@@ -26,6 +26,10 @@ from rankwise.sanitize.capture.threads import Started, Threads, ThreadState
 LONGEST_OWN_TIMEOUT_SECONDS = 15
 """A time-out up to this long on one call is the program's way to deal with a missing peer."""
 
+_NEEDING_ALL = {
+    *("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter", "reduce_scatter_tensor"),
+}
+"""No member can finish these before all have started them."""
 _BLOCKING_TRANSFERS = {"send", "recv", "send_object_list", "recv_object_list"}
 
 
@@ -40,6 +44,7 @@ class Recorder:
         self.replicas = ReplicaDigests(outlet, self.groups, self.threads)
         self._results = LostResults(outlet)
         self._sites = Sites()
+        self._last_on_stream: dict[torch.Stream, int] = {}
 
     def record(
         self, operator: Operator, args: Sequence[Any], thread: ThreadState, caller: FrameType | None
@@ -50,7 +55,8 @@ class Recorder:
         group = self.groups.find(handle)
         if group is None or not (inputs or outputs):
             return None
-        backend = self.groups.backend(group, handle, (outputs or inputs)[0].device)
+        device = (outputs or inputs)[0].device
+        backend = self.groups.backend(group, handle, device)
         place = comm.NO_RANK if operator.peer_at is None else args[operator.peer_at]
         if backend is None or (operator.peer_at is not None and not 0 <= place < len(group.members)):
             return None
@@ -84,6 +90,7 @@ class Recorder:
                     reduction,
                     origin,
                     ignored,
+                    self._queue_on_stream(call, device),
                 )
             )
             if operator.timeout_seconds(args) <= LONGEST_OWN_TIMEOUT_SECONDS:
@@ -108,6 +115,16 @@ class Recorder:
         )
         return call
 
+    def _queue_on_stream(self, call: Call, device: torch.device) -> int | None:
+        """The blocking call that is ahead of this one on a device's stream."""
+        if device.type == "cpu" or call.backend == "gloo" or call.op not in _NEEDING_ALL:
+            return None
+        stream = torch.accelerator.current_stream(device)
+        ahead = self._last_on_stream.get(stream)
+        if call.blocking:
+            self._last_on_stream[stream] = call.id
+        return ahead
+
     def _check(
         self,
         call: Call,
@@ -119,6 +136,7 @@ class Recorder:
         site = call.site
         check_buffers(self.outlet, call, reads, writes)
         if self.pending.calls:
+            self.pending.settle_futures()
             self.pending.check_dropped()
             self.pending.check_call(call, reads, writes)
         if len(self.threads.states) > 1 and not thread.native:

@@ -1,33 +1,27 @@
 """Publishes small digests of the values that the program takes to be equal on several ranks."""
 
-import math
 import weakref
-import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise._torch.replica_hooks import is_plain, replicas_of, unsynchronised_names
+from rankwise._torch.replica_hooks import replicas_of, unsynchronised_names
 from rankwise.records import comm
 from rankwise.records.frames import Line, calling_line, locate
 from rankwise.sanitize.capture.calls import Call
+from rankwise.sanitize.capture.digests import MOST_DIGESTS, VALUE_SAMPLE, Named, digest_all
 from rankwise.sanitize.capture.groups import Group, Groups
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.threads import Threads
 
 _CODE = "replica-divergence"
 _PARAMETER_SAMPLE = 64
-_VALUE_SAMPLE = 4096
-_MOST_DIGESTS = 4096
 _EVERY_STEP_UNTIL = 8
-
-Named = Iterable[tuple[str, object]]
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +30,8 @@ class _Model:
     name: str
     line: Line | None
     parameters: Callable[[], Named]
+    is_wrapped: bool = False
+    stepped_at: Line | None = None
     steps: int = 0
     next_sample: int = 1
 
@@ -67,6 +63,7 @@ class ReplicaDigests:
                 return [(name, parameter) for name, parameter in named if name not in skipped]
 
             model = self._add(group, parameters, calling_line())
+            model.is_wrapped = True
             self._finalizers.append(weakref.finalize(wrapper, self._last_word, model, wrapper.module))
 
     def gradient_reduced(self, call: Call, parameter: torch.Tensor | None) -> None:
@@ -86,14 +83,16 @@ class ReplicaDigests:
             model.steps += 1
             if model.steps == model.next_sample:
                 model.next_sample += 1 if model.steps < _EVERY_STEP_UNTIL else model.steps // 2
-                self._sample(model, model.steps, (calling_line(), model.line))
+                model.stepped_at = calling_line()
+                self._sample(model, last=False)
 
     def checkpoint(self, state: Mapping[str, Any], group: dist.ProcessGroup) -> None:
         with self._outlet.guard():
             if (shared := self._shared(group)) is not None:
                 line = calling_line() or self._threads.borrowed_line()
-                digests = _digests(_leaves(state, ""), _VALUE_SAMPLE)
-                self._publish(shared, "checkpoint", self._name(shared, "checkpoint"), 0, digests, (line,))
+                self._publish(
+                    shared, "checkpoint", self._name(shared, "checkpoint"), _leaves(state, ""), line
+                )
 
     def replicated(self, tensor: torch.Tensor, groups: Callable[[], list[dist.ProcessGroup]]) -> None:
         with self._outlet.guard():
@@ -105,9 +104,7 @@ class ReplicaDigests:
             if any("empty" in at.source for back in range(4) for at in locate((line[0], line[1] - back))):
                 return
             for group in filter(None, map(self._shared, groups())):
-                self._publish(
-                    group, "dtensor", str(line), 0, _digests([("", tensor)], _VALUE_SAMPLE), (line,)
-                )
+                self._publish(group, "dtensor", str(line), [("", tensor)], line)
 
     def finish(self) -> None:
         for model in list(self._models):
@@ -150,29 +147,24 @@ class ReplicaDigests:
         with self._outlet.guard():
             if model in self._models:
                 self._models.remove(model)
-                if model.steps:
-                    self._sample(model, 0, ())
+                if model.steps or model.is_wrapped:
+                    self._sample(model, last=True)
 
-    def _sample(self, model: _Model, step: int, lines: Iterable[Line | None]) -> None:
+    def _sample(self, model: _Model, *, last: bool) -> None:
         if self._outlet.probe.wants(_CODE):
             local = ((name, _local(parameter)) for name, parameter in model.parameters())
-            self._publish(
-                model.group, "parameters", model.name, step, _digests(local, _PARAMETER_SAMPLE), lines
+            digests = digest_all(local, _PARAMETER_SAMPLE)
+            lines = tuple(filter(None, (model.stepped_at, model.line)))
+            self._outlet.publish(
+                comm.Replicas(model.group.key, "parameters", model.name, model.steps, digests, lines, last)
             )
 
     def _publish(
-        self,
-        group: Group,
-        kind: Literal["parameters", "checkpoint", "dtensor"],
-        name: str,
-        step: int,
-        digests: dict[str, tuple[float, float]],
-        lines: Iterable[Line | None],
+        self, group: Group, kind: comm.ReplicaKind, name: str, values: Named, line: Line | None
     ) -> None:
-        if digests and self._outlet.probe.wants(_CODE):
-            self._outlet.publish(
-                comm.Replicas(group.key, kind, name, step, digests, tuple(filter(None, lines)))
-            )
+        if self._outlet.probe.wants(_CODE):
+            digests = digest_all(values, VALUE_SAMPLE)
+            self._outlet.publish(comm.Replicas(group.key, kind, name, 0, digests, (line,) if line else ()))
 
 
 def _local(parameter: object) -> object:
@@ -184,36 +176,8 @@ def _leaves(value: object, name: str) -> Iterator[tuple[str, object]]:
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from _leaves(item, f"{name}.{key}" if name else str(key))
-    elif isinstance(value, list | tuple) and len(value) <= _MOST_DIGESTS:
+    elif isinstance(value, list | tuple) and len(value) <= MOST_DIGESTS:
         for index, item in enumerate(value):
             yield from _leaves(item, f"{name}.{index}")
     else:
         yield name, value
-
-
-def _digests(values: Named, sample: int) -> dict[str, tuple[float, float]]:
-    digests = {}
-    for name, value in values:
-        if isinstance(value, torch.Tensor) and is_plain(value):
-            if digest := _tensor_digest(value, sample):
-                digests[name] = digest
-        elif isinstance(value, int | float | str | bytes):
-            digests[name] = divmod(float(zlib.crc32(repr(value).encode())), 65536.0)
-        if len(digests) == _MOST_DIGESTS:
-            break
-    return digests
-
-
-def _tensor_digest(tensor: torch.Tensor, sample: int) -> tuple[float, float] | None:
-    """Two weighted sums of evenly spread elements, which do not depend on the tensor's layout."""
-    if tensor.numel() == 0 or tensor.untyped_storage().nbytes() == 0 or tensor.is_complex():
-        return None
-    share = math.ceil(sample ** (1 / max(1, sum(size > 1 for size in tensor.shape))))
-    spread = tensor.detach()[tuple(slice(None, None, math.ceil(size / share)) for size in tensor.shape)]
-    try:
-        values = spread.cpu().double().numpy().ravel()
-    except (NotImplementedError, RuntimeError, TypeError):
-        return None
-    weights = np.arange(1.0, 2.0, 1 / len(values))[: len(values)]
-    with np.errstate(all="ignore"):
-        return float(np.abs(values) @ weights), float(np.maximum(values, 0) @ weights)

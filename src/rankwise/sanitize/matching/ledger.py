@@ -9,6 +9,7 @@ from rankwise.sanitize.matching.compare import compare_collective, compare_trans
 from rankwise.sanitize.matching.creation import Creation
 from rankwise.sanitize.matching.meetings import Channel, Mailbox, Need
 from rankwise.sanitize.matching.order import OrderCheck
+from rankwise.sanitize.matching.queues import DeviceQueues
 
 _MOST_FAULTS = 16
 _MailboxKey = tuple[str, str, int, int]
@@ -19,6 +20,7 @@ class Ledger:
         self.size = size
         self.groups: dict[str, Group] = {}
         self.order = OrderCheck()
+        self.queues = DeviceQueues()
         self.faults: list[Fault] = []
         self._open: list[dict[int, Posted]] = [{} for _ in range(size)]
         self._channels: dict[tuple[str, str], Channel] = {}
@@ -48,6 +50,7 @@ class Ledger:
         elif calls := self._channel(call).post(call):
             self._close(calls)
             self._note(compare_collective(calls) or self.order.collective(calls))
+            self.queues.matched(calls, self._open)
         return call
 
     def find(self, rank: int, call_id: int) -> Posted | None:
@@ -104,6 +107,8 @@ class Ledger:
         for calls in self.oldest_collectives():
             if len(calls) > 1 and (found := compare_collective(calls)):
                 yield found
+        if found := self.queues.deadlock():
+            yield found
         dead = set(dead)
         for key, mailbox in self._mailboxes.items():
             # A message that is too long kills its receiver before it can say who sent it.

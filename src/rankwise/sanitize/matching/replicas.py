@@ -13,13 +13,18 @@ _MOST_OPEN = 256
 _MOST_NAMES = 3
 _WORDING = {
     "parameters": (
-        "data-parallel parameters differ between {ranks} after optimizer step {step}: {names}",
+        "data-parallel parameters differ between {ranks}{when}: {names}",
         "start from equal parameters, run every forward pass through the wrapper, and change parameters, "
         "gradients and learning rates alike on all ranks.",
     ),
     "checkpoint": (
         "the checkpoint keeps only one copy of values that differ between {ranks}: {names}",
         "values that are not sharded are taken to be equal on all ranks. Put the rank into the key.",
+    ),
+    "gradient": (
+        "backward passes through {names} with different gradients on {ranks}, and they are not summed",
+        "autograd does not follow this call, so each rank misses the others' share. "
+        "Use a differentiable collective.",
     ),
     "dtensor": (
         "a DTensor marked Replicate() holds different values on {ranks}",
@@ -44,16 +49,17 @@ class ReplicaCheck:
 
     def add(self, rank: int, event: Replicas, group: Group) -> None:
         values = (event.group, event.kind, event.name)
-        sample = self._open.setdefault((*values, event.step), _Sample(rank, event))
+        key = (*values, -1 if event.last else event.step)
+        sample = self._open.setdefault(key, _Sample(rank, event))
         sample.count += 1
         if names := _differing(sample.first, event):
             sample.differing[rank] = event
             sample.names.update(dict.fromkeys(names))
             # Parameters that differ only at the end were changed after training, which is the user's right.
-            if event.step or event.kind != "parameters":
+            if not (event.last and event.step == sample.first.step > 0):
                 self._diverged.setdefault(values, sample)
         if sample.count == len(group.members):
-            del self._open[(*values, event.step)]
+            del self._open[key]
             if not sample.differing:
                 # They have been brought together again, as local SGD does.
                 self._diverged.pop(values, None)
@@ -84,10 +90,10 @@ def _finding(sample: _Sample) -> Finding:
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     message, hint = _WORDING[sample.first.kind]
     return Finding(
-        code="replica-divergence",
+        code="lost-gradient" if sample.first.kind == "gradient" else "replica-divergence",
         severity="warning",
         message=message.format(
-            ranks=name_ranks(events), step=sample.first.step, names=", ".join(names[:_MOST_NAMES]) + more
+            ranks=name_ranks(events), when=_when(events), names=", ".join(names[:_MOST_NAMES]) + more
         ),
         hint=hint,
         ranks=tuple(events),
@@ -95,3 +101,10 @@ def _finding(sample: _Sample) -> Finding:
             at for rank, event in events.items() for line in event.lines for at in locate(line, rank)
         ),
     )
+
+
+def _when(events: dict[int, Replicas]) -> str:
+    steps = sorted({event.step for event in events.values()})
+    if len(steps) > 1:
+        return f", which made between {steps[0]} and {steps[-1]} optimizer steps"
+    return f" after optimizer step {steps[0]}" if steps[0] else ""
