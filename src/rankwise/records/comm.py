@@ -64,7 +64,7 @@ class CommEvent(_Event, frozen=True, tag=0):
     origin: Origin = Origin()
     ignored: tuple[str, ...] = ()
     after: int | None = None
-    """A call of this rank that must finish before this one can start, though the host does not wait for it."""
+    """A call of this rank that must finish before this one starts, though the host does not wait."""
     members: tuple[int, ...] = ()
     """Only for `new_group`; empty for all ranks."""
 

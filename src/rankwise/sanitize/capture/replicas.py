@@ -155,9 +155,12 @@ class ReplicaDigests:
             local = ((name, _local(parameter)) for name, parameter in model.parameters())
             digests = digest_all(local, _PARAMETER_SAMPLE)
             lines = tuple(filter(None, (model.stepped_at, model.line)))
-            self._outlet.publish(
-                comm.Replicas(model.group.key, "parameters", model.name, model.steps, digests, lines, last)
+            event = comm.Replicas(
+                model.group.key, "parameters", model.name, model.steps, digests, lines, last
             )
+            # Parameters that are gone must not look like parameters that agree.
+            if digests:
+                self._outlet.publish(event)
 
     def _publish(
         self, group: Group, kind: comm.ReplicaKind, name: str, values: Named, line: Line | None
