@@ -29,6 +29,9 @@ REWRITES = {
     'torch.load(path, "cuda")': "torch.load(path, DEVICE_TYPE)",
     'parametrize("device", ["cpu", "cuda"])': 'parametrize("device", ["cpu", DEVICE_TYPE])',
     'parametrize("a,device", [("cuda", "cuda")])': 'parametrize("a,device", [("cuda", DEVICE_TYPE)])',
+    'a = "cuda" if b else "cpu"': 'a = DEVICE_TYPE if b else "cpu"',
+    'map_location = {"cuda:0": "cuda:1"}': 'map_location = {f"{DEVICE_TYPE}:0": f"{DEVICE_TYPE}:1"}',
+    'def test(): assert a == torch.device("cuda")': "def test(): assert a == torch.device(DEVICE_TYPE)",
     'a = ("cuda:0", 1)': 'a = (f"{DEVICE_TYPE}:0", 1)',
     'device = "cuda" if torch.cuda.is_available() else "cpu"': (
         'device = torch.accelerator.current_accelerator().type if torch.accelerator.is_available() else "cpu"'

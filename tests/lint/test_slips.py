@@ -20,7 +20,10 @@ CASES = {
             if x.is_cuda:  # !
                 y = y.pin_memory()
         def configure(self):
-            if self.use_pinned_memory and True: ...
+            if self.pin_memory and not bool(torch.cuda.is_available()):  # !
+                warn()
+            if pin_memory and torch.cuda.is_available():  # !
+                torch.cuda.cudart().cudaHostRegister(x.pin_memory())
             if not torch.cuda.is_available():  # !
                 self.use_pinned_memory = False
         DataLoader(data, pin_memory=torch.accelerator.is_available())
@@ -136,6 +139,10 @@ def test_gated_pinning_is_fixed():
     assert (
         fixed("f(pin_memory=torch.cuda.is_available())") == "f(pin_memory=torch.accelerator.is_available())"
     )
+
+
+def test_a_comparison_that_gates_a_feature_is_fixed():
+    assert fixed('f(pin_memory=device.type == "cuda")') == "f(pin_memory=device.type == DEVICE_TYPE)"
 
 
 def test_a_bare_context_is_fixed_only_on_request():

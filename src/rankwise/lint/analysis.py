@@ -46,14 +46,11 @@ class _Porting:
             if site.node in self._suppressed:
                 site.fix = None
         reported = [site for site in self._found if self._is_reported(site)]
-        self._settle_comparisons(reported)
+        guards = [site for site in reported if site.role is Role.GUARD and site.node not in self._dispatches]
+        gated = list(gated_features.check(self._context, {site.node: site for site in guards}))
+        self._settle_comparisons(reported, {guard.node for _, guard in gated})
         self._hold_back_guards(reported)
-        guards = {
-            site.node: site
-            for site in reported
-            if site.role is Role.GUARD and site.node not in self._dispatches
-        }
-        return [*reported, *gated_features.check(self._context, guards)]
+        return [*reported, *(site for site, _ in gated)]
 
     @functools.cached_property
     def _needed(self) -> dict[Node, Node]:
@@ -111,9 +108,9 @@ class _Porting:
             f"`{code if len(code) < 60 else last_name(node)}` on line {self._tree.position(node).start.line}"
         )
 
-    def _settle_comparisons(self, sites: list[Site]) -> None:
-        """`x.is_cuda` may choose a kernel. It is safe in a test's assertion, or if it guards ported calls."""
-        ported = {
+    def _settle_comparisons(self, sites: list[Site], feature_gates: set[Node]) -> None:
+        """`x.is_cuda` may choose a kernel. It is safe in a test's assertion, or around portable work."""
+        ported = feature_gates | {
             guard
             for site in sites
             if site.fix and self._tree.qualified(site.node).startswith("torch.cuda.")
@@ -122,15 +119,8 @@ class _Porting:
         for site in sites:
             is_comparison = compared_with(self._tree, site.node) or last_name(site.node) == "is_cuda"
             is_open = site.role is Role.GUARD and is_comparison and site.node not in ported
-            if is_open and site.fix and not self._is_test_assertion(site.node):
+            if is_open and site.fix and not self._context.is_test_assertion(site.node):
                 site.fix.unsafe("the comparison may choose code that needs CUDA")
-
-    def _is_test_assertion(self, node: Node) -> bool:
-        function = self._tree.enclosing(node, cst.FunctionDef)
-        statement = self._tree.statement(node)
-        called = getattr(getattr(statement, "value", None), "func", None)
-        is_assertion = isinstance(statement, cst.Assert) or last_name(called).startswith("assert")
-        return is_assertion and function is not None and function.name.value.lstrip("_").startswith("test")
 
     def _hold_back_guards(self, sites: list[Site]) -> None:
         """Porting a guard while the code below still names CUDA would turn a skip into a crash."""

@@ -165,6 +165,8 @@ class Conditions:
             return test.test
         if not isinstance(test, cst.Call):
             return self._tree.value(test)
+        if dotted(test.func) == "bool" and test.args:
+            return test.args[0].value
         found = self._tree.definitions(test.func) if isinstance(test.func, cst.Name) else []
         if len(found) == 1 and isinstance(found[0], cst.FunctionDef):
             body = [each for each in small_statements(found[0].body) if not isinstance(each, cst.Expr)]

@@ -73,6 +73,13 @@ class Context:
     def fix(self, node: Node) -> Fix:
         return Fix(self.vocabulary, node)
 
+    def is_test_assertion(self, node: Node) -> bool:
+        function = self.tree.enclosing(node, cst.FunctionDef)
+        statement = self.tree.statement(node)
+        called = getattr(getattr(statement, "value", None), "func", None)
+        is_assertion = isinstance(statement, cst.Assert) or last_name(called).startswith("assert")
+        return is_assertion and function is not None and function.name.value.lstrip("_").startswith("test")
+
     def catches_errors(self, node: Node) -> bool:
         """Whether code around the node handles what it raises."""
         for above in self.tree.ancestors(node):

@@ -10,6 +10,7 @@ from rankwise.lint.tree import MAX_HOPS, Node, Tree, argument, dotted, last_name
 
 _PASSES_THROUGH = frozenset({"format", "str", "list", "tuple", "set", "sorted"})
 _COLLECTS = frozenset({"append", "add", "extend", "insert"})
+_MAPS_DEVICES = ("map_location", "device_map")
 _DEFAULTS = frozenset({"get", "getenv", "pop", "setdefault", "getattr"})
 
 
@@ -18,9 +19,13 @@ class Purpose(NamedTuple):
     """Variables, parameters, keywords and keys that hold such a value."""
     positions: Mapping[str, int]
     """Functions that take one without a keyword."""
+    fallback: str
+    """What a machine with no accelerator uses. The other branch of a choice with it is such a value."""
 
 
 def serves(tree: Tree, node: Node, purpose: Purpose, hops: int = MAX_HOPS) -> bool:
+    if _has_fallback(tree, node, purpose.fallback):
+        return True
     node = _outermost(tree, node)
     parent = tree.parent(node)
     if isinstance(parent, cst.Arg) and isinstance(call := tree.parent(parent), cst.Call):
@@ -35,6 +40,13 @@ def serves(tree: Tree, node: Node, purpose: Purpose, hops: int = MAX_HOPS) -> bo
     variables = [target for target in _targets(tree, node) if isinstance(target, cst.Name)]
     reads = (read for variable in variables for read in tree.references(variable)[:MAX_HOPS])
     return hops > 0 and any(serves(tree, read, purpose, hops // 3) for read in reads)
+
+
+def _has_fallback(tree: Tree, node: Node, fallback: str) -> bool:
+    choice = tree.parent(node)
+    if not isinstance(choice, cst.IfExp) or fallback not in (string(choice.body), string(choice.orelse)):
+        return False
+    return isinstance(tree.parent(choice), cst.Assign | cst.AnnAssign | cst.Return)
 
 
 def _outermost(tree: Tree, node: Node) -> Node:
@@ -110,11 +122,9 @@ def _labels(tree: Tree, node: Node) -> Iterator[str]:
     parent = tree.parent(node)
     if isinstance(parent, cst.Element):
         yield _column(tree, parent)
-    elif isinstance(parent, cst.DictElement) and node is parent.value:
-        yield string(parent.key) or ""
-        holder = tree.parent(tree.parent(parent))
-        if isinstance(holder, cst.Arg) and last_name(holder.keyword) in ("map_location", "device_map"):
-            yield last_name(holder.keyword)
+    elif isinstance(parent, cst.DictElement):
+        yield (string(parent.key) or "") if node is parent.value else ""
+        yield from (name for name in _labels(tree, tree.parent(parent)) if name in _MAPS_DEVICES)
     elif isinstance(parent, cst.Return | cst.Yield) and (function := tree.enclosing(node, cst.FunctionDef)):
         yield function.name.value
     elif isinstance(parent, cst.Arg) and isinstance(call := tree.parent(parent), cst.Call):

@@ -15,6 +15,7 @@ from rankwise.lint.usage import Purpose, compared_with, serves
 _BACKEND = Purpose(
     names=re.compile(r"(?:^|_)backends?(?:_?(?:name|str|type))?$", re.IGNORECASE),
     positions={"init_process_group": 0, "new_group": 2, "Backend": 0},
+    fallback="gloo",
 )
 _HINT = "Use torch.distributed.get_default_backend_for_device(device)."
 _PER_DEVICE = re.compile(r"(?:\w+:\w+,)*cuda:nccl(?:,\w+:\w+)*")

@@ -1,6 +1,8 @@
 """A feature that every accelerator has, switched on for CUDA alone."""
 
+import re
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import libcst as cst
 
@@ -8,59 +10,80 @@ from rankwise.lint.conditions import Condition, Origin
 from rankwise.lint.sites import Context, Site
 from rankwise.lint.tree import Node, Tree, dotted, last_name, string
 
-CODE = "cuda-gated-feature"
-_PINNING, _AMP = "pinned memory", "mixed precision"
+_AMP = "mixed precision"
 _FEATURES = {
-    **dict.fromkeys(("pin_memory", "use_pinned_memory", "dataloader_pin_memory", "pinned"), _PINNING),
-    **dict.fromkeys(("non_blocking", "use_non_blocking_copy"), "non-blocking copying"),
-    **dict.fromkeys(("use_amp", "amp_enabled", "enable_amp"), _AMP),
-    "fused": "the fused optimizer",
+    "pinned memory": re.compile(r"pin_?mem|pinned_mem|^(use|is)_pinned$", re.IGNORECASE),
+    "non-blocking copying": re.compile("non_blocking", re.IGNORECASE),
+    "the fused optimizer": re.compile("^(use_)?fused$"),
+    _AMP: re.compile("^_?(use_amp|amp_enabled|enable_amp)$", re.IGNORECASE),
+    "`record_stream`": re.compile("^record_stream$"),
 }
 
 
-def check(context: Context, guards: Mapping[Node, Site]) -> Iterator[Site]:
+class _Gate(NamedTuple):
+    feature: str
+    condition: Condition
+    """Without it the feature is off."""
+    use: Node | None = None
+    """The feature's place, if the condition is that of a branch around it."""
+
+
+def check(context: Context, guards: Mapping[Node, Site]) -> Iterator[tuple[Site, Site]]:
+    """Each finding, with the finding of the check for CUDA that is to blame."""
     reported = set()
-    for node, value, feature in _features(context.tree):
-        for condition in _gates(context, node, value):
-            found = [guards[each] for each in context.conditions.cuda_guards(condition) if each in guards]
-            is_in_cuda_code = condition.test is not value and any(each.severity != "error" for each in found)
-            if found and not is_in_cuda_code and condition.test not in reported:
-                reported.add(condition.test)
-                message = f"{feature} is switched off for every accelerator but CUDA"
-                hint = "Ask torch.accelerator.is_available(), or whether the device's type is not 'cpu'."
-                related = node if condition.test is not value else None
-                yield Site(CODE, condition.test, message, hint, found[0].fix, related=related)
+    for feature, condition, use in (*_gates(context), *_flags_beside_checks(context)):
+        found = [guards[each] for each in context.conditions.cuda_guards(condition) if each in guards]
+        is_in_cuda_code = use is not None and any(guard.severity != "error" for guard in found)
+        statement = context.tree.statement(condition.test)
+        if found and not is_in_cuda_code and (key := (statement, found[0].node)) not in reported:
+            reported.add(key)
+            message = f"{feature} is switched off for every accelerator but CUDA"
+            hint = "Ask torch.accelerator.is_available(), or whether the device's type is not 'cpu'."
+            yield (
+                Site("cuda-gated-feature", condition.test, message, hint, found[0].fix, related=use),
+                found[0],
+            )
 
 
-def _features(tree: Tree) -> Iterator[tuple[Node, cst.BaseExpression | None, str]]:
+def _feature(name: str | None) -> str:
+    return next((feature for feature, names in _FEATURES.items() if names.search(name or "")), "")
+
+
+def _settings(tree: Tree) -> Iterator[tuple[str, Node, cst.BaseExpression | None]]:
+    """Each feature's place, and the value that it is given unless the place is a call."""
     for call in tree.all(cst.Call):
         called = last_name(call.func)
-        if called in ("pin_memory", "record_stream"):
-            yield call, None, _PINNING if called == "pin_memory" else "`record_stream`"
+        yield _feature(called), call, None
         for given in call.args:
             keyword = last_name(given.keyword)
-            if keyword in _FEATURES:
-                yield given, given.value, _FEATURES[keyword]
-            elif keyword == "enabled" and called in ("autocast", "GradScaler"):
-                yield given, given.value, _AMP
+            is_amp = keyword == "enabled" and called in ("autocast", "GradScaler")
+            yield _AMP if is_amp else _feature(keyword), given, given.value
     for entry in tree.all(cst.DictElement):
-        if feature := _FEATURES.get(string(entry.key) or ""):
-            yield entry, entry.value, feature
+        yield _feature(string(entry.key)), entry, entry.value
     for target, value in tree.assignments:
-        if feature := _FEATURES.get(last_name(target).lower().lstrip("_")):
-            yield target, value, feature
+        yield _feature(last_name(target)), target, value
 
 
-def _gates(context: Context, node: Node, value: cst.BaseExpression | None) -> Iterator[Condition]:
-    """The conditions without which the feature is off."""
-    nearest = next(context.conditions.at(node), None)
-    if nearest and nearest.origin is not Origin.BRANCH:
-        nearest = None
-    if value is None or dotted(value) == "True":
-        yield from filter(None, [nearest])
-    elif dotted(value) == "False":
-        yield from [nearest._replace(holds=not nearest.holds)] if nearest else []
-    elif last_name(value).lower().lstrip("_") not in _FEATURES:  # Otherwise it is reported where it is set.
-        if isinstance(value, cst.IfExp) and dotted(value.orelse) in ("False", "None"):
-            value = value.test
-        yield Condition(value, True, Origin.BRANCH)
+def _gates(context: Context) -> Iterator[_Gate]:
+    for feature, node, value in _settings(context.tree):
+        if not feature or _feature(last_name(value)):  # A flag is reported where it is set.
+            continue
+        if value is not None and dotted(value) not in ("True", "False"):
+            if isinstance(value, cst.IfExp) and dotted(value.orelse) in ("False", "None"):
+                value = value.test
+            yield _Gate(feature, Condition(value, True, Origin.BRANCH))
+        elif (nearest := next(context.conditions.at(node), None)) and nearest.origin is Origin.BRANCH:
+            is_off = dotted(value) == "False"
+            yield _Gate(feature, nearest._replace(holds=nearest.holds != is_off), node)
+
+
+def _flags_beside_checks(context: Context) -> Iterator[_Gate]:
+    """`if pin_memory and torch.cuda.is_available()`, or the same with `not`."""
+    for branch in context.tree.all(cst.If):
+        facts = context.conditions.facts(Condition(branch.test, True, Origin.BRANCH))
+        features = [_feature(last_name(fact.test)) for fact in facts if fact.holds]
+        others = [fact.test for fact in facts if branch.test in context.tree.ancestors(fact.test)]
+        for feature in filter(None, features):
+            for test in others:
+                if not _feature(last_name(test)):
+                    yield _Gate(feature, Condition(test, True, Origin.BRANCH))

@@ -23,6 +23,7 @@ _DEVICE = Purpose(
         **dict.fromkeys(("get_device_module", "set_device_index", "synchronize", "Stream", "Event"), 0),
         "load": 1,
     },
+    fallback="cpu",
 )
 _TENSOR_MEMBERS = frozenset({"shape", "numel", "contiguous", "record_stream", "data_ptr", "grad", "detach"})
 _TAKES_A_TYPE = frozenset({"autocast", "GradScaler", "is_autocast_enabled", "get_autocast_dtype"})
@@ -94,7 +95,7 @@ def _fix(context: Context, node: cst.SimpleString | cst.FormattedString) -> Fix:
     called = last_name(call.func) if isinstance(call, cst.Call) else ""
     if isinstance(call, cst.Call) and argument(call, None, "choices"):
         fix.unsafe("the option's `choices` would have to allow the new default")
-    if called == "device" and compared_with(tree, call) is not None:
+    if called == "device" and compared_with(tree, call) is not None and not context.is_test_assertion(call):
         fix.unsafe("the comparison may choose a CUDA kernel")
     if string(node) == "cuda" and not context.options.device and _has_cpu_fallback(context, node):
         return fix.replace(node, f"{fix.torch('accelerator.current_accelerator', (2, 7))}().type")
