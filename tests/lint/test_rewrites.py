@@ -119,6 +119,7 @@ def test_what_is_no_use_of_cuda_is_not_reported(code):
         ('x.type("torch.cuda.FloatTensor")', None),
         ("torch.cuda.CUDAGraph()", None),
         ("x.cuda(0, True)", None),
+        ("def f():\n    x.cuda(0)\n    import torch.nn", None),
         ("storage.cuda(0)", None),
         ('f"{x.cuda()=}"', None),
         ("a = torch.cuda.amp.autocast(*options)", None),

@@ -15,6 +15,8 @@ CASES = {
         x.to(device, non_blocking=device.type == "cuda")  # !
         options = {"pin_memory": True} if use_cuda else {}  # !
         scaler = GradScaler(enabled=use_cuda)  # !
+        AdamW(parameters, fused=use_cuda)  # !
+        attention(x, fused=use_cuda)
         def stage(self, x):
             self.pin_memory = wanted and torch.cuda.is_available()  # !
             if x.is_cuda:  # !

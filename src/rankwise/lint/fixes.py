@@ -73,8 +73,11 @@ class Vocabulary:
     def name_for(self, module: str, at: Node) -> str:
         """The name under which a module is certainly imported at a place, or ""."""
         for alias in self.aliases.get(module, ()):
-            if self.tree.imported_as(bound_name(alias), at) == module and self._runs_before(alias, at):
-                return bound_name(alias)
+            name = bound_name(alias)
+            imports = [getattr(binding, "node", None) for binding in self.tree.bindings(name, at)]
+            is_visible = self.tree.parent(alias) in imports and self.tree.imported_as(name, at) == module
+            if is_visible and self._runs_before(alias, at):
+                return name
         return ""
 
     def _runs_before(self, alias: cst.ImportAlias, at: Node) -> bool:
@@ -163,7 +166,9 @@ class Fix:
     def _torch_name(self) -> str:
         if name := self._loaded_torch():
             return name
-        if self._tree.bindings("torch", self._node) and not self._tree.imported_as("torch", self._node):
+        bindings = self._tree.bindings("torch", self._node)
+        is_local = any(binding.scope is not binding.scope.globals for binding in bindings)
+        if is_local or (bindings and not self._tree.imported_as("torch", self._node)):
             self.obstacle = "the name `torch` means something else here"
         elif self.place <= self._words.torch_place:
             self.unsafe("the fix would import torch, which the file does not do above this line")

@@ -14,9 +14,12 @@ _AMP = "mixed precision"
 _FEATURES = {
     "pinned memory": re.compile(r"pin_?mem|pinned_mem|^(use|is)_pinned$", re.IGNORECASE),
     "non-blocking copying": re.compile("non_blocking", re.IGNORECASE),
-    "the fused optimizer": re.compile("^(use_)?fused$"),
     _AMP: re.compile("^_?(use_amp|amp_enabled|enable_amp)$", re.IGNORECASE),
-    "`record_stream`": re.compile("^record_stream$"),
+}
+_METHODS = {"pin_memory": "pinned memory", "record_stream": "`record_stream`"}
+_KEYWORDS = {
+    **{(name, "enabled"): _AMP for name in ("autocast", "GradScaler")},
+    **{(name, "fused"): "the fused optimizer" for name in ("Adagrad", "Adam", "AdamW", "SGD")},
 }
 
 
@@ -53,11 +56,10 @@ def _settings(tree: Tree) -> Iterator[tuple[str, Node, cst.BaseExpression | None
     """Each feature's place, and the value that it is given unless the place is a call."""
     for call in tree.all(cst.Call):
         called = last_name(call.func)
-        yield _feature(called), call, None
+        yield _METHODS.get(called, ""), call, None
         for given in call.args:
             keyword = last_name(given.keyword)
-            is_amp = keyword == "enabled" and called in ("autocast", "GradScaler")
-            yield _AMP if is_amp else _feature(keyword), given, given.value
+            yield _KEYWORDS.get((called, keyword)) or _feature(keyword), given, given.value
     for entry in tree.all(cst.DictElement):
         yield _feature(string(entry.key)), entry, entry.value
     for target, value in tree.assignments:

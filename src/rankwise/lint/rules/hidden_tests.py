@@ -10,6 +10,7 @@ from rankwise.lint.sites import Context, Site
 from rankwise.lint.tree import MAX_HOPS, Node, Tree, children, dotted, last_name, walk
 
 _DISTRIBUTED = "torch.testing._internal.common_distributed"
+_COMMON = "torch.testing._internal.common_utils"
 TORCH_WRAPPERS = {
     f"{_DISTRIBUTED}.skip_if_lt_x_gpu": 1,
     f"{_DISTRIBUTED}.nccl_skip_if_lt_x_gpu": 1,
@@ -18,7 +19,12 @@ TORCH_WRAPPERS = {
     f"{_DISTRIBUTED}.skip_if_small_worldsize": 0,
     f"{_DISTRIBUTED}.skip_if_odd_worldsize": 0,
     f"{_DISTRIBUTED}.with_nccl_blocking_wait": 0,
-    "torch.testing._internal.common_utils.slowTest": 0,
+    f"{_DISTRIBUTED}.with_dist_debug_levels": 1,
+    f"{_COMMON}.skipIfHpu_BUGGY": 0,
+    f"{_COMMON}.skipIfRocm_BUGGY": 0,
+    f"{_COMMON}.skipIfXpu_BUGGY": 0,
+    f"{_COMMON}.slowTest": 0,
+    f"{_COMMON}.slowTestIf": 1,
     "torch.testing._internal.distributed._tensor.common_dtensor.with_comms": 0,
     "torch.no_grad": 1,
     "torch.enable_grad": 1,
