@@ -81,6 +81,14 @@ def test_failure_before_a_teardown_that_communicates(world, barrier_at_the_end):
     assert world.rank == 0
     meet()
 
+class TestCase(unittest.TestCase):
+    def tearDown(self):
+        dist.barrier()
+
+    def test_failure_before_tear_down(self):
+        self.assertEqual(self.world.rank, 0)
+        meet()
+
 @pytest.fixture
 def bad_setup(world):
     assert world.rank == 0
@@ -158,6 +166,11 @@ def test_who_is_blamed(run, name, status, ranks):
     assert (outcome.status, [finding.ranks for finding in outcome.findings]) == (status, ranks)
 
 
+def test_a_unittest_failure_is_not_hidden_by_what_tear_down_does(run):
+    [finding] = run["TestCase::test_failure_before_tear_down"].findings
+    assert (finding.ranks, finding.message) == ((1,), "rank 1 failed: AssertionError: 1 != 0")
+
+
 def test_a_time_out_shows_every_ranks_stack(run):
     [finding] = run["test_timeout"].findings
     assert finding.code == "timeout"
@@ -168,4 +181,4 @@ def test_a_time_out_shows_every_ranks_stack(run):
 
 def test_pytest_counts_one_result_for_each_test(run):
     assert run.status == 1
-    assert "25 failed, 8 passed, 1 skipped, 2 errors" in run.output
+    assert "26 failed, 8 passed, 1 skipped, 2 errors" in run.output

@@ -91,6 +91,8 @@ class RankSession:
         case = getattr(item, "instance", None)
         if isinstance(case, unittest.TestCase) and not hasattr(type(case), "world"):
             case.world = self._rank.world  # type: ignore[attr-defined]
+        if not item.get_closest_marker("xfail"):
+            internals.on_unittest_failure(item, self._fail_at_once)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -142,6 +144,11 @@ class RankSession:
     def pytest_leave_pdb(self) -> None:
         if sys.gettrace() is None:  # Otherwise a breakpoint is set, and the debugger will be back.
             self._rank.give_back_terminal()
+
+    def _fail_at_once(self, error: BaseException, traceback: str) -> None:
+        """A tearDown that communicates may never return, now that the ranks are out of step."""
+        if not isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
+            self._rank.fail(self._rank.describe(error, traceback))
 
     def _fail_for_subtests(self) -> None:
         own = [failure for failure in self._failed_subtests if not failure.lost_peer]

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -39,6 +39,21 @@ def with_parameter_id(item: pytest.Function, name: str) -> pytest.Function:
     )
     copy.own_markers[:] = item.own_markers
     return copy
+
+
+def on_unittest_failure(item: pytest.Item, hear: Callable[[BaseException, str], None]) -> None:
+    """pytest itself tells of the error only after tearDown."""
+
+    def hearing(add: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
+        def add_and_hear(case: Any, raw: Any) -> None:
+            add(case, raw)
+            hear(raw[1], str(item.repr_failure(pytest.ExceptionInfo.from_exc_info(raw))))
+
+        return add_and_hear
+
+    if isinstance(item, TestCaseFunction):
+        for name in ("addError", "addFailure"):
+            setattr(item, name, hearing(getattr(item, name)))
 
 
 def skip_reason(item: pytest.Item) -> str | None:

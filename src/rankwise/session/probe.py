@@ -36,19 +36,21 @@ class RankProbe:
         self._part = part
         self._prefix = bytes([list(parts()).index(part)]) if part else b""
         self.instrument: Instrument | None = None
+        self.is_muted = False
 
     def wants(self, code: str) -> bool:
         return code not in ignored_codes()
 
     def report(self, finding: Finding) -> None:
-        if self.wants(finding.code):
+        if self.wants(finding.code) and not self.is_muted:
             self._uplink.send(encode(Reported(finding)))
 
     def attach(self, attachment: Attachment) -> None:
         self._uplink.send(encode(Attached(attachment)))
 
     def publish(self, event: bytes) -> None:
-        self._uplink.publish(self._prefix + event)
+        if not self.is_muted:
+            self._uplink.publish(self._prefix + event)
 
     def crashed(self, error: Exception) -> None:
         instrument, self.instrument = self.instrument, None
@@ -80,6 +82,11 @@ class Instruments:
                 if probe.instrument is not None:
                     self._probes.append(probe)
                     probe.instrument.start(probe)
+
+    def mute(self) -> None:
+        """What a rank does after it has failed or skipped is no fault of its own, and would hide the cause."""
+        for probe in self._probes:
+            probe.is_muted = True
 
     def explain(self, error: BaseException) -> Finding | None:
         for probe in self._probes:

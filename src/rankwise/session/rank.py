@@ -95,12 +95,10 @@ class Rank:
         )
 
     def fail(self, failure: BaseException | Failure) -> None:
-        self.has_concluded = True
-        self._send(failure if isinstance(failure, Failure) else self.describe(failure))
+        self._conclude(failure if isinstance(failure, Failure) else self.describe(failure))
 
     def skip(self, skip: Skip) -> None:
-        self.has_concluded = True
-        self._send(skip)
+        self._conclude(skip)
 
     def end_instruments(self) -> None:
         self._instruments.end(finished=not self.has_concluded)
@@ -122,6 +120,11 @@ class Rank:
             sys.stdout.flush()
             self.uplink.write_to_supervisor()
             self._send(Debugging(wants_terminal=False))
+
+    def _conclude(self, message: Failure | Skip) -> None:
+        self.has_concluded = True
+        self._instruments.mute()
+        self._send(message)
 
     def _send(self, message: Message) -> None:
         if isinstance(message, Finished):
