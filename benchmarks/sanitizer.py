@@ -69,13 +69,18 @@ def tell(result):
 
 def time_workloads():
     for workload in WORKLOADS:
-        step, times = make_step(workload), []
+        step, samples = make_step(workload), []
+        repeats = 100 if workload == "all_reduce" else 1
         for _ in range(16):
-            repeats, started = 200 if workload == "all_reduce" else 1, time.perf_counter()
+            wall, cpu = time.perf_counter(), time.process_time()
             for _ in range(repeats):
                 step()
-            times.append((time.perf_counter() - started) / repeats)
-        tell({workload: statistics.median(times[3:])})
+            samples.append((time.perf_counter() - wall, time.process_time() - cpu))
+        tell({workload: [seconds / repeats for seconds in medians(samples[3:])]})
+
+
+def medians(samples):
+    return [statistics.median(column) for column in zip(*samples, strict=True)]
 
 
 def resident_mebibytes(pid):
@@ -126,9 +131,7 @@ def launch(launcher, *arguments, **variables):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
     command = [*launcher, __file__, "--as-rank", *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if done.returncode and not variables:
-        sys.exit(done.stdout + done.stderr)
-    if "instrument-crashed" in done.stdout + done.stderr:
+    if (done.returncode and not variables) or "instrument-crashed" in done.stdout + done.stderr:
         sys.exit(done.stdout + done.stderr)
     told = [json.loads(line.partition(MARK)[2]) for line in done.stdout.splitlines() if MARK in line]
     return {name: value for result in told for name, value in result.items()}
@@ -142,13 +145,12 @@ def speed(options):
         if round_number == 0:
             runs["DETAIL"].append(launch(TORCHRUN, "speed", TORCH_DISTRIBUTED_DEBUG="DETAIL"))
     for workload in WORKLOADS:
-        times = {name: [run[workload] for run in found if workload in run] for name, found in runs.items()}
-        plain = statistics.median(times.pop("torchrun"))
-        ratios = (
-            f"{name} {statistics.median(t) / plain:.2f}×" if t else f"{name} crashed"
-            for name, t in times.items()
-        )
-        print(f"{workload:11} torchrun {plain * 1e3:7.3f} ms   " + "   ".join(ratios))
+        wall, cpu = medians(run[workload] for run in runs["torchrun"])
+        print(f"{workload}: torchrun takes {wall * 1e3:.3f} ms ({cpu * 1e3:.3f} ms of a rank's CPU time)")
+        for name in ("rankwise run", "DETAIL"):
+            found = medians(run[workload] for run in runs[name] if workload in run)
+            ratios = f"{found[0] / wall:.2f}× ({found[1] / cpu:.2f}×)" if found else "crashed"
+            print(f"  {name:13} {ratios}")
 
 
 def matching(_options, ranks=1024):
@@ -171,9 +173,7 @@ def matching(_options, ranks=1024):
         seconds, count = time.process_time() - started, size * steps * len(calls)
         if findings or matcher.leaked():
             sys.exit(f"the replay did not match: {findings}")
-        print(
-            f"matching {size:5} ranks, {count:8,} events: {seconds:6.2f} s, {seconds / count * 1e6:.1f} µs each"
-        )
+        print(f"matching {size:5} ranks, {count:8,} events: {seconds / count * 1e6:.1f} µs an event")
 
 
 def memory(options):
