@@ -91,10 +91,7 @@ class KnownFailures:
             if entry.has_expired(self._today):
                 _add_finding(report, expired_finding(entry, Location(*internals.item_place(item))))
         setting = Setting(self._device(report), self._torch, self._today)
-        causes = (
-            [cause for cause in _causes(report) if not cause.only_counts_subtests] if report.failed else []
-        )
-        if causes:
+        if report.failed and (causes := _own_causes(report)):
             self._judge_failure(report, causes, entries, setting)
         elif not isinstance(report, pytest.SubtestReport):
             self._judge_whole(report, item, [entry for entry in entries if not entry.why_not_in(setting)])
