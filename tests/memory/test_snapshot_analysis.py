@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise.memory.origin import read_stack
@@ -39,7 +39,8 @@ def play(moves, **options):
     return allocator
 
 
-@given(moves, st.integers(0, 100))
+@settings(max_examples=400)
+@given(moves, st.integers(0, 60))
 def test_the_curve_is_exact_wherever_the_ring_buffer_starts(moves, skip):
     allocator = play(moves)
     skip = min(skip, len(allocator.events))

@@ -1,6 +1,5 @@
 """Records the allocations of the devices that a tracker watches, and hands them over as traces."""
 
-import bisect
 import contextlib
 import dataclasses
 import gc
@@ -16,7 +15,7 @@ from rankwise._torch import allocation_tap, allocator_history
 from rankwise._torch.allocation_tap import Site, TapLog
 from rankwise._torch.storages import live_storages
 from rankwise.memory.origin import Backward, Origin, read_stack
-from rankwise.memory.replay import BackwardAt, DeviceHistory, replay_snapshot
+from rankwise.memory.replay import BackwardAt, DeviceHistory, replay_snapshot, without_garbage_collection
 from rankwise.memory.trace import Failure, Trace
 from rankwise.records.errors import UsageError
 from rankwise.records.frames import Line
@@ -156,7 +155,8 @@ class Recording:
 
     def _read_accelerator(self, kind: str, log: TapLog | None) -> list[Recorded]:
         requested = allocator_history.bytes_ever_requested(kind)
-        histories = replay_snapshot(allocator_history.snapshot(kind), log and _backward_by_time(log))
+        with without_garbage_collection():
+            histories = replay_snapshot(allocator_history.snapshot(kind), log and _backward_by_time(log))
         named = None if self._device is None else self._device.index
         stream_lines = _stream_lines(log, self._start.time) if log else []
         found = []
@@ -207,8 +207,8 @@ def _origin(site: Site) -> Origin:
 
 def _backward_by_time(log: TapLog) -> BackwardAt:
     by_site = [_backward(site) for site in log.sites]
-    times, sites = log.backward_moments[:, 0].tolist(), [-1, *log.backward_moments[:, 1].tolist()]
-    return lambda time: by_site[sites[bisect.bisect_right(times, time)]]
+    since, sites = log.backward_moments[:, 0], np.append(-1, log.backward_moments[:, 1])
+    return lambda times: [by_site[site] for site in sites[np.searchsorted(since, times, "right")].tolist()]
 
 
 def _stream_lines(log: TapLog, since: int) -> list[Line]:

@@ -1,8 +1,15 @@
-"""Turns an allocator snapshot, in the schema that CUDA and XPU share, into a trace for each device."""
+"""Turns an allocator snapshot, in the schema that CUDA and XPU share, into a trace for each device.
 
-from array import array
+A trace is a ring buffer that may start midway. What was alive before it is whatever it frees without
+having allocated, and whatever is among the final blocks without having been allocated in it.
+"""
+
+import contextlib
+import gc
+import itertools
+import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +19,25 @@ from rankwise.memory.trace import NEVER, Failure, Numbers, Trace
 from rankwise.records.memory import Fragmentation
 
 Entry = Mapping[str, Any]
-BackwardAt = Callable[[int], Backward | None]
-"""What autograd was doing at a time in nanoseconds."""
+BackwardAt = Callable[[Numbers], Sequence[Backward | None]]
+"""What autograd was doing at each of these times."""
 
 MAX_BLOCK_BYTES = 2**48
-_RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+_ADDRESS_MASK = 2**63 - 1  # Addresses on XPU have the top bit set.
+
+# The first three are the stages of a block's life, in order.
+_ALLOC, _FREE, _RELEASE, _RESERVE, _UNRESERVE, _FAIL, _OTHER = range(7)
+_ACTIONS = {
+    "alloc": _ALLOC,
+    "free": _FREE,
+    "free_requested": _FREE,
+    "free_completed": _RELEASE,
+    "segment_alloc": _RESERVE,
+    "segment_map": _RESERVE,
+    "segment_free": _UNRESERVE,
+    "segment_unmap": _UNRESERVE,
+    "oom": _FAIL,
+}
 
 
 class DeviceHistory(NamedTuple):
@@ -26,6 +47,28 @@ class DeviceHistory(NamedTuple):
     fragmentation: Fragmentation
 
 
+class _Blocks(NamedTuple):
+    """The columns of a `Trace`, less the origins."""
+
+    address: Numbers
+    size: Numbers
+    born: Numbers
+    freed: Numbers
+    released: Numbers
+
+
+@contextlib.contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """The collector would walk a snapshot's millions of containers again and again, and free none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def replay_snapshot(snapshot: Entry, backward_at: BackwardAt | None = None) -> dict[int, DeviceHistory]:
     """By index, for the devices that were used."""
     segments: defaultdict[int, list[Entry]] = defaultdict(list)
@@ -33,7 +76,7 @@ def replay_snapshot(snapshot: Entry, backward_at: BackwardAt | None = None) -> d
         segments[int(segment.get("device", 0))].append(segment)
     traces = {index: events for index, events in enumerate(snapshot.get("device_traces") or ()) if events}
     return {
-        index: _Replay(backward_at).run(traces.get(index, ()), segments[index])
+        index: _replay(traces.get(index, ()), segments[index], backward_at)
         for index in sorted(segments.keys() | traces.keys())
     }
 
@@ -72,131 +115,125 @@ class _Origins:
         return number
 
 
-class _Replay:
-    """A trace is a ring buffer that may start midway.
+def _replay(
+    events: Sequence[Entry], segments: Sequence[Entry], backward_at: BackwardAt | None
+) -> DeviceHistory:
+    names = map(operator.itemgetter("action"), events)
+    actions = np.fromiter(map(_ACTIONS.get, names, itertools.repeat(_OTHER)), np.int64, len(events))
+    times, origins = _times(events), _Origins()
 
-    What was alive before it is whatever it frees without having allocated, and whatever is among the
-    final blocks without having been allocated in it.
-    """
+    def origins_at(positions: Numbers) -> list[int]:
+        stacks = (events[position - 1].get("frames") for position in positions.tolist())
+        backwards = backward_at(times[positions]) if backward_at else itertools.repeat(None)
+        return list(map(origins.number, stacks, backwards))
 
-    def __init__(self, backward_at: BackwardAt | None) -> None:
-        self._backward_at = backward_at
-        self._origins = _Origins()
-        self._address, self._size, self._origin = array("q"), array("q"), array("q")
-        self._born, self._freed, self._released = array("q"), array("q"), array("q")
-        self._live: dict[int, int] = {}
-        self._pending: dict[int, tuple[int, Entry]] = {}
-        self._freed_by: dict[int, Origin] = {}
-        self._failures: list[Failure] = []
+    blocks = list(_blocks_in_use(segments))
+    held = [address for address, block in blocks if block["state"] != "active_allocated"]
+    traced = _traced_blocks(events, actions, held)
+    origin = np.zeros_like(traced.born)
+    origin[traced.born > 0] = origins_at(traced.born[traced.born > 0])
+    deferred = np.flatnonzero((traced.freed > 0) & (traced.released > traced.freed + 1))
+    freers = [origins.all[number] for number in origins_at(traced.freed[deferred])]
+    failed = np.flatnonzero(actions == _FAIL) + 1
+    failures = [
+        _failure(position, events[position - 1], origins.all[number])
+        for position, number in zip(failed.tolist(), origins_at(failed), strict=True)
+    ]
 
-    def run(self, events: Sequence[Entry], segments: Sequence[Entry]) -> DeviceHistory:
-        actions = {event["action"] for event in events}
-        # Either half of a free may be left out of the trace, and the oldest traces have only `free`.
-        has_both = {"free_requested", "free_completed"} <= actions
-        reserving = np.zeros(len(events) + 1, np.int64)
-        for position, event in enumerate(events, 1):
-            action = event["action"]
-            if action == "alloc":
-                self._allocate(event, position)
-            elif action in ("free_requested", "free_completed", "free"):
-                if action != "free_completed" or not has_both:
-                    self._free(event, position)
-                if action != "free_requested" or not has_both:
-                    self._release(event, position)
-            elif action in _RESERVING:
-                reserving[position] = _RESERVING[action] * event["size"]
-            elif action == "oom":
-                origin = self._origins.all[self._origin_of(event)]
-                free = event.get("device_free")
-                self._failures.append(Failure(position, int(event["size"]), free and int(free), origin))
-        self._add_final_blocks(segments)
-        fragmentation = _fragmentation(segments)
-        reserved = np.cumsum(reserving) + (fragmentation.reserved_bytes - int(reserving.sum()))
-        trace = self._trace(events)
-        return DeviceHistory(trace, np.maximum(reserved, trace.active), fragmentation)
-
-    def _origin_of(self, event: Entry) -> int:
-        backward = self._backward_at(_nanoseconds(event)) if self._backward_at else None
-        return self._origins.number(event.get("frames"), backward)
-
-    def _add(self, address: int, size: int, origin: int = 0, born: int = 0, freed: int = NEVER) -> int:
-        if not 0 <= size < MAX_BLOCK_BYTES:
-            raise ValueError(f"a block of {size} bytes")
-        self._address.append(address & (2**63 - 1))  # Addresses on XPU have the top bit set.
-        self._size.append(size)
-        self._origin.append(origin)
-        self._born.append(born)
-        self._freed.append(freed)
-        self._released.append(NEVER)
-        return len(self._size) - 1
-
-    def _allocate(self, event: Entry, position: int) -> None:
-        address = event["addr"]
-        if address in self._live:
-            self._free(event, position)
-        if address in self._pending:
-            self._release(event, position)
-        self._live[address] = self._add(address, event["size"], self._origin_of(event), position)
-
-    def _free(self, event: Entry, position: int) -> None:
-        address = event["addr"]
-        row = self._live.pop(address) if address in self._live else self._add(address, event["size"])
-        self._freed[row] = position
-        self._pending[address] = (row, event)
-
-    def _release(self, event: Entry, position: int) -> None:
-        address = event["addr"]
-        if address not in self._pending:
-            self._released[self._add(address, event["size"], freed=0)] = position
-            return
-        row, request = self._pending.pop(address)
-        self._released[row] = position
-        if position > self._freed[row] + 1:
-            self._note_freer(row, request)
-
-    def _note_freer(self, row: int, request: Entry) -> None:
-        self._freed_by[row] = self._origins.all[self._origins.number(request.get("frames"))]
-
-    def _add_final_blocks(self, segments: Sequence[Entry]) -> None:
-        for row, request in self._pending.values():
-            self._note_freer(row, request)
-        for segment in segments:
-            offset = segment.get("address", 0)
-            for block in segment["blocks"]:
-                address = block.get("address", offset)
-                offset += block["size"]
-                if block["state"] == "inactive" or address in self._live or address in self._pending:
-                    continue
-                # Old files keep the stack and the requested size in `history`.
-                made = block["history"][0] if block.get("history") else block
-                size = block.get("requested_size") or made.get("real_size") or block["size"]
-                freed = NEVER if block["state"] == "active_allocated" else 0
-                self._add(address, size, self._origins.number(made.get("frames")), freed=freed)
-
-    def _trace(self, events: Sequence[Entry]) -> Trace:
-        times = np.fromiter(map(_nanoseconds, events), np.int64, len(events))
-        # Threads can stamp events slightly out of order.
-        times = np.maximum.accumulate(np.append(times[:1] if len(times) else [0], times))
-        table = (self._address, self._size, self._origin, self._born, self._freed, self._released)
-        address, size, origin, born, freed, released = (np.array(column, np.int64) for column in table)
-        return Trace(
-            address,
-            size,
-            origin,
-            born,
-            freed,
-            released,
-            times,
-            self._origins.all,
-            self._freed_by,
-            self._failures,
-        )
+    known = set(traced.address[traced.released == NEVER].tolist())
+    older = (
+        np.array([_older_block(*block, origins) for block in blocks if block[0] not in known], np.int64)
+        .reshape(-1, 6)
+        .T
+    )
+    address, size, born, freed, released, origin = np.concatenate(
+        [np.stack([*traced, origin]), older], axis=1
+    )
+    for impossible in size[(size < 0) | (size >= MAX_BLOCK_BYTES)]:
+        raise ValueError(f"a block of {impossible} bytes")
+    freed_by = dict(zip(deferred.tolist(), freers, strict=True))
+    trace = Trace(address, size, origin, born, freed, released, times, origins.all, freed_by, failures)
+    cache = _fragmentation(segments)
+    return DeviceHistory(trace, np.maximum(_reserved(events, actions, cache), trace.active), cache)
 
 
-def _nanoseconds(event: Entry) -> int:
-    """The end of the event's microsecond: the operator that caused it began no later."""
-    microseconds = event.get("time_us")
-    return int(microseconds) * 1000 + 999 if microseconds else 0
+def _column(events: Sequence[Entry], key: str, dtype: type = np.int64) -> Numbers:
+    return np.fromiter(map(operator.itemgetter(key), events), dtype, len(events))
+
+
+def _traced_blocks(events: Sequence[Entry], actions: Numbers, held: list[int]) -> _Blocks:
+    """Sorted by address, the events fall into lives: a new one starts wherever the stage does not advance."""
+    is_chosen = actions <= _RELEASE
+    chosen = list(itertools.compress(events, is_chosen.tolist()))
+    addresses = _column(chosen, "addr", np.uint64).view(np.int64) & _ADDRESS_MASK
+    order = np.argsort(addresses, kind="stable")
+    addresses, stages, positions = (
+        addresses[order],
+        actions[is_chosen][order],
+        np.flatnonzero(is_chosen)[order] + 1,
+    )
+    has_both_halves = _has_both_halves(addresses, stages, held)
+    if not has_both_halves:
+        stages = np.minimum(stages, _FREE)
+    is_first = (np.diff(addresses, prepend=-1) != 0) | (np.diff(stages, prepend=_RELEASE) <= 0)
+    address, row = addresses[is_first], np.cumsum(is_first) - 1
+
+    # A life whose end is missing is over when its address is next used, if ever.
+    next_use = np.where(np.diff(address, append=-1) == 0, np.roll(positions[is_first], -1), NEVER)
+    born, freed, released = np.zeros_like(address), next_use, next_use.copy()
+    for column, stage in ((born, _ALLOC), (freed, _FREE), (released, _RELEASE)):
+        column[row[stages == stage]] = positions[stages == stage]
+    freed[stages[is_first] == _RELEASE] = 0
+    freed = np.minimum(freed, released)
+    size = _column(chosen, "size")[order][is_first]
+    return _Blocks(address, size, born, freed, released if has_both_halves else freed)
+
+
+def _has_both_halves(addresses: Numbers, stages: Numbers, held: list[int]) -> bool:
+    """`skip_actions` can leave either half of each free out of a trace, and the oldest have only one."""
+    if not (stages == _RELEASE).any():
+        return bool(np.isin(addresses[stages == _FREE], held).all())
+    skips_a_stage = (np.diff(addresses) == 0) & (np.diff(stages) == _RELEASE - _ALLOC)
+    return bool((stages == _FREE).any() or not skips_a_stage.any())
+
+
+def _blocks_in_use(segments: Sequence[Entry]) -> Iterator[tuple[int, Entry]]:
+    """With their addresses, which old files leave out."""
+    for segment in segments:
+        offset = segment.get("address", 0)
+        for block in segment["blocks"]:
+            if block["state"] != "inactive":
+                yield block.get("address", offset) & _ADDRESS_MASK, block
+            offset += block["size"]
+
+
+def _older_block(address: int, block: Entry, origins: _Origins) -> tuple[int, ...]:
+    """The columns of `_Blocks`, then the origin. Old files keep the stack and the size in `history`."""
+    made = block["history"][0] if block.get("history") else block
+    size = block.get("requested_size") or made.get("real_size") or block["size"]
+    freed = NEVER if block["state"] == "active_allocated" else 0
+    return address, size, 0, freed, NEVER, origins.number(made.get("frames"))
+
+
+def _failure(position: int, event: Entry, origin: Origin) -> Failure:
+    free = event.get("device_free")
+    return Failure(position, int(event["size"]), None if free is None else int(free), origin)
+
+
+def _times(events: Sequence[Entry]) -> Numbers:
+    """The end of each event's microsecond: the operator that caused it began no later."""
+    stamps = np.fromiter(map(operator.methodcaller("get", "time_us", 0), events), np.int64, len(events))
+    times = np.where(stamps > 0, stamps * 1000 + 999, 0)
+    # Threads can stamp events slightly out of order.
+    return np.maximum.accumulate(np.append(times[:1] if len(times) else [0], times))
+
+
+def _reserved(events: Sequence[Entry], actions: Numbers, cache: Fragmentation) -> Numbers:
+    change = np.zeros(len(events) + 1, np.int64)
+    for action, sign in ((_RESERVE, 1), (_UNRESERVE, -1)):
+        indexes = np.flatnonzero(actions == action)
+        change[indexes + 1] = sign * _column([events[index] for index in indexes.tolist()], "size")
+    return np.cumsum(change) + (cache.reserved_bytes - int(change.sum()))
 
 
 def _fragmentation(segments: Sequence[Entry]) -> Fragmentation:

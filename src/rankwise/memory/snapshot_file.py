@@ -2,7 +2,6 @@
 
 import codecs
 import contextlib
-import gc
 import gzip
 import io
 import os
@@ -15,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from rankwise.memory.origin import Stack
-from rankwise.memory.replay import DeviceHistory, replay_snapshot
+from rankwise.memory.replay import DeviceHistory, replay_snapshot, without_garbage_collection
 from rankwise.records.errors import UsageError
 from rankwise.records.units import format_size
 
@@ -41,7 +40,7 @@ def read_snapshot(path: Path, max_bytes: int = MAX_FILE_BYTES) -> dict[int, Devi
     data = _read(path, max_bytes)
     if pasted := _pasted_stack(data):
         return pasted
-    with _without_garbage_collection():
+    with without_garbage_collection():
         snapshot = _unpickle(data, path)
         del data
         if isinstance(snapshot, list) and snapshot and isinstance(snapshot[0], dict):
@@ -136,15 +135,3 @@ def _address_space_limit(extra_bytes: int) -> Iterator[None]:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
-
-
-@contextlib.contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """The collector would walk millions of new containers again and again, and free none."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
