@@ -150,3 +150,33 @@ def test_an_untracked_failure_on_the_host_names_the_variables():
     assert finding.code == "out-of-memory"
     assert finding.locations[1].source.startswith("batches = ")
     assert finding.locations[1].note == "8.0 MiB other tensors in 2 blocks (held by `batches`)"
+
+
+def test_a_fork_starts_afresh_and_leaves_its_parent_alone():
+    def in_worker(_batch):
+        with track() as tracker:
+            block(8, "cpu")
+        return tracker.peak_bytes
+
+    def measure():
+        with track() as tracker:
+            peaks = list(torch.utils.data.DataLoader([0], num_workers=1, collate_fn=in_worker))
+            block(1, "cpu")
+        return [*peaks, tracker.peak_bytes]
+
+    assert run_on_ranks(measure, ranks=1).values == [[8 * MiB, MiB]]
+
+
+def test_frees_on_gloos_threads_are_seen():
+    def measure():
+        with track() as tracker:
+            for _ in range(50):
+                dist.all_gather_into_tensor(torch.empty(2 * 4096), torch.ones(4096))
+                dist.all_reduce(torch.ones(4096), async_op=True).wait()
+                tracker.step()
+            dist.barrier()
+        return tracker.usage.final_bytes
+
+    ran = run_on_ranks(measure, sanitize=False)
+    assert not ran.verdict.failed, ran
+    assert max(ran.values) < 8 * 4 * 4096

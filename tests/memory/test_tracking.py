@@ -249,6 +249,19 @@ def test_steps_are_inferred_from_the_optimizer():
     assert [(finding.code, finding.severity) for finding in leaky.findings] == [("memory-leak", "warning")]
 
 
+@pytest.mark.parametrize("then_backward", [False, True])
+def test_steps_are_inferred_from_the_last_phase(then_backward):
+    outputs = []
+    with track() as tracker:
+        for _ in range(5):
+            with tracker.phase("forward"):
+                outputs.append(block(1))
+        while then_backward and outputs:
+            with tracker.phase("backward"):
+                outputs.pop()
+    assert ("memory-leak" in codes(tracker)) != then_backward
+
+
 @pytest.mark.parametrize(
     ("budget", "size", "is_slack"), [("1TB", 1, True), ("50MiB", 1, False), ("1k", 0, True)]
 )

@@ -3,9 +3,7 @@
 import contextlib
 import ctypes
 import functools
-import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
@@ -15,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from rankwise._torch.native_build import Unit, build
+from rankwise._torch.switches import shared
 from rankwise.records.errors import UsageError
 
 Table = NDArray[np.int64]
@@ -22,8 +21,6 @@ Stack = tuple[tuple[str, int, str], ...]
 
 _SOURCES = Path(__file__).with_name("tap")
 _Receiver = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
-_lock = threading.RLock()
-_users: Counter[str] = Counter()
 
 
 class Site(NamedTuple):
@@ -53,25 +50,8 @@ def _library() -> ctypes.PyDLL:
     sources = Unit(sorted(_SOURCES.glob("*.cpp")))
     library = ctypes.PyDLL(str(build("memory tap", [sources], headers=[_SOURCES / "log.h"])))
     library.rankwise_position.restype = ctypes.c_int64
-    library.rankwise_is_on.restype = ctypes.c_bool
     library.rankwise_adopt.argtypes = [ctypes.c_void_p]
     return library
-
-
-@contextlib.contextmanager
-def _shared(name: str, switch: Callable[[bool], object]) -> Iterator[None]:
-    """On from the first user's entry to the last user's exit."""
-    with _lock:
-        if _users[name] == 0:
-            switch(True)
-        _users[name] += 1
-    try:
-        yield
-    finally:
-        with _lock:
-            _users[name] -= 1
-            if _users[name] == 0:
-                switch(False)
 
 
 @contextlib.contextmanager
@@ -83,15 +63,13 @@ def tapping(*, cpu: bool, accelerator: bool, outermost: CodeType | None) -> Iter
     library = _library()
     with contextlib.ExitStack() as running:
         running.enter_context(
-            _shared("log", lambda on: library.rankwise_start() if on else library.rankwise_stop())
+            shared("log", lambda on: library.rankwise_start() if on else library.rankwise_stop())
         )
-        if not library.rankwise_is_on():
-            raise UsageError("memory cannot be tracked in a process that was forked while tracking")
-        running.enter_context(_shared("autograd", library.rankwise_follow_autograd))
+        running.enter_context(shared("autograd", library.rankwise_follow_autograd))
         if accelerator:
-            running.enter_context(_shared("moments", library.rankwise_log_moments))
+            running.enter_context(shared("moments", library.rankwise_log_moments))
         if cpu:
-            running.enter_context(_shared("allocator", library.rankwise_tap_allocator))
+            running.enter_context(shared("allocator", library.rankwise_tap_allocator))
             _check_that_it_sees()
         library.rankwise_end_stacks_at(ctypes.c_void_p(id(outermost)))
         running.callback(library.rankwise_end_stacks_at, None)

@@ -1,16 +1,13 @@
 """An accelerator's own allocator trace, through the private calls that CUDA, XPU and `virtual` share."""
 
 import contextlib
-import threading
-from collections import Counter
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-_lock = threading.Lock()
-_users: Counter[str] = Counter()
-_started_here: set[str] = set()
+from rankwise._torch.switches import is_held, shared
 
 
 def _memory(device_type: str) -> Any:
@@ -36,20 +33,18 @@ def is_started(device_type: str) -> bool:
 def recording(device_type: str) -> Iterator[bool]:
     """Yields whether the trace begins here. A recording that the user started is left as it is."""
     record = _memory(device_type)._record_memory_history
-    with _lock:
-        is_fresh = _users[device_type] == 0 and not _is_recording(device_type)
-        if is_fresh:
+    name, process = f"{device_type} history", os.getpid()
+
+    def switch(on: bool) -> None:
+        if on:
             record("all", context="all", stacks="python", clear_history=True)
-            _started_here.add(device_type)
-        _users[device_type] += 1
-    try:
-        yield is_fresh
-    finally:
-        with _lock:
-            _users[device_type] -= 1
-            if _users[device_type] == 0 and device_type in _started_here:
-                _started_here.remove(device_type)
-                record(None)
+        elif os.getpid() == process:  # A fork must not touch the device.
+            record(None)
+
+    was_held = is_held(name)
+    is_users = not was_held and _is_recording(device_type)
+    with contextlib.nullcontext() if is_users else shared(name, switch):
+        yield not (was_held or is_users)
 
 
 def snapshot(device_type: str) -> dict[str, Any]:

@@ -104,7 +104,7 @@ def _measure_device(device: Recorded, notes: Notes, ran_out: bool) -> Measuremen
         findings += verdict.check(visits)
     if not any(finding.code == "memory-spike" for finding in findings):
         findings += verdict.spike(whole)
-    findings += _leak(device, notes, list(phases.values()))
+    findings += _leak(device, notes)
     return Measurement(
         verdict.usage([whole]),
         {name: verdict.usage(visits) for name, visits in phases.items()},
@@ -129,12 +129,13 @@ def _failure(device: Recorded) -> list[Finding]:
     ]
 
 
-def _leak(device: Recorded, notes: Notes, phases: Sequence[Sequence[Span]]) -> list[Finding]:
+def _leak(device: Recorded, notes: Notes) -> list[Finding]:
     ends = [device.position_of(mark) for mark in notes.marked_steps or notes.optimizer_steps]
-    if not ends and phases:
-        # A phase may come many times in each step, as for micro-batches, so the rarest repeated one counts.
-        repeated = min((visits for visits in phases if len(visits) > 1), key=len, default=())
-        ends = [span.stop for span in repeated]
+    if not ends and notes.visits:
+        # A step ends with its last phase. An earlier one may rightly pile up, as micro-batches do.
+        ends = [
+            device.position_of(visit.stop) for visit in notes.visits if visit.name == notes.visits[-1].name
+        ]
     severity: Severity = "error" if notes.marked_steps else "warning"
     leak = find_leak(device.trace, ends, f"on {device.device}", severity=severity, is_local=True)
     return [leak] if leak else []

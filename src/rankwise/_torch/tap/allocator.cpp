@@ -47,7 +47,7 @@ struct TappedAllocator final : c10::Allocator {
     }
     if (pointer.compare_exchange_deleter(original_deleter, log_and_free)) {
       std::lock_guard lock(mutex);
-      add_block(pointer.get(), size, current_site(stack), next_position());
+      if (is_on) add_block(pointer.get(), size, current_site(stack), next_position());
     }
     return pointer;
   }

@@ -40,8 +40,6 @@ RANKWISE_EXPORT void rankwise_stop() {
   release_code_objects(old.frames);
 }
 
-RANKWISE_EXPORT bool rankwise_is_on() { return is_on; }
-
 RANKWISE_EXPORT int64_t rankwise_position() {
   std::lock_guard lock(mutex);
   return static_cast<int64_t>(seen.times.size());

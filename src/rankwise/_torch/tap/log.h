@@ -69,7 +69,10 @@ struct Log {
     return id;
   }
 
-  Id site(const Site& site) {
+  Id site(Site site) {
+    // Another thread may have replaced the log since this one captured its stacks.
+    if (site.stack >= std::ssize(stacks)) site.stack = kNone;
+    if (site.forward_stack >= std::ssize(stacks)) site.forward_stack = kNone;
     auto [id, is_new] = site_ids.add({reinterpret_cast<const char*>(&site), sizeof site});
     if (is_new) sites.push_back(site);
     return id;
