@@ -84,7 +84,7 @@ class Instruments:
                     probe.instrument.start(probe)
 
     def mute(self) -> None:
-        """What a rank does after it has failed or skipped is no fault of its own, and would hide the cause."""
+        """What a rank does after it has failed or skipped would only hide the cause."""
         for probe in self._probes:
             probe.is_muted = True
 
