@@ -58,6 +58,8 @@ REWRITES = {
     "torch.cuda.manual_seed(rank)": f"{MODULE}.manual_seed(rank)",
     "torch.cuda.get_device_properties(0).total_memory": f"{MODULE}.get_device_properties(0).total_memory",
     "def f(s: torch.cuda.Stream): torch.cuda.stream(s).x": f"def f(s: torch.Stream): {MODULE}.stream(s).x",
+    "import typing; typing.List[torch.cuda.Event]": "import typing; typing.List[torch.Event]",
+    "rows = [[dist.Backend.NCCL, 1]]": f"rows = [[{BACKEND}, 1]]",
     "pytest.raises(torch.cuda.OutOfMemoryError)": "pytest.raises(torch.OutOfMemoryError)",
     "gpu = torch.cuda; gpu.synchronize()": "gpu = torch.cuda; torch.accelerator.synchronize()",
     "sync = torch.cuda.synchronize; sync()": f"sync = {MODULE}.synchronize; sync()",
@@ -127,6 +129,7 @@ def test_what_is_no_use_of_cuda_is_not_reported(code):
         ("class M:\n    def forward(self, x): return x.cuda()\ntorch.jit.script(M())", None),
         ("(torch  # why\n .cuda.synchronize())", None),
         ("x.cuda(device)", "unsafe"),
+        ("class Net(Module):\n    def to(self, device): ...\nNet().cuda()", "unsafe"),
         ("def test(options): assert options.is_cuda", "unsafe"),
         ("def g(x): return x.cuda()\n@torch.jit.script\ndef f(x): return g(x)", None),
         ("class Batch:\n    def cuda(self): return self.x.cuda()\nbatch.cuda()", "unsafe"),
@@ -157,6 +160,13 @@ def test_an_import_stays_if_another_module_takes_it_from_here(user):
     imports = "import torch\nfrom torch.cuda import synchronize\n"
     after = fixed_file(f"{imports}synchronize()\n", others={"user.py": user})
     assert after == f"{imports}torch.accelerator.synchronize()\n"
+
+
+def test_a_class_that_a_package_passes_on_with_its_own_to_method():
+    classes = "class Plain(Module): ...\nclass Pipe(Module):\n    def to(self): ..."
+    others = {"nets/__init__.py": "from .pipe import (\n    Pipe,\n    Plain,\n)", "nets/pipe.py": classes}
+    after = fixed("import nets\nnets.Pipe().cuda(), nets.Plain().cuda()", others=others)
+    assert after.endswith("nets.Pipe().cuda(), nets.Plain().to(DEVICE_TYPE)")
 
 
 def test_a_scaler_stays_if_its_old_class_is_asked_for():

@@ -10,7 +10,7 @@ from pathlib import Path
 from rankwise.lint.discovery import python_files
 from rankwise.lint.options import Options
 from rankwise.lint.source import SourceError, decode, read_bytes
-from rankwise.lint.tree import Tree
+from rankwise.lint.tree import MAX_HOPS, Tree
 
 MAX_SEARCHED_FILES = 50_000
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t][\w. \t]*)?import\s(?:\([^()]*|.*)", re.MULTILINE)
@@ -58,6 +58,27 @@ def tree_of(path: Path) -> Tree | None:
         return Tree(text_of(path), path)
     except SourceError:
         return None
+
+
+def class_text(qualified: str, importer: Path) -> str:
+    """The source of an imported class, through the packages that pass it on. It parses nothing."""
+    for _ in range(MAX_HOPS):
+        found = find_module(qualified, importer)
+        if found is None or not found[1].isidentifier():
+            break
+        (importer, name), text = found, text_of(found[0])
+        if body := class_in(text, name):
+            return body
+        origin = re.search(rf"^from (\S+) import (?:\([^()]*|.*)\b{name}\b", text, re.MULTILINE)
+        if origin is None:
+            break
+        qualified = f"{origin[1]}{'' if origin[1].endswith('.') else '.'}{name}"
+    return ""
+
+
+def class_in(text: str, name: str) -> str:
+    found = re.search(rf"^class {name}\b.*?(?=^\w|\Z)", text, re.MULTILINE | re.DOTALL)
+    return found.group() if found else ""
 
 
 def may_be_imported(name: str, path: Path, options: Options) -> bool:

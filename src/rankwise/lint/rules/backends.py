@@ -72,9 +72,9 @@ def _moves_to_accelerator(context: Context, node: Node) -> bool:
 
 def _is_passed_on(tree: Tree, node: Node) -> bool:
     parent = tree.parent(node)
-    return not isinstance(parent, cst.DictElement | cst.Index | cst.MatchValue | cst.Element) or serves(
-        tree, node, _BACKEND
-    )
+    is_compared = isinstance(parent, cst.Element) and tree.enclosing(node, cst.ComparisonTarget)
+    is_key = isinstance(parent, cst.DictElement | cst.Index | cst.MatchValue)
+    return not (is_compared or is_key) or serves(tree, node, _BACKEND)
 
 
 def _default_backend(fix: Fix) -> str:

@@ -94,13 +94,12 @@ def _rewrite(context: Context, fix: Fix, node: cst.BaseExpression, name: str) ->
     """Returns the new form, for the hint."""
     tree = context.tree
     call = tree.call_of(node)
-    if tree.enclosing(node, cst.Annotation) and name not in cuda_api.ANNOTATIONS:
-        fix.obstacle = "an annotation cannot hold a call"
-    elif since := (cuda_api.ANNOTATIONS if tree.enclosing(node, cst.Annotation) else cuda_api.TOP_LEVEL).get(
-        name
-    ):
+    is_type = _is_type(tree, node)
+    if since := cuda_api.TOP_LEVEL.get(name) or (is_type and cuda_api.ANNOTATIONS.get(name)):
         fix.replace(node, fix.torch(name, since))
         return f"torch.{name}"
+    if is_type:
+        fix.obstacle = "an annotation cannot hold a call"
     generic = cuda_api.ACCELERATOR.get(name)
     if generic and call and fix.supports(generic.since) and _acts_the_same(context, call, name):
         fix.replace(node, fix.torch(f"accelerator.{generic.name}"))
@@ -113,6 +112,17 @@ def _rewrite(context: Context, fix: Fix, node: cst.BaseExpression, name: str) ->
         return f"torch.accelerator.{generic.name}()"
     fix.replace(node, f"{fix.device_module()}.{name}")
     return f"torch.get_device_module(device_type).{name}"
+
+
+def _is_type(tree: Tree, node: Node) -> bool:
+    """In an annotation, in `Optional[...]` and the like, or as the first argument of `cast`."""
+    parent = tree.parent(node)
+    call = tree.parent(parent)
+    if isinstance(call, cst.Call) and tree.qualified(call.func) == "typing.cast":
+        return parent is call.args[0]
+    generic = tree.enclosing(node, cst.Subscript) if isinstance(parent, cst.Index) else None
+    is_generic = generic is not None and tree.qualified(generic.value).startswith("typing.")
+    return is_generic or tree.enclosing(node, cst.Annotation) is not None
 
 
 def _acts_the_same(context: Context, call: cst.Call, name: str) -> bool:

@@ -38,7 +38,7 @@ def check(context: Context) -> Iterator[Site]:
         if any("storage" in last_name(each).lower() for each in (node.value, *makers)):
             fix.obstacle = "a storage's `to` takes only `device=`, with a torch.device"
         elif _may_have_own_method(tree, makers, defines_cuda()):
-            fix.unsafe("the object may have a `cuda` method of its own, which `to` would bypass")
+            fix.unsafe("the object may have a `cuda` or `to` method of its own")
         hint = "Use `.to(device)`, with the type of torch.accelerator.current_accelerator()."
         yield Site(DEVICE, node, "`.cuda()` moves to CUDA only", hint, fix, Role.USE, anchor=node.attr)
 
@@ -109,5 +109,6 @@ def _may_have_own_method(tree: Tree, makers: Sequence[Node], defines_cuda: bool)
     names = [tree.qualified(maker) for maker in makers]
     if names and all(name.startswith("torch.") for name in names):
         return False
-    modules = [found for name in names if name and (found := project.find_module(name, tree.path))]
-    return defines_cuda or any(_DEFINES_CUDA.search(project.text_of(path)) for path, _ in modules)
+    classes = [project.class_text(name, tree.path) for name in names if name]
+    classes += [project.class_in(tree.text, maker.value) for maker in makers if isinstance(maker, cst.Name)]
+    return defines_cuda or any(re.search(r"def (cuda|to)\(", text) for text in classes)
