@@ -31,6 +31,7 @@ TORCHRUN = [
     "127.0.0.1",
 ]
 RANKWISE = [sys.executable, "-m", "rankwise", "run", "-n", "2", "--device", "cpu"]
+WARM_UP = 10
 MARK = "result: "
 
 
@@ -71,12 +72,12 @@ def time_workloads():
     for workload in WORKLOADS:
         step, samples = make_step(workload), []
         repeats = 100 if workload == "all_reduce" else 1
-        for _ in range(16):
+        for _ in range(WARM_UP + 20):
             wall, cpu = time.perf_counter(), time.process_time()
             for _ in range(repeats):
                 step()
             samples.append((time.perf_counter() - wall, time.process_time() - cpu))
-        tell({workload: [seconds / repeats for seconds in medians(samples[3:])]})
+        tell({workload: [seconds / repeats for seconds in medians(samples[WARM_UP:])]})
 
 
 def medians(samples):

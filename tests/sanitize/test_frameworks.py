@@ -155,3 +155,16 @@ def test_compiled_code_compiles_whole_and_is_seen(world, fixed):
     result = total(torch.ones(3 if fixed else 3 + world.rank))  # fault
     pending.wait()
     assert result.tolist() == [5] * 3
+
+
+@correct()
+def test_parameters_can_still_be_swapped(world):
+    torch.manual_seed(0)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model(torch.ones(2)).sum().backward()
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad)
+    optimizer.step()
+    assert model.double().weight.dtype == torch.float64

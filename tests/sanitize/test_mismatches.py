@@ -104,7 +104,7 @@ def test_a_tensor_gather_meets_an_object_gather(world, fixed):
     dist.all_gather_object([None, None], "done")
 
 
-@faulty("op-mismatch", says="rank 1 made the call while handling ValueError")
+@faulty("op-mismatch", says="rank 1 made the call while handling ValueError: no such file (raised at")
 def test_a_barrier_in_finally_does_not_hide_the_error(world, fixed):
     try:
         if world.rank == 1 and not fixed:
@@ -187,10 +187,19 @@ def test_what_only_gloo_offers(world):
             dist.recv(torch.empty(size), 0, tag=size)
 
 
-@correct()
-def test_a_refusal_that_the_program_expects(world):
+@faulty("dtype-mismatch")
+def test_checks_go_on_after_a_refusal_that_the_program_expects(world, fixed):
     with pytest.raises((RuntimeError, ValueError)):
         dist.all_gather([torch.empty(3), torch.empty(3)], torch.ones(2))
+    dist.all_reduce(torch.ones(1, dtype=torch.float32 if fixed or world.rank else torch.int32))  # fault
+
+
+@correct()
+def test_an_expected_refusal_on_one_rank(world):
+    if world.rank == 0:
+        with pytest.raises((RuntimeError, ValueError)):
+            dist.all_gather([torch.empty(3), torch.empty(3)], torch.ones(2))
+    dist.all_reduce(torch.ones(1))
     dist.barrier()
 
 

@@ -72,6 +72,10 @@ def test_a_functional_collective_taken_for_in_place(world, fixed):
 def test_results_that_are_kept_or_not_wanted(world):
     table, holder = torch.ones(2, 3), {"rows": [torch.ones(2)]}
     dist.all_reduce(torch.zeros(1))
+    unread = [torch.empty(2, 3), torch.empty(2, 3)]
+    dist.all_gather(unread, table)
+    dist.all_gather([table[0], table[1]], torch.ones(3))
+    dist.broadcast_object_list([None], 0)
     dist.all_reduce(table.clone())
     dist.all_reduce(table.view(-1)[2:].contiguous())
     dist.all_reduce(holder["rows"][0].to(torch.float32))

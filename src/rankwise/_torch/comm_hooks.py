@@ -18,6 +18,8 @@ from torch.distributed import distributed_c10d as c10d
 from rankwise._torch.comm_ops import Operator, operators
 from rankwise._torch.patching import never_compiled, wrap_method
 
+__tracebackhide__ = True
+
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 Run = Callable[[], Any]

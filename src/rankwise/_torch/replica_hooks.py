@@ -14,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rankwise._torch.patching import when_imported
 
+__tracebackhide__ = True
+
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 

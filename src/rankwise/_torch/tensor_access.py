@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from rankwise._torch.comm_hooks import in_backward
 from rankwise._torch.patching import never_compiled
 
+__tracebackhide__ = True
+
 _NO_ACCESS = {"record_stream", "is_pinned", "is_same_size", "is_set_to", "_unsafe_view", "set_", "resize_as_"}
 _PARTIAL = ("index", "_index", "_unsafe_index", "scatter", "masked_", "gather", "take", "put", "embedding")
 _HOST_READS = ("tolist", "numpy", "__repr__")

@@ -10,6 +10,8 @@ from rankwise.sanitize.capture.calls import Call, show
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.regions import Region, is_dense
 
+__tracebackhide__ = True
+
 _IN_PLACE_HINT = "in place, the smaller tensor must be exactly this rank's slot of the larger one."
 
 

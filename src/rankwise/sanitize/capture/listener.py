@@ -18,6 +18,8 @@ from rankwise.sanitize.capture.calls import Call
 from rankwise.sanitize.capture.recorder import LONGEST_OWN_TIMEOUT_SECONDS, Recorder
 from rankwise.sanitize.capture.threads import Started, ThreadState
 
+__tracebackhide__ = True
+
 _MOST_UNCLAIMED = 256
 _WAITING_IN_CPP = ("parallel/distributed.py", "distributed/utils.py")
 """Files whose C++ helpers, such as DDP's buffer broadcast, wait for their collectives before they return."""
@@ -44,7 +46,8 @@ class CallListener:
     def operator(self, operator: Operator, args: Sequence[Any], run: Run) -> Any:
         thread, started = self._thread(), None
         try:
-            caller = sys._getframe(1).f_back
+            # Frames that are never looked at cost nothing, so ours are stepped over.
+            caller = sys._getframe(3 if thread.in_method else 1).f_back
             started = self._recorder.record(operator, args, thread, caller)
             if started is not None and not thread.in_method:
                 self._follow_without_handle(started, thread, caller)

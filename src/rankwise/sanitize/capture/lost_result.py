@@ -12,7 +12,7 @@ from rankwise.sanitize.capture.calls import Call, show
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.scopes import UNKNOWN, evaluate
 from rankwise.sanitize.capture.sites import Site
-from rankwise.sanitize.capture.source import CallSource, Parameter, callee, names_in
+from rankwise.sanitize.capture.source import CallSource, Parameter, callee
 
 _CODE = "lost-result"
 _OUTPUT_KEYWORDS = ("tensor", "output", "output_tensor", "tensor_list", "object_list")
@@ -32,7 +32,8 @@ class _Suspect:
     """An output that is lost unless it is a view of `made_from`."""
 
     made_from: ast.expr
-    depth: int
+    depth: int = 0
+    is_object_list: bool = False
 
 
 class LostResults:
@@ -47,7 +48,8 @@ class LostResults:
         if _CODE in site.done or not writes or (call.op == "reduce" and call.peer != self._outlet.probe.rank):
             return
         suspect = self._suspects[site]
-        if _is_copy(writes, suspect.made_from, frames[site.user_depth + suspect.depth]):
+        frame = frames[site.user_depth + suspect.depth]
+        if suspect.is_object_list or _is_copy(writes, suspect.made_from, frame):
             original = ast.unparse(_root(suspect.made_from))
             message = f"{call.name} writes its result to a temporary copy, so {original} keeps its old value"
             hint = "keep the copy in a variable, and use it or copy it back afterwards."
@@ -79,18 +81,21 @@ def _suspect(site: Site) -> _Suspect | None:
     output = source.argument(0, *_OUTPUT_KEYWORDS) if source else None
     if source is None or output is None:
         return None
-    if "object" in site.entry:
-        temporary = isinstance(output, ast.List) and bool(names_in(output)) and site.entry in _OBJECT_LISTS
-        return _Suspect(output, 0) if temporary else None
+    found = _Suspect(output) if isinstance(output, ast.Call | ast.BinOp | ast.Subscript | ast.List) else None
     if isinstance(output, ast.Name):
-        return _unread_variable(output.id, source, site.sources[1] if len(site.sources) > 1 else None)
-    return _Suspect(output, 0) if isinstance(output, ast.Call | ast.BinOp | ast.Subscript) else None
+        found = _unread_variable(output.id, source, site.sources[1] if len(site.sources) > 1 else None)
+    if found is None or "object" not in site.entry:
+        return found
+    match found.made_from:
+        case ast.List(elts=[ast.Name() | ast.Attribute(), *_]) if site.entry in _OBJECT_LISTS:
+            return _Suspect(found.made_from, is_object_list=True)
+    return None
 
 
 def _unread_variable(name: str, source: CallSource, caller: CallSource | None) -> _Suspect | None:
     """As in `local = x.contiguous(); all_reduce(local); return x`."""
     assignment = source.binding(name, source.call.lineno)
-    if not isinstance(assignment, ast.Assign):
+    if not isinstance(assignment, ast.Assign) or isinstance(assignment.value, ast.BinOp):
         return None
     inside = {*ast.walk(assignment), *ast.walk(source.call)}
     uses = [node for node in source.mentions(name) if node not in inside and isinstance(node.ctx, ast.Load)]
@@ -112,7 +117,7 @@ def _unread_variable(name: str, source: CallSource, caller: CallSource | None) -
     outlives = not isinstance(made, ast.Assign) or any(
         n.lineno > source.call.lineno for n in source.mentions(origin)
     )
-    return _Suspect(assignment.value, 0) if outlives and not uses and not declared else None
+    return _Suspect(assignment.value) if outlives and not uses and not declared else None
 
 
 def _root(node: ast.expr) -> ast.expr:
@@ -132,8 +137,6 @@ def _root(node: ast.expr) -> ast.expr:
 
 
 def _is_copy(writes: Sequence[torch.Tensor], made_from: ast.expr, frame: FrameType) -> bool:
-    if isinstance(made_from, ast.List):
-        return True
     root = _root(made_from)
     original = evaluate(root, frame)
     if (

@@ -2,17 +2,17 @@
 
 import itertools
 import sys
+import traceback
 from collections.abc import Sequence
 from types import FrameType
 
 import torch
 from msgspec.structs import replace
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from rankwise._torch.replica_hooks import sharded_module_name
 from rankwise.records.comm import Origin
-from rankwise.records.frames import Owner, owner_of, raising_line
-from rankwise.records.text import cut_middle
+from rankwise.records.finding import short_path
+from rankwise.records.frames import raising_line
 from rankwise.sanitize.capture.scopes import evaluate, read_variable
 from rankwise.sanitize.capture.sites import Site
 from rankwise.sanitize.capture.threads import Threads, ThreadState
@@ -23,20 +23,21 @@ _LONGEST_ERROR = 300
 class Origins:
     def __init__(self, threads: Threads) -> None:
         self._threads = threads
-        self._parameter_names = WeakTensorKeyDictionary()
+        # By id, since `swap_tensors` refuses a parameter that has a weak reference.
+        self._parameter_names: dict[int, str] = {}
         self._numbers = itertools.count()
 
     def name_parameter(self, module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
         """Ranks build their models alike, so the order of registration names a parameter on all of them."""
-        if parameter is not None and parameter not in self._parameter_names:
-            self._parameter_names[parameter] = f"{type(module).__name__}.{name} #{next(self._numbers)}"
+        if not torch.compiler.is_compiling():
+            self._parameter_names[id(parameter)] = f"{type(module).__name__}.{name} #{next(self._numbers)}"
 
     def origin(self, op: str, site: Site, frames: Sequence[FrameType], thread: ThreadState) -> Origin:
         origin = site.origin
         if site.subject.varies:
             subject, kind = site.subject.read(frames[site.user_depth :])
             parameter = None if subject else self.parameter(site, frames)
-            if parameter is not None and (name := self._parameter_names.get(parameter)):
+            if parameter is not None and (name := self._parameter_names.get(id(parameter))):
                 subject, kind = f"the gradient of {name}", "index"
             origin = replace(origin, subject=subject, subject_kind=kind)
         elif site.module_depth is not None:
@@ -61,7 +62,7 @@ class Origins:
 
 def _summary(error: BaseException) -> str:
     line = raising_line(error)
-    if line is None or owner_of(line[0]) is not Owner.USER:
+    if line is None:
         return ""
-    first_line = next(iter(str(error).splitlines()), "")
-    return f"{type(error).__name__} from line {line[1]}: {cut_middle(first_line, _LONGEST_ERROR)}"
+    first_line = next(iter(traceback.format_exception_only(error)[0].splitlines()), "")
+    return f"{first_line[:_LONGEST_ERROR]} (raised at {short_path(line[0])}:{line[1]})"

@@ -11,6 +11,8 @@ from rankwise.records.finding import Finding, Location, Severity
 from rankwise.records.frames import Line, locate
 from rankwise.records.instrument import Probe
 
+__tracebackhide__ = True
+
 
 class Outlet:
     def __init__(self, probe: Probe) -> None:

@@ -15,6 +15,8 @@ from rankwise.sanitize.capture.calls import Call, info
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.regions import Region
 
+__tracebackhide__ = True
+
 _MOST_DROPPED = 4096
 _RACE_HINT = "call wait() on the handle first, or give the call a copy."
 

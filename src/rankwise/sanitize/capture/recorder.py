@@ -23,6 +23,8 @@ from rankwise.sanitize.capture.replicas import ReplicaDigests
 from rankwise.sanitize.capture.sites import Sites
 from rankwise.sanitize.capture.threads import Started, Threads, ThreadState
 
+__tracebackhide__ = True
+
 LONGEST_OWN_TIMEOUT_SECONDS = 15
 """A time-out up to this long on one call is the program's way to deal with a missing peer."""
 

@@ -1,5 +1,6 @@
 """Publishes small digests of the values that the program takes to be equal on several ranks."""
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise._torch.replica_hooks import replicas_of, unsynchronised_names
+from rankwise._torch.replica_hooks import is_plain, replicas_of, unsynchronised_names
+from rankwise._torch.tensor_access import storage_of
 from rankwise.records import comm
 from rankwise.records.frames import Line, calling_line, locate
 from rankwise.sanitize.capture.calls import Call
@@ -37,7 +39,7 @@ class _Model:
 
 
 class ReplicaDigests:
-    """Implements `ReplicaListener`. It keeps no parameter alive."""
+    """Implements `ReplicaListener`. It holds no parameter even weakly, for `swap_tensors`."""
 
     def __init__(self, outlet: Outlet, groups: Groups, threads: Threads) -> None:
         self._outlet = outlet
@@ -48,7 +50,7 @@ class ReplicaDigests:
         self._trained: weakref.WeakKeyDictionary[torch.optim.Optimizer, list[_Model]] = (
             weakref.WeakKeyDictionary()
         )
-        self._by_hand: dict[Group, weakref.WeakValueDictionary[int, torch.Tensor]] = {}
+        self._by_hand: dict[int, tuple[weakref.ref[torch.UntypedStorage], Group]] = {}
         self._finalizers: list[Any] = []
         self._seen_lines: set[Line | None] = set()
 
@@ -69,12 +71,8 @@ class ReplicaDigests:
     def gradient_reduced(self, call: Call, parameter: torch.Tensor | None) -> None:
         """Data parallelism by hand: whoever sums a gradient over a group has its parameter on all members."""
         group = call.group
-        if parameter is None or group is None or not group.shared:
-            return
-        if group not in self._by_hand:
-            held = self._by_hand[group] = weakref.WeakValueDictionary()
-            self._add(group, lambda: [(f"parameter {n}", p) for n, p in enumerate(held.values())], call.line)
-        self._by_hand[group][id(parameter)] = parameter
+        if parameter is not None and is_plain(parameter) and group is not None and group.shared:
+            self._by_hand[id(parameter)] = weakref.ref(parameter.untyped_storage()), group
 
     def stepped(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._trained:
@@ -128,20 +126,22 @@ class ReplicaDigests:
         return model
 
     def _models_of(self, optimizer: torch.optim.Optimizer) -> list[_Model]:
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        held = _parameters_of(optimizer)
         known = {id(parameter) for model in self._models for _, parameter in model.parameters()}
-        self._add_distributed([(n, p) for n, p in enumerate(held) if id(p) not in known])
+        shares: dict[Group, set[int]] = {}
+        for parameter in held:
+            for group in () if id(parameter) in known else self._replicating(parameter):
+                shares.setdefault(group, set()).add(id(parameter))
+        for group, share in shares.items():
+            self._add(group, functools.partial(_share_of, weakref.ref(optimizer), share), None)
         ids = set(map(id, held))
         return [model for model in self._models if any(id(p) in ids for _, p in model.parameters())]
 
-    def _add_distributed(self, parameters: list[tuple[int, torch.Tensor]]) -> None:
-        tables: dict[Group, weakref.WeakValueDictionary[str, torch.Tensor]] = {}
-        for number, parameter in parameters:
-            _, groups = replicas_of(parameter) or (None, [])
-            for group in filter(None, map(self._shared, groups)):
-                tables.setdefault(group, weakref.WeakValueDictionary())[f"parameter {number}"] = parameter
-        for group, table in tables.items():
-            self._add(group, table.items, None)
+    def _replicating(self, parameter: torch.Tensor) -> list[Group]:
+        if parts := replicas_of(parameter):
+            return [group for group in map(self._shared, parts[1]) if group]
+        storage, group = self._by_hand.get(id(parameter), (None, None))
+        return [group] if storage and group and storage() is storage_of(parameter) else []
 
     def _last_word(self, model: _Model, *_kept_alive: object) -> None:
         with self._outlet.guard():
@@ -168,6 +168,17 @@ class ReplicaDigests:
         if self._outlet.probe.wants(_CODE):
             digests = digest_all(values, VALUE_SAMPLE)
             self._outlet.publish(comm.Replicas(group.key, kind, name, 0, digests, (line,) if line else ()))
+
+
+def _parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:
+    return (
+        [parameter for group in optimizer.param_groups for parameter in group["params"]] if optimizer else []
+    )
+
+
+def _share_of(optimizer: weakref.ref[torch.optim.Optimizer], ids: set[int]) -> Named:
+    share = (parameter for parameter in _parameters_of(optimizer()) if id(parameter) in ids)
+    return [(f"parameter {number}", parameter) for number, parameter in enumerate(share)]
 
 
 def _local(parameter: object) -> object:

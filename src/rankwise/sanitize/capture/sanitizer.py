@@ -63,7 +63,7 @@ class Sanitizer:
         self._undo.close()
 
     def _stepped(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if self._recorder is not None:
+        if not torch.compiler.is_compiling() and self._recorder is not None:
             with self._recorder.outlet.guard():
                 self._recorder.gradients.stepped(optimizer)
                 self._recorder.replicas.stepped(optimizer)

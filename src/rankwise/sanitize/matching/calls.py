@@ -39,6 +39,10 @@ class Posted:
     def is_transfer(self) -> bool:
         return self.event.op in ("send", "recv")
 
+    @property
+    def stream(self) -> tuple[str, str]:
+        return self.event.group, self.event.backend
+
     def phrase(self) -> str:
         """Such as `recv from rank 1 with tag 3` or `all_reduce on group 2 (ranks 0, 1)`."""
         event = self.event

@@ -38,7 +38,7 @@ class Ledger:
         if event.op == "new_group":
             return self._create(rank, event)
         call = Posted(rank, event, self.groups[event.group])
-        if self._unreliable and (event.group, event.backend) in self._unreliable:
+        if self._unreliable and call.stream in self._unreliable:
             call.matched_at = event.time
             return call
         self._open[rank][event.id] = call
@@ -64,11 +64,11 @@ class Ledger:
 
     def give_up_on(self, call: Posted) -> None:
         """After a call has failed there is no telling which calls the backend will pair."""
-        stream = (call.event.group, call.event.backend)
+        stream = call.stream
         self._unreliable.add(stream)
         dropped = [other for calls in self.unmatched() for other in calls]
         for other in dropped:
-            if (other.event.group, other.event.backend) == stream:
+            if other.stream == stream:
                 del self._open[other.rank][other.event.id]
         self._channels.pop(stream, None)
         self._mailboxes = {key: box for key, box in self._mailboxes.items() if key[:2] != stream}
@@ -126,7 +126,7 @@ class Ledger:
         return call
 
     def _channel(self, call: Posted) -> Channel:
-        key = (call.event.group, call.event.backend)
+        key = call.stream
         if key not in self._channels:
             self._channels[key] = Channel(call.group)
         return self._channels[key]

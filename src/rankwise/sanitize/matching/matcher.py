@@ -1,9 +1,10 @@
 """The sanitizer's watcher: takes the events of all ranks and says when there is something to report."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 from rankwise.records import comm
-from rankwise.records.finding import Finding
+from rankwise.records.finding import Finding, has_error
 from rankwise.records.run import Attachment
 from rankwise.sanitize.matching import hangs
 from rankwise.sanitize.matching.calls import Fault, Posted
@@ -30,6 +31,7 @@ class Matcher:
         self._history = History(size)
         self._stalls: dict[int, Sequence[comm.Wait]] = {}
         self._just_failed: dict[int, Posted] = {}
+        self._refusals: dict[tuple[str, str], Counter[int]] = {}
         self._closed: dict[str, set[int]] = {}
         self._finished: set[int] = set()
         self._failed: set[int] = set()
@@ -71,11 +73,10 @@ class Matcher:
         if self._reported is None and not over:
             return ()
         self._concluded = True
-        if self._reported is None:
-            late = self._ledger.order.at_end()
-            self._reported = None if late is None or late.ignored else late
-        errors = [self._reported.finding] if self._reported else []
-        return errors or self._replicas.findings()
+        if self._reported is None and (late := self._ledger.order.at_end()) and not self._excused(late):
+            self._reported = late
+        findings = [self._reported.finding] if self._reported else []
+        return findings if has_error(findings) else [*findings, *self._replicas.findings()]
 
     def stranded(self) -> frozenset[int]:
         if not self._failed or not self._stalls:
@@ -123,7 +124,10 @@ class Matcher:
     def _carries_on(self, rank: int) -> None:
         if (call := self._just_failed.pop(rank, None)) is not None:
             call.handled = True
-            self._ledger.give_up_on(call)
+            if call.rejected:
+                self._refusals.setdefault(call.stream, Counter())[rank] += 1
+            else:
+                self._ledger.give_up_on(call)
 
     def _swallowed_error(self, now: float) -> Sequence[Finding]:
         """Repeats a rank's own error if that rank carried on, since its peers may wait for ever."""
@@ -134,7 +138,7 @@ class Matcher:
         return errors[:1]
 
     def _settled_fault(self, now: float, over: bool) -> Fault | None:
-        found = next((fault for fault in self._faults() if not _excused(fault)), None)
+        found = next((fault for fault in self._faults() if not self._excused(fault)), None)
         if found is None:
             self._since = {}
             return None
@@ -192,7 +196,12 @@ class Matcher:
         if len(self._finished) == self._size:
             yield from (calls for calls in self._ledger.unmatched() if calls[0].event.op == "send")
 
-
-def _excused(fault: Fault) -> bool:
-    """Switched off, or a call that torch refused and the program was ready for, as in `pytest.raises`."""
-    return fault.ignored or any(call.rejected and call.handled for call in fault.calls)
+    def _excused(self, fault: Fault) -> bool:
+        """Switched off, or about a call that torch refused as the program expected, as in `pytest.raises`."""
+        if fault.ignored or any(call.rejected and call.handled for call in fault.calls):
+            return True
+        # A refused call still takes its place here, so ranks stay in step only if all were refused alike.
+        groups = {call.stream: call.group for call in fault.calls if call.stream in self._refusals}
+        return any(
+            len({self._refusals[key][rank] for rank in group.members}) > 1 for key, group in groups.items()
+        )
