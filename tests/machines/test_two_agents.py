@@ -1,7 +1,8 @@
-"""Two agents on loopback stand for two machines."""
+"""Two agents stand for two machines: on loopback, or as root with TEST_IN_NAMESPACES=1, on two hosts."""
 
 import base64
 import json
+import os
 import pickle
 import signal
 import socket
@@ -56,19 +57,47 @@ def test_each_machine_has_its_own_first_device(world, turn):
 """
 
 
+def ip(command):
+    subprocess.run(["ip", *command.split()], check=True)
+
+
 @pytest.fixture
-def endpoint():
+def namespaces():
+    """Two, joined to each other and to nothing else; or none."""
+    if not os.environ.get("TEST_IN_NAMESPACES"):
+        yield []
+        return
+    names = [f"rankwise-{os.getpid()}-{machine}" for machine in (0, 1)]
+    try:
+        for name in names:
+            ip(f"netns add {name}")
+        ip(f"link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
+        for machine, name in enumerate(names):
+            ip(f"-n {name} address add 192.0.2.{machine + 1}/24 dev wire")
+            ip(f"-n {name} link set wire up")
+            ip(f"-n {name} link set lo up")
+        yield names
+    finally:
+        for name in names:
+            ip(f"netns delete {name}")
+
+
+@pytest.fixture
+def endpoint(namespaces):
+    if namespaces:
+        return "192.0.2.1:29400"
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, namespaces):
     started = []
 
     def start(*arguments):
         with open(tmp_path / f"{len(started)}.log", "w") as log:
-            command = [sys.executable, "-m", *arguments]
+            inside = ["ip", "netns", "exec", namespaces[len(started)]] if namespaces else []
+            command = [*inside, sys.executable, "-m", *arguments]
             options = {"cwd": tmp_path, "env": outside_environment(), "stdout": log, "stderr": log}
             started.append(subprocess.Popen(command, **options))
         return started[-1]
@@ -127,6 +156,18 @@ def test_a_lost_machine_is_named_and_leaves_no_rank(run_twice, tmp_path, lost, n
     assert finding["message"].startswith(f"machine {lost} ")
     agents[lost].send_signal(signal.SIGCONT)
     wait_until(lambda: not any(map(is_running, pids.read_text().split())))
+
+
+def test_machines_that_are_cut_off_name_each_other(namespaces, run_twice, tmp_path):
+    if not namespaces:
+        pytest.skip("it needs network namespaces")
+    agents, pids = run_twice("wait"), tmp_path / "pids"
+    wait_until(lambda: pids.exists() and len(pids.read_text().split()) == 2)
+    ip(f"-n {namespaces[1]} link set wire down")
+    assert [agent.wait(120) for agent in agents] == [1, 1]
+    for machine in (0, 1):
+        assert findings(tmp_path, machine)[0]["message"].startswith(f"machine {1 - machine} ")
+    assert not any(map(is_running, pids.read_text().split()))
 
 
 def test_pytest_under_torchrun_gives_one_report(start, tmp_path, endpoint):
