@@ -191,4 +191,4 @@ def _admits(names: Sequence[str], name: str) -> bool:
 
 
 def _world_size(case: object) -> int:
-    return int(os.environ.get("WORLD_SIZE") or getattr(case, "world_size", 1))
+    return int(os.environ["WORLD_SIZE"] if "WORLD_SIZE" in os.environ else getattr(case, "world_size", 1))

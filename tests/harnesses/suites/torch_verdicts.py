@@ -72,6 +72,14 @@ class Isolated(Base):
         while self.rank == 1:
             os.read(os.pipe()[0], 1)
 
+    @pytest.mark.memory_budget("1MiB")
+    def test_over_budget(self):
+        torch.ones(self.rank * 2**20)
+
+    @pytest.mark.known_failure(issue="https://example.com/1", match="KeyError")
+    def test_known_failure(self):
+        raise KeyError("known")
+
     async def test_coroutine(self):
         pass
 

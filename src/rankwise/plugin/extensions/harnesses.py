@@ -6,6 +6,7 @@ import pytest
 
 from rankwise.plugin.options import read_options
 from rankwise.records.errors import UsageError
+from rankwise.session.device_choice import AUTO
 
 _NAME = "rankwise-harnesses"
 
@@ -22,7 +23,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def _register(config: pytest.Config) -> None:
     with contextlib.suppress(UsageError):  # The main plugin reports it.
         options = read_options(config)
-        is_named = options.devices_are_from_option or options.settings.device is not None
+        is_named = options.devices_are_from_option or options.devices != (AUTO,)
         if is_named and not config.pluginmanager.hasplugin(_NAME):
             from rankwise.plugin.harnesses.hooks import Harnesses
 

@@ -36,6 +36,7 @@ class Launcher:
         self.outcomes: list[Outcome] = []
         """Of the launches that no report has taken yet."""
         self.outer_timeout: float | None = None
+        self.budget: pytest.Mark | None = None
         self._config = config
         self._options = options
         self._choice = choice
@@ -87,7 +88,9 @@ class Launcher:
         __tracebackhide__ = True
         environment = dict(os.environ) if environment is None else environment
         job = Job(
-            task.BodyTask.of(body, environment, has_torchrun_variables, self._coverage.settings()),
+            task.BodyTask.of(
+                body, self.budget, environment, has_torchrun_variables, self._coverage.settings()
+            ),
             self.device,
             check_world_size(size),
             backend=backend if init else None,

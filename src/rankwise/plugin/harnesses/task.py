@@ -11,7 +11,7 @@ import sys
 import threading
 import unittest
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 from unittest import mock
@@ -30,6 +30,8 @@ from rankwise.session.script import debug_on_terminal
 
 if TYPE_CHECKING:
     from rankwise.session.rank import Rank
+
+Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
 
 BEGAN = "began"
 EXITED = "exited"
@@ -68,31 +70,31 @@ def inherited_by_forks(config: pytest.Config) -> Iterator[None]:
 @dataclass
 class BodyTask:
     pickled_body: bytes
+    """With the arguments of its memory budget. They can be read only once its module is imported."""
     module: tuple[str, str]
     """Its name and its file."""
-    search_path: list[str]
-    directory: str
     environment: Mapping[str, str]
     has_torchrun_variables: bool
     coverage: CoverageSettings | None
+    search_path: list[str] = field(default_factory=lambda: list(sys.path))
+    directory: str = field(default_factory=os.getcwd)
 
     @classmethod
     def of(
         cls,
         body: Body,
+        budget: pytest.Mark | None,
         environment: Mapping[str, str],
         has_torchrun_variables: bool,
         coverage: CoverageSettings | None,
     ) -> "BodyTask":
         try:
-            pickled = cloudpickle.dumps(body)
+            pickled = cloudpickle.dumps((body, budget and (budget.args, budget.kwargs)))
         except (pickle.PicklingError, TypeError, RecursionError) as error:
             raise UsageError(f"the test's arguments cannot be sent to the ranks: {error}") from None
         name = body.owner.__module__
         module = name, getattr(sys.modules.get(name), "__file__", None) or ""
-        return cls(
-            pickled, module, list(sys.path), os.getcwd(), environment, has_torchrun_variables, coverage
-        )
+        return cls(pickled, module, environment, has_torchrun_variables, coverage)
 
     def prepare(self, rank: "Rank") -> None:
         is_first = _environment_of_last_test is None
@@ -103,7 +105,7 @@ class BodyTask:
         debug_on_terminal(rank)
         with _concluding(rank):
             import_test_module(*self.module)
-            self._body: Body = pickle.loads(self.pickled_body)
+            self._body, self._budget = pickle.loads(self.pickled_body)
             if is_first:
                 self._body.set_up(rank.world.rank, rank.world.size, rank.scratch)
 
@@ -111,7 +113,11 @@ class BodyTask:
         global _environment_of_last_test
         if rank.has_concluded:
             return
-        with measuring(self.coverage, rank), _concluding(rank), _Witness(rank).watching(self._body):
+        with (
+            measuring(self.coverage, rank),
+            _concluding(rank),
+            _Witness(rank, self._budget).watching(self._body),
+        ):
             self._body.run(rank.world.rank)
         _environment_of_last_test = dict(os.environ)
 
@@ -131,8 +137,9 @@ class BodyTask:
 class _Witness:
     """Sees the test's method start and end, whatever the harness around it makes of that."""
 
-    def __init__(self, rank: "Rank") -> None:
+    def __init__(self, rank: "Rank", budget: Arguments | None) -> None:
         self._rank = rank
+        self._budget = budget
         self._has_returned = False
         self._error: BaseException | None = None
 
@@ -155,7 +162,8 @@ class _Witness:
         def witnessed(case: object, /, *arguments: object, **keywords: object) -> object:
             self._rank.send(BEGAN, True)
             try:
-                value = method.__get__(case, type(case))(*arguments, **keywords)
+                with self._tracking(function):
+                    value = method.__get__(case, type(case))(*arguments, **keywords)
                 if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
                     raise TypeError("the test is a coroutine or a generator, which its harness never runs")
             except BaseException as error:
@@ -165,6 +173,16 @@ class _Witness:
             return value
 
         return witnessed
+
+    def _tracking(self, function: Callable[..., object]) -> contextlib.AbstractContextManager[object]:
+        if self._budget is None:
+            return contextlib.nullcontext()
+        from rankwise.memory.tracker import Tracker
+
+        arguments, keywords = self._budget
+        return Tracker(
+            *arguments, **{**keywords, "code": getattr(inspect.unwrap(function), "__code__", None)}
+        )
 
 
 @contextlib.contextmanager
