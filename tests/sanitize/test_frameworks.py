@@ -46,6 +46,23 @@ def test_a_functional_wait_in_a_cycle(world, fixed):
     dist.barrier(other)
 
 
+@faulty("shape-mismatch", says="the ranks give DDP different models")
+def test_ddp_on_different_models(world, fixed):
+    DistributedDataParallel(nn.Linear(2, 2 if fixed else 2 + world.rank))  # fault
+
+
+@faulty("buffer-race")
+def test_dtensors_work_while_a_call_is_pending_and_their_reads_are_seen(world, fixed):
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh = world.mesh(2)
+    busy, free = (distribute_tensor(torch.ones(4, 4), mesh, [Shard(0)]) for _ in range(2))
+    work = dist.all_reduce(busy.to_local(), group=dist.new_group(), async_op=True)
+    assert (torch.zeros_like(busy) + free @ free).full_tensor().sum() == 64
+    (free if fixed else busy).sum()  # fault
+    work.wait()
+
+
 @faulty("order-mismatch", devices=BOTH, says="module 0 meets module 1")
 def test_fsdp_modules_run_in_different_orders(world, fixed):
     from torch.distributed.fsdp import fully_shard

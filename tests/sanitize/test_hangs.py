@@ -69,6 +69,20 @@ def test_idle_threads_do_not_prevent_a_proof(world, fixed):
         pool.submit(lambda: dist.barrier(group if fixed or world.rank else None)).result()  # fault
 
 
+@faulty("deadlock")
+def test_futures_waited_for_in_a_cycle(world, fixed):
+    groups = [dist.new_group(), dist.new_group()]
+    for group in groups if fixed or world.rank else groups[::-1]:
+        dist.barrier(group, async_op=True).get_future().then(lambda _: None).wait()  # fault
+
+
+@faulty("deadlock", says="a second wait()")
+def test_a_transfer_that_is_waited_for_twice(world, fixed):
+    work = (dist.isend if world.rank else dist.irecv)(torch.ones(1), 1 - world.rank)
+    for _ in range(1 if fixed else 2):
+        work.wait()  # fault
+
+
 @faulty("missing-rank", ranks=3, devices=BOTH, says="rank 2 finished without joining")
 def test_an_early_return(world, fixed):
     if world.rank == 2 and not fixed:
@@ -88,7 +102,9 @@ def test_a_message_that_nobody_receives(world, fixed):
 @faulty("missing-rank")
 def test_a_wait_that_cannot_be_seen(world, fixed):
     if fixed or world.rank == 0:
-        dist.all_reduce(torch.ones(2), async_op=True).get_future().wait()  # fault
+        work = dist.all_reduce(torch.ones(2), async_op=True)  # fault
+        while not work.is_completed():
+            time.sleep(0.01)
 
 
 def test_a_rank_that_destroys_its_group_and_goes_on_is_missing():

@@ -33,6 +33,14 @@ def test_numbers_passed_through_a_helper(world, fixed):
     return {name: mean(value) for name, value in metrics.items()}
 
 
+@faulty("order-mismatch", says="'b', 'a'")
+def test_values_packed_into_one_tensor(world, fixed):
+    metrics = {name: torch.ones(()) for name in ("ab" if fixed or world.rank else "ba")}
+    packed = torch.stack([metrics[name] for name in metrics])
+    dist.all_reduce(packed)  # fault
+    return packed
+
+
 @faulty("order-mismatch", says="loss meets accuracy")
 def test_variables_in_two_branches(world, fixed):
     loss, accuracy = torch.ones(1), torch.ones(1)
@@ -96,6 +104,12 @@ def test_names_that_rightly_differ(world):
     shards = {f"shard{rank}": torch.ones(2)}
     for name in shards:
         dist.all_reduce(shards[name])
+    scores = dict.fromkeys("ab" if rank else "ba", 1.0)
+    packed = torch.tensor([scores[name] for name in sorted(scores)])
+    dist.all_reduce(packed)
+    total = torch.tensor(list(scores.values())).sum()
+    dist.all_reduce(total)
+    real += packed + total
     samples = torch.ones(2, 2)
     for index in (rank, other):
         dist.all_gather([real, zeros], samples[index])

@@ -172,6 +172,13 @@ def test_a_scheduler_that_steps_on_one_rank(world, fixed):
             optimizer.param_groups[0]["lr"] /= 2
 
 
+@warns("replica-divergence")
+def test_a_checkpoint_loaded_on_one_rank_after_wrapping(world, fixed):
+    model = DistributedDataParallel(nn.Linear(2, 2, bias=False))
+    if fixed or world.rank == 0:
+        model.module.load_state_dict({"weight": torch.ones(2, 2)})  # fault
+
+
 @warns("replica-divergence", says="between 0 and 1 optimizer steps")
 def test_a_step_that_one_rank_skips(world, fixed):
     model = DistributedDataParallel(nn.Linear(2, 2))
@@ -196,12 +203,20 @@ def test_gradients_averaged_by_hand_from_different_starts(world, fixed):
 def test_replicas_that_part_on_purpose(world):
     model = DistributedDataParallel(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    for step in range(4):
+    for step in range(5):
         with model.no_sync():
             model(torch.rand(3, 2)).square().sum().backward()
         optimizer.step()
         for parameter in model.parameters() if step % 2 else ():
             dist.all_reduce(parameter.data)
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+
+    local, averager = DistributedDataParallel(nn.Linear(2, 2)), PeriodicModelAverager(period=3)
+    optimizer = torch.optim.SGD(local.parameters(), lr=0.1)
+    for _ in range(2):
+        local.module(torch.rand(2)).sum().backward()
+        optimizer.step()
+        averager.average_parameters(local.parameters())
     tuned = DistributedDataParallel(nn.Linear(2, 2))
     optimizer = torch.optim.SGD(tuned.parameters(), lr=0.1)
     tuned(torch.rand(2)).sum().backward()

@@ -37,7 +37,11 @@ class Listener(Protocol):
 
     def end_batch(self, run: Run) -> Any: ...
 
-    def wait(self, work: dist.Work, seconds: float, run: Run) -> Any: ...
+    def wait(self, work: Any, seconds: float, run: Run) -> Any:
+        """On a `Work` or a future."""
+
+    def chained(self, future: object, later: object) -> None:
+        """`later` cannot be done before `future` is."""
 
     def wait_tensor(self, tensor: torch.Tensor, run: Run) -> Any:
         """The wait of a functional collective."""
@@ -168,7 +172,18 @@ def _hook_work() -> None:
 
         return method
 
+    def chains(original: Any) -> Any:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            later = original(self, *args, **kwargs)
+            if _listener is not None:
+                _listener.chained(self, later)
+            return later
+
+        return method
+
     wrap_method(dist.Work, "wait", waits)
+    wrap_method(torch.Future, "wait", waits)
+    wrap_method(torch.Future, "then", chains)
     for name in ("is_completed", "get_future", "get_future_result", "block_current_stream", "synchronize"):
         wrap_method(dist.Work, name, releases)
 

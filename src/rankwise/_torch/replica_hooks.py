@@ -22,6 +22,9 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 class ReplicaListener(Protocol):
     def data_parallel(self, wrapper: DistributedDataParallel) -> None: ...
 
+    def loaded(self, module: torch.nn.Module) -> None:
+        """`load_state_dict` is called."""
+
     def checkpoint(self, state: Mapping[str, Any], group: dist.ProcessGroup) -> None: ...
 
     def replicated(self, tensor: torch.Tensor, groups: Callable[[], list[dist.ProcessGroup]]) -> None:
@@ -39,6 +42,7 @@ def listen(listener: ReplicaListener | None) -> None:
 @functools.cache
 def install() -> None:
     _hook_data_parallel()
+    _hook_loading()
     when_imported("torch.distributed.checkpoint.state_dict_saver", _hook_checkpoint)
     when_imported("torch.distributed.tensor._api", _hook_from_local)
     os.register_at_fork(after_in_child=lambda: listen(None))
@@ -101,6 +105,18 @@ def _hook_data_parallel() -> None:
             _listener.data_parallel(self)
 
     DistributedDataParallel.__init__ = construct_and_tell  # type: ignore[method-assign]
+
+
+def _hook_loading() -> None:
+    load = torch.nn.Module.load_state_dict
+
+    @functools.wraps(load)
+    def tell_and_load(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if _listener is not None:
+            _listener.loaded(self)
+        return load(self, *args, **kwargs)
+
+    torch.nn.Module.load_state_dict = tell_and_load  # type: ignore[method-assign]
 
 
 def _hook_checkpoint(saver: ModuleType) -> None:

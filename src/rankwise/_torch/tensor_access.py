@@ -138,9 +138,6 @@ class _Mode(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if types and isinstance(func, torch._ops.OpOverload) and any(map(_is_wrapper, types)):
-            # A subclass goes first, and its operators on plain tensors come back here.
-            return NotImplemented
         for position, name, use in _uses(func):
             value = args[position] if position < len(args) else kwargs.get(name) if kwargs else None
             for tensor in _tensors_in(value):
@@ -151,7 +148,8 @@ class _Mode(TorchDispatchMode):
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     for item in value if isinstance(value, list | tuple) else (value,):
         if isinstance(item, torch.Tensor):
-            yield item
+            # What a DTensor does with its local part happens out of the mode's sight.
+            yield getattr(item, "_local_tensor", item) if _is_wrapper(type(item)) else item
 
 
 @functools.cache

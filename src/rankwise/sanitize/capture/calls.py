@@ -40,6 +40,7 @@ class Call:
     origin: Origin
     blocking: bool = False
     peer: int = NO_RANK
+    waited: bool = False
 
     @property
     def name(self) -> str:

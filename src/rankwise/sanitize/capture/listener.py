@@ -25,7 +25,9 @@ _WAITING_IN_CPP = ("parallel/distributed.py", "distributed/utils.py")
 """Files whose C++ helpers, such as DDP's buffer broadcast, wait for their collectives before they return."""
 
 
-class _Handle(weakref.ref[dist.Work]):
+class _Handle(weakref.ref[Any]):
+    """A `Work`, or one of its futures."""
+
     __slots__ = ("calls", "key")
     calls: Sequence[Call]
     key: int
@@ -82,7 +84,7 @@ class CallListener:
         self._hand_out(work, batch)
         return work
 
-    def wait(self, work: dist.Work, seconds: float, run: Run) -> Any:
+    def wait(self, work: Any, seconds: float, run: Run) -> Any:
         handle = self._handles.get(id(work))
         if handle is None:
             return run()
@@ -90,10 +92,15 @@ class CallListener:
         if self._pending.calls or self._pending.watch.is_on or seconds <= LONGEST_OWN_TIMEOUT_SECONDS:
             self._before_wait(calls, seconds)
         result = self._blocked_on(calls, self._thread(), run)
-        self._handles.pop(id(work), None)
-        if calls and calls[0].op in ("recv", "barrier"):
+        if calls and calls[0].blocking:
+            self._handles.pop(id(work), None)
+        if calls and calls[0].op in ("send", "recv", "barrier"):
             self._after_wait(work, calls[0])
         return result
+
+    def chained(self, future: object, later: object) -> None:
+        if handle := self._handles.get(id(future)):
+            self._remember(later, handle.calls)
 
     def wait_tensor(self, tensor: torch.Tensor, run: Run) -> Any:
         key = id(storage_of(tensor))
@@ -110,6 +117,7 @@ class CallListener:
                     self._pending.settle(handle.calls)
                 else:
                     self._pending.follow(handle.calls, future)
+                    self._remember(future, handle.calls)
 
     def create_group(
         self, name: str, rank: int | None, size: int, members: list[int], backend: str, run: Run
@@ -161,14 +169,16 @@ class CallListener:
             # The waits of a subclass that has its own `wait` cannot be seen.
             if work is None or type(work).wait is not dist.Work.wait:
                 return
-            handle = _Handle(work, self._dropped)
-            handle.key, handle.calls = id(work), [call for call, _, _ in started]
-            self._handles[handle.key] = handle
+            self._remember(work, [call for call, _, _ in started])
             for call, reads, writes in started:
                 if call.site.direct and not call.blocking:
                     self._pending.add(call, reads, writes)
         except Exception as error:
             self._outlet.crashed(error)
+
+    def _remember(self, work: object, calls: Sequence[Call]) -> None:
+        handle = self._handles[id(work)] = _Handle(work, self._dropped)
+        handle.key, handle.calls = id(work), calls
 
     def _dropped(self, handle: Any) -> None:
         self._handles.pop(handle.key, None)
@@ -183,6 +193,9 @@ class CallListener:
                     self._outlet.publish(comm.TimeLimited(call.id))
 
     def _after_wait(self, work: dist.Work, call: Call) -> None:
+        if call.waited:
+            return
+        call.waited = True
         try:
             if call.op == "barrier" and self._pending.calls:
                 self._pending.barrier_passed(call)

@@ -84,7 +84,7 @@ class PendingWork:
             self._outlet.stop_at(self._outlet.finding("buffer-race", message, _RACE_HINT, places))
 
     def follow(self, calls: Iterable[Call], future: "torch.Future[Any]") -> None:
-        """A future's waits cannot be seen, so its buffers are guarded only until it is done."""
+        """Callbacks may use a future's result with no wait, so its buffers are guarded until it is done."""
         for call in calls:
             if pending := self.calls.get(call):
                 pending.ignored |= {"unwaited-work"}
@@ -117,7 +117,7 @@ class PendingWork:
 
     def check_dropped(self) -> None:
         """Called at the next event, not at the drop, which may be the work of an exception on its way up."""
-        dropped = [call for call in self.dropped if call in self.calls]
+        dropped = [call for call in self.dropped if call in self.calls and call not in self._futures]
         self.dropped[:] = [call for call in dropped if not call.is_transfer]
         lost = [call for call in dropped if call.is_transfer]
         if len(self.dropped) > _MOST_DROPPED:

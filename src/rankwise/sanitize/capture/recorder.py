@@ -147,6 +147,9 @@ class Recorder:
             self._results.check(call, frames, writes)
         if "lost-gradient" not in site.done:
             self.gradients.check(call, reads)
+        if "averaging" not in site.done:
+            site.done.add("averaging")
+            self.replicas.check_for_averaging(call, writes)
         if site.subject.gradient_of and call.op == "all_reduce":
             self.replicas.gradient_reduced(call, self.origins.parameter(site, frames))
 

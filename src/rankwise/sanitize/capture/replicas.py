@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from rankwise.sanitize.capture.calls import Call
 from rankwise.sanitize.capture.digests import MOST_DIGESTS, VALUE_SAMPLE, Named, digest_all
 from rankwise.sanitize.capture.groups import Group, Groups
 from rankwise.sanitize.capture.outlet import Outlet
+from rankwise.sanitize.capture.sites import MODEL_AVERAGING
 from rankwise.sanitize.capture.threads import Threads
 
 _CODE = "replica-divergence"
@@ -34,6 +35,7 @@ class _Model:
     parameters: Callable[[], Named]
     is_wrapped: bool = False
     stepped_at: Line | None = None
+    loaded_at: Line | None = None
     steps: int = 0
     next_sample: int = 1
 
@@ -68,11 +70,28 @@ class ReplicaDigests:
             model.is_wrapped = True
             self._finalizers.append(weakref.finalize(wrapper, self._last_word, model, wrapper.module))
 
+    def loaded(self, module: torch.nn.Module) -> None:
+        with self._outlet.guard():
+            for model in self._models_with(module.parameters()) if self._models else ():
+                model.loaded_at = calling_line()
+
     def gradient_reduced(self, call: Call, parameter: torch.Tensor | None) -> None:
         """Data parallelism by hand: whoever sums a gradient over a group has its parameter on all members."""
         group = call.group
         if parameter is not None and is_plain(parameter) and group is not None and group.shared:
             self._by_hand[id(parameter)] = weakref.ref(parameter.untyped_storage()), group
+
+    def check_for_averaging(self, call: Call, writes: Sequence[torch.Tensor]) -> None:
+        """Parameters that are averaged, as in local SGD, are meant to differ in between."""
+        if call.op != "all_reduce" or not writes:
+            return
+        by_torch, storage = MODEL_AVERAGING in call.name, storage_of(writes[0])
+        for model in list(self._models):
+            parameters = (p for _, p in model.parameters() if isinstance(p, torch.Tensor))
+            if by_torch or (storage is not None and any(storage_of(p) is storage for p in parameters)):
+                self._outlet.publish(comm.Replicas(model.group.key, "parameters", model.name, 0, {}))
+                self._models.remove(model)
+                self._trained.clear()
 
     def stepped(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._trained:
@@ -134,7 +153,10 @@ class ReplicaDigests:
                 shares.setdefault(group, set()).add(id(parameter))
         for group, share in shares.items():
             self._add(group, functools.partial(_share_of, weakref.ref(optimizer), share), None)
-        ids = set(map(id, held))
+        return self._models_with(held)
+
+    def _models_with(self, parameters: Iterable[torch.Tensor]) -> list[_Model]:
+        ids = set(map(id, parameters))
         return [model for model in self._models if any(id(p) in ids for _, p in model.parameters())]
 
     def _replicating(self, parameter: torch.Tensor) -> list[Group]:
@@ -154,7 +176,7 @@ class ReplicaDigests:
         if self._outlet.probe.wants(_CODE):
             local = ((name, _local(parameter)) for name, parameter in model.parameters())
             digests = digest_all(local, _PARAMETER_SAMPLE)
-            lines = tuple(filter(None, (model.stepped_at, model.line)))
+            lines = tuple(filter(None, (model.stepped_at, model.loaded_at, model.line)))
             event = comm.Replicas(
                 model.group.key, "parameters", model.name, model.steps, digests, lines, last
             )

@@ -8,12 +8,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankwise._torch import comm_hooks, replica_hooks
 from rankwise.records.finding import Finding
+from rankwise.records.frames import raising_line
 from rankwise.records.instrument import Probe
 from rankwise.sanitize.capture.listener import CallListener
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.recorder import Recorder
 from rankwise.sanitize.capture.stalls import StallWatch
 from rankwise.sanitize.capture.threads import note_thread_starts
+
+_DDP_COMPLAINTS = {
+    "appears not to match sizes of the same param": "shape-mismatch",
+    "appears not to match strides of the same param": "layout-mismatch",
+    "DDP expects same model across all ranks": "shape-mismatch",
+}
 
 
 def preload() -> None:
@@ -47,7 +54,7 @@ class Sanitizer:
     def explain(self, error: BaseException) -> Finding | None:
         if self._recorder is None:
             return None
-        cause = self._recorder.gradients.explain(error)
+        cause = _explain_ddp(self._recorder.outlet, error) or self._recorder.gradients.explain(error)
         if cause is None:
             # A missing gradient is often why an assertion failed.
             self._recorder.gradients.finish()
@@ -67,3 +74,13 @@ class Sanitizer:
             with self._recorder.outlet.guard():
                 self._recorder.gradients.stepped(optimizer)
                 self._recorder.replicas.stepped(optimizer)
+
+
+def _explain_ddp(outlet: Outlet, error: BaseException) -> Finding | None:
+    """DDP compares its model between ranks by itself, with calls that fit each other."""
+    text = str(error).partition("\n")[0] if isinstance(error, RuntimeError) else ""
+    code = next((code for phrase, code in _DDP_COMPLAINTS.items() if phrase in text), None)
+    if code is None:
+        return None
+    message, hint = "the ranks give DDP different models", "build the same model on every rank."
+    return outlet.finding(code, message, hint, [(raising_line(error), text)])

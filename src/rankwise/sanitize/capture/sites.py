@@ -14,6 +14,8 @@ from rankwise.records.frames import Owner, owner_of
 from rankwise.sanitize.capture.source import CallSource, find_call
 from rankwise.sanitize.capture.subjects import Subject, subject_of
 
+MODEL_AVERAGING = "model averaging"
+
 _MOST_USER_FRAMES = 3
 _MOST_SITES = 4096
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
@@ -30,6 +32,7 @@ _PARTS = (
     ("distributed/device_mesh.py", "DeviceMesh"),
     ("nn/parallel/", "DDP"),
     ("distributed/algorithms/ddp_comm_hooks/", "DDP"),
+    ("distributed/algorithms/model_averaging/", MODEL_AVERAGING),
     ("distributed/", "torch"),
     ("nn/", "torch"),
     ("autograd/", "backward"),

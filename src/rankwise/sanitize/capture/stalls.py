@@ -45,12 +45,21 @@ class StallWatch:
             self._seen, self._looks = waits, 0
         self._looks += bool(waits)
         if self._looks == _LOOKS_FOR_A_STALL:
+            self._check_second_waits(waits)
             self._publish(
                 tuple(
                     comm.Wait(tuple(call.id for call in calls), self._threads.line_of(ident))
                     for ident, calls in waits.items()
                 )
             )
+
+    def _check_second_waits(self, waits: dict[int, Sequence[Call]]) -> None:
+        for ident, (call, *_) in waits.items():
+            if call.waited and call.is_transfer:
+                places = [(call.line, "started here"), (self._threads.line_of(ident), "blocked here")]
+                message = f"a second wait() on the handle of {call.name} never returns on {call.backend}"
+                hint = "wait once for each send and receive, then drop its handle."
+                self._outlet.report(self._outlet.finding("deadlock", message, hint, places))
 
     def _publish(self, waits: tuple[comm.Wait, ...]) -> None:
         with self._publishing:

@@ -13,8 +13,10 @@ from rankwise.sanitize.capture.scopes import evaluate, read_variable
 from rankwise.sanitize.capture.source import CallSource, Loop, Parameter, callee, names_in
 
 _OUTPUT_FIRST = ("all_gather", "reduce_scatter", "all_to_all")
+_IN_PLACE = ("all_reduce", "reduce", "broadcast")
 _DATA_KEYWORDS = ("tensor", "input", "input_tensor", "input_list", "obj")
-_CONVERSIONS = {"tensor", "as_tensor", "float", "int"}
+_CONVERSIONS = {"tensor", "as_tensor", "stack", "cat", "list", "tuple", "float", "int"}
+_KEEPING_ORDER = {"to", "float", "double", "detach", "clone", "contiguous", "cpu", "cuda"}
 _REORDERINGS = {"sorted", "list", "tuple", "reversed"}
 _LONGEST = 80
 _MOST_VALUES = 256
@@ -33,12 +35,16 @@ class Subject:
     value_of: tuple[ast.expr, str] | None = None
     """A dict, and the variable that holds one of its values."""
     gradient_of: ast.expr | None = None
+    packed_from: ast.expr | None = None
+    """A dict or a list of keys, in whose order several values were packed into the tensor."""
 
     @property
     def varies(self) -> bool:
-        return bool(self.key or self.value_of or self.gradient_of)
+        return bool(self.key or self.value_of or self.gradient_of or self.packed_from)
 
     def read(self, frames: Sequence[FrameType]) -> tuple[str, SubjectKind]:
+        if self.packed_from:
+            return _keys_of(evaluate(self.packed_from, frames[self.depth]))
         key = read_variable(frames[self.depth], self.key) if self.key else None
         if self.value_of:
             table, value = (
@@ -55,9 +61,16 @@ class Subject:
         return "", ""
 
 
+def _keys_of(table: object) -> tuple[str, SubjectKind]:
+    if not isinstance(table, dict | list | tuple | set) or not 1 < len(table) <= _MOST_VALUES:
+        return "", ""
+    keys = [repr(key[:_LONGEST]) for key in table if isinstance(key, str)]
+    return (", ".join(keys), "keys") if len(keys) == len(table) else ("", "")
+
+
 def subject_of(sources: Sequence[CallSource | None], api: str) -> Subject:
     """Follows the data argument back through conversions, assignments and the callers' arguments."""
-    subject = Subject(numbered=api in ("all_reduce", "reduce", "broadcast"))
+    subject = Subject(numbered=api in _IN_PLACE)
     wanted: Parameter | None = None
     for depth, source in enumerate(sources):
         if source is None:
@@ -73,6 +86,8 @@ def subject_of(sources: Sequence[CallSource | None], api: str) -> Subject:
         wanted = _follow(data, source, source.call.lineno, subject)
         if depth == 0 and subject.key and _steers_the_call(subject.key, data, source):
             subject.key = None
+        if api not in _IN_PLACE:
+            subject.packed_from = None
         if wanted is None or subject.varies:
             break
     return subject
@@ -103,6 +118,10 @@ def _follow(node: ast.expr, source: CallSource, before: int, subject: Subject) -
             | ast.Call(func=ast.Attribute(attr="get" | "pop"), args=[ast.Name(id=key), *_])
         ) if isinstance(source.binding(key, before), Loop | Parameter):
             subject.key = key
+        case ast.Call(func=ast.Attribute(value=table, attr="values")):
+            subject.packed_from = table
+        case ast.ListComp(generators=[loop]) if not loop.ifs:
+            subject.packed_from = _walked(loop.iter)
         case ast.Attribute(value=inner, attr="grad"):
             subject.gradient_of = inner
             _follow(inner, source, before, subject)
@@ -113,8 +132,18 @@ def _follow(node: ast.expr, source: CallSource, before: int, subject: Subject) -
             return _follow(inner, source, before, subject)
         case ast.Call(func=ast.Attribute(value=inner)) | ast.BinOp(left=inner):
             subject.numbered = False
-            return _follow(inner, source, before, subject)
+            parameter = _follow(inner, source, before, subject)
+            if isinstance(node, ast.Call) and callee(node) not in _KEEPING_ORDER:
+                subject.packed_from = None
+            return parameter
     return None
+
+
+def _walked(items: ast.expr) -> ast.expr:
+    match items:
+        case ast.Call(func=ast.Attribute(value=table, attr="items" | "keys" | "values")):
+            return table
+    return items
 
 
 def _follow_name(name: str, source: CallSource, before: int, subject: Subject) -> Parameter | None:

@@ -18,7 +18,7 @@ SETTLE_SECONDS = 0.3
 to say that it failed, or that it expected this."""
 
 _LOOK_EVERY_SECONDS = 0.1
-_SWALLOWED_SECONDS = 1.5
+_SWALLOWED_SECONDS = 1.0
 
 
 class Matcher:

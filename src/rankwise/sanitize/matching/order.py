@@ -37,6 +37,8 @@ class OrderCheck:
             return None
         one, *rest = sorted(calls, key=lambda call: call.rank)
         other = next(call for call in rest if _subject(call) != _subject(one))
+        if _packed_in_another_order(one, other):
+            return _packing_fault(calls)
         if self._unlike is None and (unlike := _unlike_fault(one, other, calls)) and not unlike.ignored:
             self._unlike = unlike
         pairs = self._swapped((one.group, one.event.backend, one.event.peer), one, other)
@@ -73,6 +75,19 @@ class OrderCheck:
 def _subject(call: Posted) -> tuple[str, str]:
     origin = call.event.origin
     return origin.subject, origin.thread
+
+
+def _packed_in_another_order(one: Posted, other: Posted) -> bool:
+    ours, theirs = one.event.origin, other.event.origin
+    if not ours.subject_kind == theirs.subject_kind == "keys" or ours.subject == theirs.subject:
+        return False
+    return sorted(ours.subject.split(", ")) == sorted(theirs.subject.split(", "))
+
+
+def _packing_fault(calls: Sequence[Posted]) -> Fault:
+    message = f"the ranks pack the same keys into one {calls[0].name} in different orders"
+    hint = "pack the values in one order on every rank, such as sorted(keys)."
+    return fault("order-mismatch", message, hint, calls, lambda call: call.event.origin.subject)
 
 
 def _is_reordering(pairs: Sequence[tuple[Posted, Posted]]) -> bool:
