@@ -16,7 +16,7 @@ from pathlib import Path
 
 from rankwise.records.record_file import read_record
 
-SUITE = Path(__file__).parent.parent / "tests" / "harnesses" / "suites" / "wheel.py"
+SUITE = Path(__file__).parent.parent / "tests" / "harnesses" / "suites" / "torch_wheel.py"
 SAMPLE = """
 def pytest_collection_modifyitems(items):
     items[:] = items[::{every}]
