@@ -106,7 +106,7 @@ class Pool:
         template = self._template(job.device)
         self.dismiss_idle_ranks()  # Waiting for devices while holding some could deadlock.
         accelerator = Accelerator(job.device.kind, job.device.count)
-        wanted = job.size if accelerator.can_be_divided else accelerator.devices
+        wanted = min(job.size, accelerator.devices) if accelerator.can_be_divided else accelerator.devices
         lease = Lease(self._lease_folder, wanted, accelerator.devices)
         try:
             environment = accelerator.environment_for(lease.indices)
