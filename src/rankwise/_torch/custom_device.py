@@ -1,5 +1,6 @@
 """The private calls with which an out-of-tree accelerator and its backend join torch."""
 
+import os
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -10,6 +11,9 @@ import torch
 import torch.distributed as dist
 
 UNCLAIMED = "privateuseone"
+INDUCTOR_ASKS_FOR = ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen")
+
+MakeBackend = Callable[[dist.Store, int, int, timedelta], Any]
 
 
 def custom_device_name() -> str:
@@ -38,8 +42,53 @@ def storage_address(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
-def register_backend(name: str, device: str, make: Callable[[dist.Store, int, int, timedelta], Any]) -> None:
-    dist.Backend.register_backend(name, make, devices=[device])
+def allow_splitting() -> None:
+    """`split_group`, which a mesh uses once a device is bound, expects things that only NCCL has."""
+    backend: Any = torch._C._distributed_c10d.Backend
+    if not hasattr(backend, "perform_nocolor_split"):
+        backend.perform_nocolor_split = lambda self, device: None
+    if not hasattr(backend, "options"):
+        backend.options = property(_options_for_split)
+    options: Any = dist.ProcessGroupGloo._Options  # type: ignore[attr-defined]
+    if not hasattr(options, "__deepcopy__"):
+        options.__deepcopy__ = _copy_gloo_options
+
+
+def _options_for_split(backend: Any) -> Any:
+    if backend.name() not in ("vccl", "nccl"):
+        raise AttributeError("options")
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    interfaces = [name for name in os.environ.get("GLOO_SOCKET_IFNAME", "").split(",") if name]
+    options._devices = [gloo.create_device(interface=name) for name in interfaces] or [
+        gloo.create_default_device()
+    ]
+    return options
+
+
+def _copy_gloo_options(options: Any, memo: object) -> Any:
+    copy = type(options)()
+    for name in ("_devices", "_threads", "_timeout", "global_ranks_in_group", "group_name"):
+        setattr(copy, name, getattr(options, name))
+    return copy
+
+
+def refuse_inductor(device: str, message: str) -> type:
+    """A code generator that raises, for the device module to offer when Inductor asks for one."""
+    from torch._inductor.codegen.common import DeviceOpOverrides, register_device_op_overrides
+
+    class Refusal:
+        supports_caching = False
+
+        def __init__(self, *arguments: object) -> None:
+            raise NotImplementedError(message)
+
+        @classmethod
+        def create(cls, *arguments: object) -> "Refusal":
+            return cls()
+
+    register_device_op_overrides(device, DeviceOpOverrides())
+    return Refusal
 
 
 def wrap_gloo(
@@ -47,6 +96,8 @@ def wrap_gloo(
 ) -> Any:
     """The backend that `wrap` adds, for `device`, to a boxed group that has a new gloo backend."""
     gloo = dist.ProcessGroupGloo(store, rank, size, timeout)
+    # Splitting indexes this list without a check.
+    gloo.options.global_ranks_in_group = list(range(size))
     carrier = dist.ProcessGroup(store, rank, size)
     carrier._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
     wrap(carrier.boxed())

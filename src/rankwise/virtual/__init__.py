@@ -3,12 +3,15 @@
 __all__ = ["install"]
 
 
-def install(devices: int = 2, memory: int | str = "16GiB", *, check: bool = True) -> None:
+def install(
+    devices: int = 2, memory: int | str = "16GiB", *, check: bool = True, as_cuda: bool = False
+) -> None:
     """Make `virtual:0`, `virtual:1`... this process's accelerator, with the backend `vccl`.
 
     `memory` is the capacity of each device, and `check=False` switches the race checker off.
+    With `as_cuda` the devices answer as "cuda" and the backend as "nccl"; that needs torch's CPU wheel.
     The number of devices and their memory can be changed by calling this again before their first use.
     """
     from rankwise.virtual import installation
 
-    installation.install(devices, memory, check=check)
+    installation.install(devices, memory, check=check, as_cuda=as_cuda)

@@ -3,13 +3,12 @@
 from rankwise.records.errors import UsageError
 
 
-def unavailable_reason() -> str | None:
+def unavailable_reason(*, as_cuda: bool = False) -> str | None:
     """One line that says why not. Compiles the native part if it is not cached, but installs nothing."""
-    from rankwise.virtual import installation, library
+    from rankwise.virtual import installation
 
     try:
-        installation.check_installable()
-        library.build_library(as_cuda=False)
+        installation.prepare(as_cuda=as_cuda)
     except UsageError as error:
         return str(error)
     return None

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rankwise._torch import custom_device
 from rankwise.virtual import memory, state
 from rankwise.virtual.memory import (
     empty_cache,
@@ -86,6 +87,11 @@ __all__ = [
     "synchronize",
 ]
 
+_NO_INDUCTOR = (
+    "Inductor is not supported on the virtual device; "
+    'give torch.compile backend="aot_eager", or run this with --device cpu'
+)
+
 # torch calls these two by name.
 _lazy_init = init = state.start
 _is_in_bad_fork = state.is_bad_fork
@@ -101,6 +107,8 @@ def __getattr__(name: str) -> Any:
         return state.has_started
     if name == "default_generators":
         return tuple(map(_generator_of, range(state.count)))
+    if name in custom_device.INDUCTOR_ASKS_FOR:
+        return custom_device.refuse_inductor(state.kind, _NO_INDUCTOR)
     raise AttributeError(
         f"torch.{state.kind}.{name} is not supported on the virtual device; run this with --device cpu"
     )

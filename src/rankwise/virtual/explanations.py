@@ -23,7 +23,8 @@ _MIXED_DEVICES = re.compile(
     r"Input and (parameter|hidden) tensors are not at the same device|"
     r"is on \S+, different from other tensors|"
     r"[Ee]xpected .* to be on (the same )?(device|GPU|CPU)|expected device \S+ but got|"
-    r"Tensors of the same index must be on the same device|must be on the same device"
+    r"Tensors of the same index must be on the same device|must be on the same device|"
+    r"to have the same device type|Tensors must be \w+ and dense"
 )
 _NOT_ON_HOST = re.compile(r"can't convert \S+ device type tensor to numpy")
 _NO_BACKEND = re.compile(r"No backend type associated with device type (\w+)")

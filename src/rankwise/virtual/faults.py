@@ -21,12 +21,11 @@ class Kind(enum.IntEnum):
     """As `FaultKind` in native/core/faults.h."""
 
     STREAM_RACE = 0
-    UNAWAITED_TRANSFER = 1
-    HOST_RACE = 2
-    CHANGED_UNDER_COPY = 3
-    REUSED_TOO_EARLY = 4
-    PREVIOUS_OWNER_BUSY = 5
-    SHARED_DEVICE = 6
+    HOST_RACE = 1
+    CHANGED_UNDER_COPY = 2
+    REUSED_TOO_EARLY = 3
+    PREVIOUS_OWNER_BUSY = 4
+    SHARED_DEVICE = 5
 
 
 class Side(ctypes.Structure):
@@ -164,7 +163,6 @@ def _previous_owner_busy(fault: Fault, rank: int | None) -> _Wording:
 
 _WORDINGS: dict[Kind, Callable[[Fault, int | None], _Wording]] = {
     Kind.STREAM_RACE: _stream_race,
-    Kind.UNAWAITED_TRANSFER: _stream_race,
     Kind.HOST_RACE: _host_race,
     Kind.CHANGED_UNDER_COPY: _changed_under_copy,
     Kind.REUSED_TOO_EARLY: _reused_too_early,

@@ -12,45 +12,57 @@ from rankwise._torch import custom_device
 from rankwise.records.errors import UsageError
 from rankwise.records.frames import Owner, owner_of
 from rankwise.records.units import parse_size
-from rankwise.virtual import device_module, faults, kernels, library, state
+from rankwise.virtual import device_module, disguise, faults, kernels, library, state
 
 MAX_DEVICES = 127
 MAX_MEMORY = 2**62
 _OWNERS = (Owner.USER, Owner.LIBRARY, Owner.MACHINERY)
 
 
-def install(devices: int, memory: int | str, *, check: bool) -> None:
+def install(devices: int, memory: int | str, *, check: bool, as_cuda: bool) -> None:
     if isinstance(devices, bool) or not isinstance(devices, int) or not 1 <= devices <= MAX_DEVICES:
         raise UsageError(f"the number of virtual devices must be from 1 to {MAX_DEVICES}, not {devices!r}")
     capacity = parse_size(memory)
     if not 0 < capacity <= MAX_MEMORY:
         raise UsageError(f"a virtual device cannot have {memory!r} of memory")
-    if library.is_loaded():
+    if library.is_loaded() and as_cuda == (state.kind == "cuda"):
         state.configure(devices, capacity)
+    elif library.is_loaded():
+        raise UsageError("one process cannot have both virtual and virtual-cuda")
     else:
-        check_installable()
-        library.load(as_cuda=False)
-        state.configure(devices, capacity)
-        _register()
+        prepare(as_cuda=as_cuda)
+        register(devices, capacity, as_cuda=as_cuda)
     library.native().rankwise_exchange_checking(bool(check))
 
 
-def check_installable() -> None:
+def prepare(*, as_cuda: bool) -> None:
+    """All that can be done, and can fail, without changing this process."""
     taken_by = custom_device.custom_device_name()
     if taken_by != custom_device.UNCLAIMED and not library.is_loaded():
-        raise UsageError(f"torch has room for one out-of-tree device, and {taken_by} has it")
+        raise UsageError(f"the virtual device cannot be used beside the out-of-tree device {taken_by}")
+    if as_cuda:
+        disguise.check_torch_build()
+        disguise.check_self_test(library.build_library(as_cuda=True))
+    else:
+        library.build_library(as_cuda=False)
 
 
-def _register() -> None:
-    native = library.native()
-    custom_device.register_device(state.kind, device_module)
+def register(devices: int, capacity: int, *, as_cuda: bool) -> None:
+    native = library.load(as_cuda=as_cuda)
+    state.kind = "cuda" if as_cuda else "virtual"
+    state.configure(devices, capacity)
     native.rankwise_register_device()
     native.rankwise_register_hooks()
     native.rankwise_register_operators()
     native.rankwise_register_autocast()
     native.rankwise_register_vccl()
-    kernels.register("PrivateUse1")
-    custom_device.register_backend("vccl", state.kind, _make_backend)
+    if as_cuda:
+        disguise.put_on(_make_backend)
+    else:
+        custom_device.register_device(state.kind, device_module)
+        dist.Backend.register_backend("vccl", _make_backend, devices=[state.kind])
+    kernels.register(as_cuda=as_cuda)
+    custom_device.allow_splitting()
     # Saving reads a storage without any operator, but first asks each tagger where the storage is.
     torch.serialization.register_package(1, _check_saved_storage, lambda storage, location: None)
     native.rankwise_set_owner_of_file(_owner_of_file)

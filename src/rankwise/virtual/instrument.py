@@ -79,8 +79,6 @@ class VirtualDeviceChecks(DeviceErrors):
     def _report(self, fault: faults.Fault) -> None:
         if fault.identity in self._told or len(self._told) >= _MAX_FINDINGS:
             return
-        if fault.kind == faults.Kind.UNAWAITED_TRANSFER and self._probe.wants("buffer-race"):
-            return  # The communication sanitizer tells this one.
         finding = faults.describe(fault, self._probe.rank)
         if self._probe.wants(finding.code):
             self._told.add(fault.identity)

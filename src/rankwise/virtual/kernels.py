@@ -1,5 +1,7 @@
 """Operators that torch expects of an accelerator and that have no CPU kernel to borrow."""
 
+import functools
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -11,22 +13,21 @@ from rankwise.virtual import batch_norm, state
 _libraries: list[torch.library.Library] = []
 
 
-def register(key: str) -> None:
+def register(*, as_cuda: bool) -> None:
+    key = "CUDA" if as_cuda else "PrivateUse1"
+    kernels = {"native_dropout": _dropout, **batch_norm.KERNELS, **(_softmax_kernels() if as_cuda else {})}
     aten = torch.library.Library("aten", "IMPL")
     _libraries.append(aten)
-    kernels: dict[str, Callable[..., object]] = {"set_": _set_empty, "native_dropout": _dropout}
-    for name, kernel in (kernels | batch_norm.KERNELS).items():
-        aten.impl(name, kernel, key)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Some of these replace the native part's general kernel.
+        for name, kernel in kernels.items():
+            aten.impl(name, kernel, key, allow_override=True)
     # Above autograd too, which then differentiates their parts.
     for level in (key, f"Autograd{key}"):
         aten.impl("_thnn_fused_lstm_cell", _lstm_cell, level)
         aten.impl("_thnn_fused_gru_cell", _gru_cell, level)
-        if state.kind == "virtual":
+        if not as_cuda:
             aten.impl("_has_compatible_shallow_copy_type", _has_compatible_type, level)
-
-
-def _set_empty(tensor: Tensor) -> Tensor:
-    return tensor.set_(tensor.new_empty(0))  # type: ignore[call-overload,no-any-return]
 
 
 def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
@@ -36,6 +37,26 @@ def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tenso
         return input.clone(), mask.fill_(True)
     mask.bernoulli_(1 - p)
     return input.mul(mask).mul_(1 / (1 - p) if p < 1 else 0), mask
+
+
+def _softmax_kernels() -> dict[str, Callable[..., object]]:
+    """For "cuda" alone, torch leaves it to these kernels to go from half precision to float32 and back."""
+
+    def forward(into: Callable[..., Tensor], input: Tensor, dim: int, half_to_float: bool) -> Tensor:
+        input = input.float() if half_to_float else input
+        return into(input, dim, False, out=input.new_empty(input.shape))
+
+    def backward(
+        into: Callable[..., Tensor], grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype
+    ) -> Tensor:
+        target = {"out" if "log" in str(into) else "grad_input": grad.new_empty(grad.shape)}
+        return into(grad, output, dim, grad.dtype, **target).to(dtype)
+
+    return {
+        name + suffix: functools.partial(kernel, getattr(torch.ops.aten, name + suffix).out)
+        for name in ("_softmax", "_log_softmax")
+        for suffix, kernel in (("", forward), ("_backward_data", backward))
+    }
 
 
 def _with_bias(gates: Tensor, bias: Tensor | None) -> Tensor:

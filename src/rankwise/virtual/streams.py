@@ -21,17 +21,21 @@ class Stream(torch.Stream):
         return 0, -1
 
 
-class Event(torch.Event):
-    def __new__(
-        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> "Event":
+class _AnyEvent(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event)
+
+
+class Event(torch.Event, metaclass=_AnyEvent):
+    """Makes plain `torch.Event`s, since their methods refuse an instance of a subclass."""
+
+    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Any:
         if interprocess:
             raise NotImplementedError(
                 "an event shared between processes is not supported on the virtual device; "
                 "run this with --device cpu"
             )
-        make: Any = super().__new__
-        return make(cls, state.kind, enable_timing=enable_timing, blocking=blocking)  # type: ignore[no-any-return]
+        return torch.Event(state.kind, enable_timing=enable_timing, blocking=blocking)
 
 
 class StreamContext:

@@ -13,7 +13,8 @@ constexpr size_t kReplaceWindow = 4;
 
 }  // namespace
 
-const Use* Accesses::conflict(const Region& region, bool writes, const Timeline* timeline, const Lock& lock) const {
+const Use* Accesses::conflict(const Region& region, bool writes, const Timeline* timeline,
+                              const Lock& lock) const {
   for (const Trail& trail : trails_) {
     for (auto access = trail.accesses.rbegin(); access != trail.accesses.rend(); ++access) {
       Moment moment = access->use.moment;
@@ -31,7 +32,9 @@ void Accesses::add(const Region& region, const Use& use, const Lock& lock) {
   if (trail == trails_.end()) trail = &trails_.emplace_back();
   auto& accesses = trail->accesses;
   auto window = accesses.end() - std::min(accesses.size(), kReplaceWindow);
-  auto is_replaced = [&](const Access& old) { return (use.writes || !old.use.writes) && region.contains(old.region); };
+  auto is_replaced = [&](const Access& old) {
+    return (use.writes || !old.use.writes) && region.contains(old.region);
+  };
   accesses.erase(std::remove_if(window, accesses.end(), is_replaced), accesses.end());
   accesses.push_back({region, use});
   if (accesses.size() >= trail->compact_at) trail->compact(lock);
@@ -55,9 +58,8 @@ c10::SmallVector<Use, 2> Accesses::latest() const {
 }
 
 bool Accesses::has_finished(const Lock& lock) const {
-  return std::all_of(trails_.begin(), trails_.end(), [&](const Trail& trail) {
-    return host_follows(trail.latest().moment, lock);
-  });
+  return std::all_of(trails_.begin(), trails_.end(),
+                     [&](const Trail& trail) { return host_follows(trail.latest().moment, lock); });
 }
 
 }  // namespace rankwise

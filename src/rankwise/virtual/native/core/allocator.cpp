@@ -76,7 +76,8 @@ void release_held(Graveyard& graveyard, std::list<HeldBlock>::iterator held, con
 }
 
 void release_overdue(Graveyard& graveyard, const Lock& lock) {
-  while (!held_blocks.empty() && held_blocks.front().freed_at_launch + kLaunchQueueDepth < launch_count(lock)) {
+  while (!held_blocks.empty() &&
+         held_blocks.front().freed_at_launch + kLaunchQueueDepth < launch_count(lock)) {
     release_held(graveyard, held_blocks.begin(), lock);
   }
 }
@@ -93,7 +94,8 @@ void release_device(Graveyard& graveyard, c10::DeviceIndex device, const Lock& l
 }
 
 size_t room_left(c10::DeviceIndex device) {
-  return device_capacity() - std::min<size_t>(device_capacity(), device_stats[device].active_bytes[0].current);
+  return device_capacity() -
+         std::min<size_t>(device_capacity(), device_stats[device].active_bytes[0].current);
 }
 
 bool make_room(Graveyard& graveyard, size_t size, c10::DeviceIndex device, const Lock& lock) {
@@ -118,8 +120,8 @@ bool make_room(Graveyard& graveyard, size_t size, c10::DeviceIndex device, const
   using c10::CachingAllocator::format_size;
   TORCH_CHECK_WITH(OutOfMemoryError, false, kDeviceType == c10::kCUDA ? "CUDA" : "Virtual device",
                    " out of memory. Tried to allocate ", format_size(size), ". ", device_at(device),
-                   " has a total capacity of ", format_size(device_capacity()), " of which ", format_size(room),
-                   " is free. ", format_size(allocated), " is allocated by PyTorch.");
+                   " has a total capacity of ", format_size(device_capacity()), " of which ",
+                   format_size(room), " is free. ", format_size(allocated), " is allocated by PyTorch.");
 }
 
 // Returns false if the free needs a Python line and has been given none.
@@ -184,7 +186,8 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     if (size == 0) return {nullptr, device_at(device)};
     check_fits(size, device);
     void* memory = c10::alloc_cpu(size);
-    return adopt({memory, memory, c10::free_cpu, c10::kCPU}, size, device, is_checking() ? user_site() : Site{});
+    return adopt({memory, memory, c10::free_cpu, c10::kCPU}, size, device,
+                 is_checking() ? user_site() : Site{});
   }
   void copy_data(void* target, const void* source, size_t size) const override {
     default_copy_data(target, source, size);
@@ -198,7 +201,9 @@ struct DeviceAllocator final : c10::DeviceAllocator {
       fit_reserve(device_stats[device], true);
     }
   }
-  void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override { record_stream(pointer, stream); }
+  void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override {
+    record_stream(pointer, stream);
+  }
   DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     device = resolve(device);
     Lock lock;
@@ -256,12 +261,11 @@ c10::DataPtr adopt(c10::DataPtr memory, size_t size, c10::DeviceIndex device, Si
   return {address, block.release(), free_block, device_at(device)};
 }
 
-Block* block_of(const c10::DataPtr& pointer) {
-  return pointer.cast_context<Block>(free_block);
-}
+Block* block_of(const c10::DataPtr& pointer) { return pointer.cast_context<Block>(free_block); }
 
 void record_stream(const c10::DataPtr& pointer, c10::Stream stream) {
-  TORCH_CHECK(stream.device_type() == kDeviceType, "record_stream() needs a stream of the tensor's device type");
+  TORCH_CHECK(stream.device_type() == kDeviceType,
+              "record_stream() needs a stream of the tensor's device type");
   Block* block = block_of(pointer);
   if (!block) return;
   Lock lock;
@@ -291,12 +295,11 @@ void release_finished_blocks() {
   Graveyard graveyard;
   Lock lock;
   release_where(graveyard, lock, [&](const HeldBlock& held) {
-    return std::all_of(held.until.begin(), held.until.end(), [&](Moment end) { return host_follows(end, lock); });
+    return std::all_of(held.until.begin(), held.until.end(),
+                       [&](Moment end) { return host_follows(end, lock); });
   });
 }
 
-const Block* first_block(const Lock&) {
-  return all_blocks;
-}
+const Block* first_block(const Lock&) { return all_blocks; }
 
 }  // namespace rankwise

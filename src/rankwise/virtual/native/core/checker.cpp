@@ -30,9 +30,7 @@ void Launch::touch(const c10::TensorImpl& tensor, bool writes) {
 
 void Launch::check(const Touch& touch, const Use& use, const Timeline& timeline, const Lock& lock) {
   if (const Use* earlier = touch.block->accesses.conflict(touch.region, touch.writes, &timeline, lock)) {
-    bool is_unawaited = is_unawaited_transfer(earlier->moment, lock);
-    auto kind = is_unawaited ? FaultKind::kUnawaitedTransfer : FaultKind::kStreamRace;
-    fault_ = Fault{kind, side_of(*earlier, lock), side_of(use, lock), {}};
+    fault_ = Fault{FaultKind::kStreamRace, side_of(*earlier, lock), side_of(use, lock), {}};
   } else if (touch.writes) {
     fault_ = check_reuse(*touch.block, use, timeline, lock);
   }

@@ -31,7 +31,9 @@ Clock clock_of_event(void* event) {
 
 struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kDeviceType; }
-  c10::DeviceIndex deviceCount() const noexcept override { return static_cast<c10::DeviceIndex>(device_count()); }
+  c10::DeviceIndex deviceCount() const noexcept override {
+    return static_cast<c10::DeviceIndex>(device_count());
+  }
   c10::DeviceCapability getDeviceCapability(c10::Device) const override { return {}; }
 
   c10::Device getDevice() const override { return device_at(selected_device); }
@@ -59,7 +61,8 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
     record_stream(pointer, stream);
   }
 
-  void record(void** event, const c10::Stream& stream, c10::DeviceIndex device, c10::EventFlag) const override {
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex device,
+              c10::EventFlag) const override {
     TORCH_CHECK(device == -1 || device == stream.device_index(), "Event device index ", int{device},
                 " does not match recording stream's device index ", int{stream.device_index()}, ".");
     Lock lock;
@@ -67,10 +70,14 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
     if (!*event) *event = new Event;
     *static_cast<Event*>(*event) = std::move(recorded);
   }
-  void block(void* event, const c10::Stream& stream) const override { make_wait(stream, clock_of_event(event)); }
+  void block(void* event, const c10::Stream& stream) const override {
+    make_wait(stream, clock_of_event(event));
+  }
   bool queryEvent(void* event) const override { return try_synchronize(clock_of_event(event)); }
   void synchronizeEvent(void* event) const override { synchronize(clock_of_event(event)); }
-  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end, "Both events must be recorded before calculating elapsed time.");
     auto elapsed = static_cast<Event*>(end)->time - static_cast<Event*>(start)->time;
@@ -80,22 +87,16 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
 
 }  // namespace
 
-int device_count() {
-  return configured_count;
-}
+int device_count() { return configured_count; }
 
-size_t device_capacity() {
-  return configured_capacity;
-}
+size_t device_capacity() { return configured_capacity; }
 
-c10::DeviceIndex current_device() {
-  return selected_device;
-}
+c10::DeviceIndex current_device() { return selected_device; }
 
 c10::DeviceIndex resolve(c10::DeviceIndex index) {
   if (index < 0) return selected_device;
-  TORCH_CHECK(index < device_count(), "invalid device ordinal ", int{index}, ": the number of virtual devices is ",
-              device_count());
+  TORCH_CHECK(index < device_count(), "invalid device ordinal ", int{index},
+              ": the number of virtual devices is ", device_count());
   return index;
 }
 
@@ -119,16 +120,10 @@ RANKWISE_EXPORT void rankwise_register_device() {
                  });
 }
 
-RANKWISE_EXPORT void rankwise_start() {
-  has_started = true;
-}
+RANKWISE_EXPORT void rankwise_start() { has_started = true; }
 
-RANKWISE_EXPORT int rankwise_current_device() {
-  return selected_device;
-}
+RANKWISE_EXPORT int rankwise_current_device() { return selected_device; }
 
-RANKWISE_EXPORT int rankwise_is_bad_fork() {
-  return is_bad_fork;
-}
+RANKWISE_EXPORT int rankwise_is_bad_fork() { return is_bad_fork; }
 
 }  // namespace rankwise

@@ -43,8 +43,6 @@ c10::DeviceIndex resolve(c10::DeviceIndex index);
 // Throws in a process that was forked after the device had been used.
 void check_usable();
 
-inline c10::Device device_at(c10::DeviceIndex index) {
-  return {kDeviceType, index};
-}
+inline c10::Device device_at(c10::DeviceIndex index) { return {kDeviceType, index}; }
 
 }  // namespace rankwise

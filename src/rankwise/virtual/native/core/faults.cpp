@@ -14,7 +14,8 @@ thread_local std::string message_to_raise;
 }  // namespace
 
 Side side_at(Site site, const char* op, bool writes) {
-  return {.op = op, .file = site.code ? site.code->file.c_str() : nullptr, .line = site.line, .writes = writes};
+  return {
+      .op = op, .file = site.code ? site.code->file.c_str() : nullptr, .line = site.line, .writes = writes};
 }
 
 Side side_of(const Use& use, const Lock& lock) {
@@ -25,9 +26,7 @@ Side side_of(const Use& use, const Lock& lock) {
   return side;
 }
 
-bool is_checking() {
-  return checking.load(std::memory_order_relaxed);
-}
+bool is_checking() { return checking.load(std::memory_order_relaxed); }
 
 void report(const Fault& fault, bool can_throw) {
   FaultHandler handler = fault_handler;
@@ -37,16 +36,10 @@ void report(const Fault& fault, bool can_throw) {
   TORCH_CHECK(message.empty(), message);
 }
 
-RANKWISE_EXPORT void rankwise_set_fault_handler(FaultHandler handler) {
-  fault_handler = handler;
-}
+RANKWISE_EXPORT void rankwise_set_fault_handler(FaultHandler handler) { fault_handler = handler; }
 
-RANKWISE_EXPORT void rankwise_raise(const char* message) {
-  message_to_raise = message;
-}
+RANKWISE_EXPORT void rankwise_raise(const char* message) { message_to_raise = message; }
 
-RANKWISE_EXPORT int rankwise_exchange_checking(int enabled) {
-  return checking.exchange(enabled);
-}
+RANKWISE_EXPORT int rankwise_exchange_checking(int enabled) { return checking.exchange(enabled); }
 
 }  // namespace rankwise

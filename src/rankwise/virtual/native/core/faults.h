@@ -7,7 +7,6 @@ namespace rankwise {
 
 enum class FaultKind : int32_t {
   kStreamRace,
-  kUnawaitedTransfer,
   kHostRace,
   kChangedUnderCopy,
   kReusedTooEarly,

@@ -39,7 +39,8 @@ Entry entry_for(Action action, c10::Stream stream, int64_t address, int64_t size
 }
 
 Entry entry_for(Action action, const Block& block, const Frame* stack) {
-  return entry_for(action, block.home->stream, reinterpret_cast<int64_t>(block.memory.get()), block.requested, stack);
+  return entry_for(action, block.home->stream, reinterpret_cast<int64_t>(block.memory.get()), block.requested,
+                   stack);
 }
 
 void append(const Entry& entry) {

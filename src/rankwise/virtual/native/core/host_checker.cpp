@@ -89,9 +89,7 @@ void check_host_region(const c10::StorageImpl* storage, const Region& region, co
 
 }  // namespace
 
-void set_copy_watcher(void (*watch)(bool)) {
-  copy_watcher = watch;
-}
+void set_copy_watcher(void (*watch)(bool)) { copy_watcher = watch; }
 
 std::optional<Fault> track_copy(const c10::TensorImpl& host, const Use& use) {
   Region region(host);
@@ -100,7 +98,8 @@ std::optional<Fault> track_copy(const c10::TensorImpl& host, const Use& use) {
   Lock lock;
   CopiedStorage& entry = entry_for(host, lock);
   std::optional<Fault> fault;
-  if (const Use* earlier = entry.accesses.conflict(region, use.writes, &timeline_at(use.moment.slot, lock), lock)) {
+  if (const Use* earlier =
+          entry.accesses.conflict(region, use.writes, &timeline_at(use.moment.slot, lock), lock)) {
     fault = Fault{FaultKind::kStreamRace, side_of(*earlier, lock), side_of(use, lock), {}};
   }
   entry.accesses.add(region, use, lock);
@@ -113,7 +112,8 @@ std::optional<Fault> track_copy(const c10::TensorImpl& host, const Use& use) {
   return fault;
 }
 
-std::optional<Fault> check_blocking_copy(const c10::TensorImpl& host, bool writes, c10::Stream stream, Site site) {
+std::optional<Fault> check_blocking_copy(const c10::TensorImpl& host, bool writes, c10::Stream stream,
+                                         Site site) {
   if (!is_under_copy(host)) return std::nullopt;
   Region region(host);
   Lock lock;

@@ -10,7 +10,8 @@ void set_copy_watcher(void (*watch)(bool));
 
 std::optional<Fault> track_copy(const c10::TensorImpl& host, const Use& use);
 // The fault, if a copy on `stream` that the host does wait for conflicts with one that it did not.
-std::optional<Fault> check_blocking_copy(const c10::TensorImpl& host, bool writes, c10::Stream stream, Site site);
+std::optional<Fault> check_blocking_copy(const c10::TensorImpl& host, bool writes, c10::Stream stream,
+                                         Site site);
 void retire_finished_copies();
 
 bool is_under_copy(const c10::TensorImpl& host);

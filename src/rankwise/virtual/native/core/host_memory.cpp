@@ -10,10 +10,12 @@
 namespace rankwise {
 namespace {
 
-// A kernel's outputs are counted once it returns. Beyond this size that is too late for the real machine.
-constexpr size_t kCheckedBeforeUse = 256 << 20;
+// Smaller outputs are counted when the kernel returns, and smaller temporaries never.
+constexpr size_t kSmallestCounted = 64 << 10;
 
-thread_local c10::DeviceIndex working_for = -1;
+thread_local bool is_device_working = false;
+thread_local KernelMemory* kernel_memory = nullptr;
+c10::Allocator* host_allocator = nullptr;
 
 struct PinnedRange {
   size_t size;
@@ -50,24 +52,30 @@ struct PinnedAllocator final : c10::Allocator {
   }
 };
 
-struct GuardedCpuAllocator final : c10::Allocator {
-  c10::Allocator* inner = c10::GetCPUAllocator();
+void free_counted(void* address) {
+  KernelMemory::take(address);
+  host_allocator->raw_deallocate(address);
+}
 
+struct CountingCpuAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
-    if (size > kCheckedBeforeUse && working_for >= 0) check_fits(size, working_for);
-    return inner->allocate(size);
+    bool counts = size >= kSmallestCounted && kernel_memory && is_device_working;
+    return counts ? kernel_memory->allocate(size, *host_allocator) : host_allocator->allocate(size);
   }
-  c10::DeleterFnPtr raw_deleter() const override { return inner->raw_deleter(); }
-  bool is_simple_data_ptr(const c10::DataPtr& pointer) const override { return inner->is_simple_data_ptr(pointer); }
+  c10::DeleterFnPtr raw_deleter() const override { return free_counted; }
+  bool is_simple_data_ptr(const c10::DataPtr& pointer) const override {
+    return host_allocator->is_simple_data_ptr(pointer);
+  }
   void copy_data(void* target, const void* source, size_t size) const override {
-    inner->copy_data(target, source, size);
+    host_allocator->copy_data(target, source, size);
   }
 };
 
 }  // namespace
 
 void register_host_allocators() {
-  c10::SetCPUAllocator(&immortal<GuardedCpuAllocator>());
+  host_allocator = c10::GetCPUAllocator();
+  if (host_allocator->raw_deleter()) c10::SetCPUAllocator(&immortal<CountingCpuAllocator>());
 }
 
 c10::Allocator* pinned_allocator() {
@@ -80,14 +88,34 @@ bool is_pinned(const void* address) {
   return overlaps_pinned(reinterpret_cast<uintptr_t>(address), 1, lock);
 }
 
-DeviceWork::DeviceWork(c10::DeviceIndex device) : outer_(std::exchange(working_for, device)) {}
+DeviceWork::DeviceWork() : was_running_(std::exchange(is_device_working, true)) {}
 
-DeviceWork::~DeviceWork() {
-  working_for = outer_;
+DeviceWork::~DeviceWork() { is_device_working = was_running_; }
+
+bool DeviceWork::is_running() { return is_device_working; }
+
+KernelMemory::KernelMemory(c10::DeviceIndex device, Site site)
+    : device_(device), site_(site), outer_(std::exchange(kernel_memory, this)) {}
+
+KernelMemory::~KernelMemory() { kernel_memory = outer_; }
+
+c10::DataPtr KernelMemory::allocate(size_t size, c10::Allocator& host) {
+  check_fits(size, device_);
+  void* address = host.raw_allocate(size);
+  c10::DataPtr memory(address, address, free_counted, c10::kCPU);
+  counted_.push_back(adopt({address, c10::kCPU}, size, device_, site_));
+  return memory;
 }
 
-bool DeviceWork::is_running() {
-  return working_for >= 0;
+c10::DataPtr KernelMemory::take(const void* address) {
+  if (!kernel_memory) return {};
+  auto& counted = kernel_memory->counted_;
+  auto found =
+      std::find_if(counted.begin(), counted.end(), [&](const auto& block) { return block.get() == address; });
+  if (found == counted.end()) return {};
+  c10::DataPtr block = std::move(*found);
+  counted.erase(found);
+  return block;
 }
 
 // False if any of it is pinned already.

@@ -4,6 +4,7 @@
 #include <c10/core/Allocator.h>
 
 #include "device.h"
+#include "python_stack.h"
 
 namespace rankwise {
 
@@ -14,12 +15,28 @@ bool is_pinned(const void* address);
 // While one lives, this thread's CPU operators are doing the device's work and not the user's.
 class DeviceWork {
  public:
-  explicit DeviceWork(c10::DeviceIndex device);
+  DeviceWork();
   ~DeviceWork();
   static bool is_running();
 
  private:
-  c10::DeviceIndex outer_;
+  bool was_running_;
+};
+
+// While one lives, the larger buffers that this thread's CPU kernel allocates count as device memory.
+class KernelMemory {
+ public:
+  KernelMemory(c10::DeviceIndex device, Site site);
+  ~KernelMemory();
+  // The block that counts the memory at `address`, if any. It does not own that memory yet.
+  static c10::DataPtr take(const void* address);
+  c10::DataPtr allocate(size_t size, c10::Allocator& host);
+
+ private:
+  c10::DeviceIndex device_;
+  Site site_;
+  KernelMemory* outer_;
+  std::vector<c10::DataPtr> counted_;
 };
 
 }  // namespace rankwise

@@ -99,9 +99,7 @@ Site own_site() {
 
 }  // namespace
 
-bool can_call_python() {
-  return owner_of_file && PyGILState_GetThisThreadState();
-}
+bool can_call_python() { return owner_of_file && PyGILState_GetThisThreadState(); }
 
 Site user_site() {
   if (!can_call_python()) return {};
@@ -132,8 +130,6 @@ const Frame* whole_stack() {
 }
 
 // Null says that Python is shutting down.
-RANKWISE_EXPORT void rankwise_set_owner_of_file(OwnerOfFile ask) {
-  owner_of_file = ask;
-}
+RANKWISE_EXPORT void rankwise_set_owner_of_file(OwnerOfFile ask) { owner_of_file = ask; }
 
 }  // namespace rankwise

@@ -11,7 +11,8 @@ Region::Region(const c10::TensorImpl& tensor) : Region(tensor.data(), tensor.num
   if (tensor.is_non_overlapping_and_dense()) return;
   c10::SmallVector<std::pair<size_t, size_t>, 6> dimensions;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.size(dim) > 1) dimensions.emplace_back(tensor.stride(dim) * tensor.itemsize(), tensor.size(dim));
+    if (tensor.size(dim) > 1)
+      dimensions.emplace_back(tensor.stride(dim) * tensor.itemsize(), tensor.size(dim));
   }
   std::sort(dimensions.begin(), dimensions.end());
   run_ = tensor.itemsize();
@@ -30,7 +31,8 @@ std::vector<uintptr_t> Region::run_starts() const {
   std::vector<uintptr_t> starts{begin_};
   for (auto [stride, count] : repeats_) {
     size_t inner = starts.size();
-    for (size_t index = inner; index < inner * count; ++index) starts.push_back(starts[index - inner] + stride);
+    for (size_t index = inner; index < inner * count; ++index)
+      starts.push_back(starts[index - inner] + stride);
   }
   if (!std::is_sorted(starts.begin(), starts.end())) std::sort(starts.begin(), starts.end());
   return starts;

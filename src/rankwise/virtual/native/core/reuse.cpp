@@ -43,9 +43,8 @@ void leave_ghosts(const Block& freed, Site freed_at, const Lock& lock) {
   for (const Use& use : freed.accesses.latest()) {
     if (outlives(use, freed, lock)) {
       auto& ghosts = pool.ghosts[freed.is_large()];
-      auto same = std::find_if(ghosts.begin(), ghosts.end(), [&](const Ghost& ghost) {
-        return ghost.use.moment.slot == use.moment.slot;
-      });
+      auto same = std::find_if(ghosts.begin(), ghosts.end(),
+                               [&](const Ghost& ghost) { return ghost.use.moment.slot == use.moment.slot; });
       if (same == ghosts.end()) {
         ghosts.push_back({use, freed_at});
       } else if (same->use.moment.tick < use.moment.tick) {
@@ -74,7 +73,8 @@ std::optional<Fault> check_reuse(Block& block, const Use& use, const Timeline& t
     // Told once: every later allocation would otherwise be blamed for the same free.
     auto is_told = [&](const Ghost& other) { return other.use.moment == ghost.use.moment; };
     std::erase_if(pool_of(block).ghosts[block.is_large()], is_told);
-    return Fault{FaultKind::kReusedTooEarly, side_of(ghost.use, lock), side_of(use, lock), side_at(ghost.freed_at)};
+    return Fault{FaultKind::kReusedTooEarly, side_of(ghost.use, lock), side_of(use, lock),
+                 side_at(ghost.freed_at)};
   }
   if (!block.previous_owner.op || timeline.follows(block.previous_owner.moment, lock)) return std::nullopt;
   Side previous = side_of(std::exchange(block.previous_owner, {}), lock);

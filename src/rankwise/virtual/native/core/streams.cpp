@@ -96,17 +96,11 @@ Timeline& timeline_of(c10::Stream stream, const Lock&) {
   return *(by_id[id] = &timelines.emplace_back(Timeline{stream, timelines.size(), {}}));
 }
 
-const Timeline& timeline_at(size_t slot, const Lock&) {
-  return timelines[slot];
-}
+const Timeline& timeline_at(size_t slot, const Lock&) { return timelines[slot]; }
 
-bool host_follows(Moment moment, const Lock&) {
-  return host_clock.covers(moment);
-}
+bool host_follows(Moment moment, const Lock&) { return host_clock.covers(moment); }
 
-uint64_t launch_count(const Lock&) {
-  return launches;
-}
+uint64_t launch_count(const Lock&) { return launches; }
 
 Clock clock_of(c10::Stream stream) {
   Lock lock;
@@ -167,12 +161,6 @@ std::vector<std::shared_ptr<Transfer>> transfers_before(const Clock& clock) {
     if (clock.covers(transfer->moment)) before.push_back(transfer);
   }
   return before;
-}
-
-bool is_unawaited_transfer(Moment moment, const Lock&) {
-  return std::any_of(transfers.begin(), transfers.end(), [&](const auto& transfer) {
-    return transfer->moment == moment && !transfer->is_awaited;
-  });
 }
 
 void catch_up(c10::Stream stream) {

@@ -73,13 +73,11 @@ class Transfer {
   virtual void land() = 0;
 
   Moment moment;
-  bool is_awaited = false;  // Guarded by the state lock.
 };
 
 void add_transfer(std::shared_ptr<Transfer> transfer);
 void remove_transfer(const Transfer* transfer);
 std::vector<std::shared_ptr<Transfer>> transfers_before(const Clock& clock);
-bool is_unawaited_transfer(Moment moment, const Lock&);
 // Lands the transfers that work on this stream may rely on.
 void catch_up(c10::Stream stream);
 

@@ -17,14 +17,18 @@ bool is_castable(const at::Tensor& tensor) {
 
 void cast_all(c10::IValue* begin, c10::IValue* end, at::ScalarType type) {
   for (c10::IValue* value = begin; value != end; ++value) {
-    map_tensors(*value, [&](const at::Tensor& tensor) { return at::autocast::cached_cast(type, tensor, kDeviceType); });
+    map_tensors(*value, [&](const at::Tensor& tensor) {
+      return at::autocast::cached_cast(type, tensor, kDeviceType);
+    });
   }
 }
 
 at::ScalarType widest_type(c10::IValue* begin, c10::IValue* end) {
   at::ScalarType type = at::autocast::get_autocast_dtype(kDeviceType);
   for (c10::IValue* value = begin; value != end; ++value) {
-    for_each_tensor(*value, [&](const at::Tensor& tensor) { type = at::autocast::prioritize(type, tensor, kDeviceType); });
+    for_each_tensor(*value, [&](const at::Tensor& tensor) {
+      type = at::autocast::prioritize(type, tensor, kDeviceType);
+    });
   }
   return type;
 }
@@ -35,7 +39,8 @@ void run_autocast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& arguments = op.schema().arguments();
   c10::IValue* end = stack->data() + stack->size();
   c10::IValue* begin = end - arguments.size();
-  if (policy == CastPolicy::lower_precision_fp) cast_all(begin, end, at::autocast::get_autocast_dtype(kDeviceType));
+  if (policy == CastPolicy::lower_precision_fp)
+    cast_all(begin, end, at::autocast::get_autocast_dtype(kDeviceType));
   if (policy == CastPolicy::fp32) cast_all(begin, end, at::kFloat);
   if (policy == CastPolicy::promote) cast_all(begin, end, widest_type(begin, end));
   if (policy == CastPolicy::fp32_set_opt_dtype && is_castable(begin->toTensor())) {
@@ -66,7 +71,8 @@ RANKWISE_EXPORT void rankwise_register_autocast() {
   torch::Library& aten = library("aten", kAutocastKey);
 #define RANKWISE_NAME(...) #__VA_ARGS__,
   register_policy<CastPolicy::lower_precision_fp>(aten, {AT_FORALL_LOWER_PRECISION_FP(RANKWISE_NAME)});
-  register_policy<CastPolicy::fp32>(aten, {AT_FORALL_FP32(RANKWISE_NAME) "norm.Scalar", "norm.ScalarOpt_dim"});
+  register_policy<CastPolicy::fp32>(aten,
+                                    {AT_FORALL_FP32(RANKWISE_NAME) "norm.Scalar", "norm.ScalarOpt_dim"});
   register_policy<CastPolicy::fp32_set_opt_dtype>(aten, {AT_FORALL_FP32_SET_OPT_DTYPE(RANKWISE_NAME)});
   register_policy<CastPolicy::promote>(aten, {AT_FORALL_PROMOTE(RANKWISE_NAME)});
 #undef RANKWISE_NAME

@@ -16,11 +16,11 @@ c10::DeviceIndex device_of(const Operation& operation) {
   std::optional<c10::DeviceIndex> device = operation.device;
   for (const Tensors* tensors : {&operation.reads, &operation.writes}) {
     for (const at::Tensor& tensor : *tensors) {
-      TORCH_CHECK_VALUE(is_on_device(tensor) && tensor.layout() == at::kStrided, "Tensors must be ", kDeviceType,
-                        " and dense, but ", operation.name, " got one on ", tensor.device());
-      TORCH_CHECK_VALUE(!device || *device == tensor.device().index(), "Expected all tensors to be on the same ",
-                        "device, but found at least two devices, ", device_at(*device), " and ", tensor.device(),
-                        "! (in ", operation.name, ")");
+      TORCH_CHECK_VALUE(is_on_device(tensor) && tensor.layout() == at::kStrided, "Tensors must be ",
+                        kDeviceType, " and dense, but ", operation.name, " got one on ", tensor.device());
+      TORCH_CHECK_VALUE(!device || *device == tensor.device().index(),
+                        "Expected all tensors to be on the same ", "device, but found at least two devices, ",
+                        device_at(*device), " and ", tensor.device(), "! (in ", operation.name, ")");
       device = tensor.device().index();
       check_backed(tensor, operation.name);
     }
@@ -43,7 +43,8 @@ c10::Stream Communicator::stream_for(const Operation& operation, c10::DeviceInde
   std::lock_guard guard(mutex_);
   auto key = std::tuple(device, operation.peer, operation.type == c10d::OpType::SEND);
   auto found = streams_.find(key);
-  return found != streams_.end() ? found->second : streams_.emplace(key, borrow_group_stream(device)).first->second;
+  return found != streams_.end() ? found->second
+                                 : streams_.emplace(key, borrow_group_stream(device)).first->second;
 }
 
 // NCCL refuses two ranks on one device. Whichever claims it second finds out, so neither has to wait.
@@ -58,8 +59,8 @@ void Communicator::claim_device(const Operation& operation, c10::DeviceIndex dev
     devices.push_back(device);
   }
   std::string members = operation.peer < 0
-      ? "all"
-      : c10::str(std::min(rank_, operation.peer), "-", std::max(rank_, operation.peer));
+                            ? "all"
+                            : c10::str(std::min(rank_, operation.peer), "-", std::max(rank_, operation.peer));
   Side ours = side_at(user_site(), operation.name);
   ours.device = device;
   ours.rank = global_rank_;
@@ -84,7 +85,8 @@ WorkPtr Communicator::run(const Operation& operation, const std::function<Starte
   c10::Stream stream = stream_for(operation, device);
   make_wait(stream, clock_of(current_stream(device)));
 
-  auto transfer = std::make_shared<GlooTransfer>(stream, operation.reads, operation.writes, operation.peer >= 0);
+  auto transfer =
+      std::make_shared<GlooTransfer>(stream, operation.reads, operation.writes, operation.peer >= 0);
   for (const auto& earlier : transfers_before(clock_of(stream))) {
     if (static_cast<GlooTransfer&>(*earlier).conflicts_with(*transfer)) earlier->land();
   }
@@ -92,11 +94,10 @@ WorkPtr Communicator::run(const Operation& operation, const std::function<Starte
   for (const at::Tensor& tensor : operation.reads) launch.touch(*tensor.unsafeGetTensorImpl(), false);
   for (const at::Tensor& tensor : operation.writes) launch.touch(*tensor.unsafeGetTensorImpl(), true);
   {
-    KernelScope scope(device);
+    KernelScope scope;
     transfer->start(start());
   }
   transfer->moment = launch.enqueue();
-  transfer->is_awaited = !operation.is_async;
   add_transfer(transfer);
   {
     std::lock_guard guard(mutex_);
@@ -107,7 +108,8 @@ WorkPtr Communicator::run(const Operation& operation, const std::function<Starte
   launch.report_fault();
   // The result of a send, or of a reduction on another rank, is the input.
   Tensors outputs = operation.writes.empty() ? operation.reads : operation.writes;
-  return c10::make_intrusive<VcclWork>(rank_, operation.type, VcclWork::Transfers{transfer}, std::move(outputs));
+  return c10::make_intrusive<VcclWork>(rank_, operation.type, VcclWork::Transfers{transfer},
+                                       std::move(outputs));
 }
 
 std::optional<c10::DeviceIndex> Communicator::used_device() {
@@ -143,8 +145,6 @@ void Communicator::close() {
 }
 
 // The device of the latest communication, or -1 if there was none since the last call.
-RANKWISE_EXPORT int rankwise_take_group_device() {
-  return last_group_device.exchange(-1);
-}
+RANKWISE_EXPORT int rankwise_take_group_device() { return last_group_device.exchange(-1); }
 
 }  // namespace rankwise

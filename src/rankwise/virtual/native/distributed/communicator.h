@@ -16,7 +16,7 @@ struct Operation {
   Tensors reads;
   Tensors writes;
   bool is_async = true;
-  int peer = -1;  // For a send or a receive.
+  int peer = -1;                                // For a send or a receive.
   std::optional<c10::DeviceIndex> device = {};  // For an operation with no tensors.
   bool is_device_guessed = false;
 };

@@ -22,14 +22,16 @@ void check_contiguous(const Tensors& tensors) {
 }
 
 void check_dense_for_p2p(const at::Tensor& tensor) {
-  TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(), "Tensors for P2P must be non-overlapping and dense");
+  TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(),
+                    "Tensors for P2P must be non-overlapping and dense");
 }
 
 void check_same_dtype(const Tensors& first, const Tensors& second) {
   for (const at::Tensor& one : first) {
     for (const at::Tensor& other : second) {
-      TORCH_CHECK_TYPE(one.dtype() == other.dtype(), "output tensor must have the same type as input tensor, but got ",
-                       one.dtype(), " and ", other.dtype());
+      TORCH_CHECK_TYPE(one.dtype() == other.dtype(),
+                       "output tensor must have the same type as input tensor, but got ", one.dtype(),
+                       " and ", other.dtype());
     }
   }
 }
@@ -40,14 +42,10 @@ std::vector<int64_t> bytes_of_each(const Tensors& tensors) {
   return sizes;
 }
 
-int64_t total_bytes(const Tensors& tensors) {
-  return c10::sum_integers(bytes_of_each(tensors));
-}
+int64_t total_bytes(const Tensors& tensors) { return c10::sum_integers(bytes_of_each(tensors)); }
 
 // Zeroed, so that a message shorter than its buffer gives the same result in every run.
-at::Tensor byte_buffer(int64_t size) {
-  return at::zeros({size}, at::kByte);
-}
+at::Tensor byte_buffer(int64_t size) { return at::zeros({size}, at::kByte); }
 
 at::Tensor pack(const Tensors& tensors, Walk walk) {
   at::Tensor bytes = at::empty({total_bytes(tensors)}, at::kByte);
@@ -80,15 +78,18 @@ void unpack(const at::Tensor& bytes, const Tensors& tensors, Walk walk) {
 }
 
 Reduction::Reduction(const Op& op, at::ScalarType dtype, int group_size)
-    : op_(op), gloo_op_(op.op_ == Op::AVG || op.op_ == Op::PREMUL_SUM ? Op(Op::SUM) : op),
-      dtype_(c10::toRealValueType(dtype)), group_size_(group_size) {
+    : op_(op),
+      gloo_op_(op.op_ == Op::AVG || op.op_ == Op::PREMUL_SUM ? Op(Op::SUM) : op),
+      dtype_(c10::toRealValueType(dtype)),
+      group_size_(group_size) {
   TORCH_CHECK_VALUE(op.op_ != Op::BAND && op.op_ != Op::BOR && op.op_ != Op::BXOR,
                     "Cannot use a bitwise ReduceOp with vccl, because NCCL has none");
   bool is_integer = dtype == at::kChar || dtype == at::kByte || dtype == at::kInt || dtype == at::kLong;
   TORCH_CHECK_TYPE(is_integer || dtype == at::kBool || c10::isFloatingType(dtype_),
                    "Input tensor data type is not supported for vccl, as for NCCL: ", dtype);
   TORCH_CHECK_TYPE(dtype != at::kBool || op.op_ != Op::AVG, "Cannot use ReduceOp.AVG with boolean inputs");
-  TORCH_CHECK_TYPE(op.op_ != Op::PREMUL_SUM || c10::isFloatingType(dtype_), "PreMulSum needs a floating-point type");
+  TORCH_CHECK_TYPE(op.op_ != Op::PREMUL_SUM || c10::isFloatingType(dtype_),
+                   "PreMulSum needs a floating-point type");
   if (dtype == at::kBool) {
     dtype_ = at::kByte;
     if (op.op_ == Op::SUM) gloo_op_ = Op(Op::MAX);
@@ -97,9 +98,10 @@ Reduction::Reduction(const Op& op, at::ScalarType dtype, int group_size)
 
 at::Tensor Reduction::prepare(const at::Tensor& bytes) const {
   at::Tensor numbers = bytes.numel() ? bytes.view(dtype_) : at::empty({0}, dtype_);
-  if (c10::isFloat8Type(dtype_)) numbers = numbers.to(at::kFloat);
-  // NCCL scales before it sums, so the average of large half-precision numbers does not overflow.
-  if (op_.op_ == Op::AVG && numbers.is_floating_point()) return numbers.div_(group_size_);
+  // gloo has no float8, and on NCCL the average of large half-precision numbers does not overflow.
+  if (c10::isFloat8Type(dtype_) || (op_.op_ == Op::AVG && c10::isReducedFloatingType(dtype_))) {
+    numbers = numbers.to(at::kFloat);
+  }
   if (op_.op_ != Op::PREMUL_SUM) return numbers;
   auto* factor = static_cast<c10d::NCCLPreMulSumSupplement*>(op_.supplement_.get());
   TORCH_CHECK_VALUE(factor, "PreMulSum needs a factor");
@@ -110,7 +112,8 @@ at::Tensor Reduction::prepare(const at::Tensor& bytes) const {
 
 at::Tensor Reduction::finish(const at::Tensor& numbers) const {
   if (numbers.numel() == 0) return byte_buffer(0);
-  if (op_.op_ == Op::AVG && !numbers.is_floating_point()) numbers.div_(group_size_, "trunc");
+  if (op_.op_ == Op::AVG)
+    numbers.is_floating_point() ? numbers.div_(group_size_) : numbers.div_(group_size_, "trunc");
   return numbers.to(dtype_).view(at::kByte);
 }
 

@@ -1,5 +1,6 @@
 #include "vccl.h"
 
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "../operators/boxed.h"
@@ -8,6 +9,9 @@ namespace rankwise {
 namespace {
 
 using c10d::OpType;
+
+// NCCL ignores tags, and matches a pair's messages in order.
+constexpr int kOnlyTag = 0;
 
 template <class T>
 T& only(std::vector<T>& items) {
@@ -25,8 +29,8 @@ void check_gathered_size(const at::Tensor& whole, const at::Tensor& part, int ra
 void check_same_size(const Tensors& tensors, const at::Tensor& expected) {
   check_same_dtype(tensors, {expected});
   for (const at::Tensor& tensor : tensors) {
-    TORCH_CHECK_VALUE(tensor.sizes() == expected.sizes(), "invalid tensor size (expected ", expected.sizes(), ", got ",
-                      tensor.sizes(), ")");
+    TORCH_CHECK_VALUE(tensor.sizes() == expected.sizes(), "invalid tensor size (expected ", expected.sizes(),
+                      ", got ", tensor.sizes(), ")");
   }
 }
 
@@ -41,9 +45,19 @@ void add_vccl_to_group(const c10::OperatorHandle&, torch::jit::Stack* stack) {
 
 }  // namespace
 
+c10::intrusive_ptr<c10d::Backend> Vccl::split(const c10::intrusive_ptr<c10d::Store>& store,
+                                              const std::vector<int>& ranks,
+                                              const c10::intrusive_ptr<Options>& options) {
+  // The group's CPU backend is split on the same store.
+  c10::intrusive_ptr<c10d::Store> own_store = c10::make_intrusive<c10d::PrefixStore>("vccl", store);
+  c10::intrusive_ptr<Backend> part = gloo_->split(own_store, ranks, options);
+  if (!part) return part;
+  return c10::make_intrusive<Vccl>(std::move(part), std::move(own_store), communicator_.global_rank());
+}
+
 void Vccl::check_one_for_each_rank(const Tensors& tensors) const {
-  TORCH_CHECK_VALUE(std::ssize(tensors) == size_, "Expected a list of ", size_, " tensors, one for each rank, but got ",
-                    tensors.size());
+  TORCH_CHECK_VALUE(std::ssize(tensors) == size_, "Expected a list of ", size_,
+                    " tensors, one for each rank, but got ", tensors.size());
 }
 
 void Vccl::check_rank(int64_t rank) const {
@@ -60,7 +74,8 @@ WorkPtr Vccl::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options)
   });
 }
 
-Started Vccl::start_allreduce(const at::Tensor& numbers, const Reduction& reduction, std::chrono::milliseconds timeout) {
+Started Vccl::start_allreduce(const at::Tensor& numbers, const Reduction& reduction,
+                              std::chrono::milliseconds timeout) {
   Tensors list{numbers};
   return {gloo_->allreduce(list, {.reduceOp = reduction.gloo_op(), .timeout = timeout})};
 }
@@ -95,12 +110,14 @@ WorkPtr Vccl::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
     Tensors numbers{reduction.prepare(pack(tensors))};
     c10d::ReduceOptions gloo_options = options;
     gloo_options.reduceOp = reduction.gloo_op();
-    return Started{gloo_->reduce(numbers, gloo_options), [=] { unpack(reduction.finish(numbers[0]), written); }};
+    return Started{gloo_->reduce(numbers, gloo_options),
+                   [=] { unpack(reduction.finish(numbers[0]), written); }};
   });
 }
 
 Started Vccl::start_exchange(at::Tensor sent, std::vector<int64_t> sent_sizes, const Tensors& outputs,
-                             std::vector<int64_t> output_sizes, Walk walk, std::chrono::milliseconds timeout) {
+                             std::vector<int64_t> output_sizes, Walk walk,
+                             std::chrono::milliseconds timeout) {
   at::Tensor received = byte_buffer(total_bytes(outputs));
   return {gloo_->alltoall_base(received, sent, output_sizes, sent_sizes, {.timeout = timeout}),
           [=] { unpack(received, outputs, walk); }};
@@ -115,9 +132,16 @@ WorkPtr Vccl::allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOp
   TORCH_CHECK_VALUE(parts[rank_].numel() == inputs[0].numel(), "all_gather's input has ", inputs[0].numel(),
                     " elements, but this rank's place in the output has ", parts[rank_].numel());
   return communicator_.run({"all_gather", OpType::ALLGATHER, inputs, parts, options.asyncOp}, [&] {
-    at::Tensor sent = pack(Tensors(size_, inputs[0]), Walk::kElementOrder);
-    std::vector<int64_t> sent_sizes(size_, total_bytes(inputs));
-    return start_exchange(sent, sent_sizes, parts, bytes_of_each(parts), Walk::kElementOrder, options.timeout);
+    std::vector<int64_t> sizes = bytes_of_each(parts), sent_sizes(size_, total_bytes(inputs));
+    if (sizes != sent_sizes) {
+      at::Tensor sent = pack(Tensors(size_, inputs[0]), Walk::kElementOrder);
+      return start_exchange(sent, sent_sizes, parts, sizes, Walk::kElementOrder, options.timeout);
+    }
+    Tensors sent{pack(inputs, Walk::kElementOrder)};
+    at::Tensor received = byte_buffer(total_bytes(parts));
+    Lists rows{received.view({size_, sizes[0]}).unbind()};
+    return Started{gloo_->allgather(rows, sent, options),
+                   [=] { unpack(received, parts, Walk::kElementOrder); }};
   });
 }
 
@@ -126,22 +150,26 @@ WorkPtr Vccl::_allgather_base(at::Tensor& output, at::Tensor& input, const c10d:
   return allgather_into_tensor_coalesced(outputs, inputs, options);
 }
 
-WorkPtr Vccl::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) {
+WorkPtr Vccl::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                              const c10d::AllgatherOptions& options) {
   TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "Expected as many outputs as inputs");
-  for (size_t index = 0; index < inputs.size(); ++index) check_gathered_size(outputs[index], inputs[index], size_);
+  for (size_t index = 0; index < inputs.size(); ++index)
+    check_gathered_size(outputs[index], inputs[index], size_);
   return communicator_.run({"all_gather", OpType::_ALLGATHER_BASE, inputs, outputs, options.asyncOp}, [&] {
     at::Tensor sent = pack(inputs), received = byte_buffer(total_bytes(outputs));
     Tensors sent_list{sent};
     Lists rows{received.view({size_, sent.numel()}).unbind()};
     auto deliver = [=, sizes = bytes_of_each(inputs), ranks = size_] {
       Tensors columns = received.view({ranks, sent.numel()}).split_with_sizes(sizes, 1);
-      for (size_t index = 0; index < outputs.size(); ++index) unpack(columns[index].contiguous(), {outputs[index]});
+      for (size_t index = 0; index < outputs.size(); ++index)
+        unpack(columns[index].contiguous(), {outputs[index]});
     };
     return Started{gloo_->allgather(rows, sent_list, options), deliver};
   });
 }
 
-WorkPtr Vccl::gather_to_root(const Tensors& outputs, const at::Tensor& input, const c10d::GatherOptions& options) {
+WorkPtr Vccl::gather_to_root(const Tensors& outputs, const at::Tensor& input,
+                             const c10d::GatherOptions& options) {
   return communicator_.run({"gather", OpType::GATHER, {input}, outputs, options.asyncOp}, [&] {
     Tensors sent{pack({input})};
     at::Tensor received = byte_buffer(total_bytes(outputs));
@@ -191,8 +219,9 @@ WorkPtr Vccl::reduce_scatter(Tensors& outputs, Lists& inputs, const c10d::Reduce
   check_contiguous({only(outputs)});
   check_one_for_each_rank(parts);
   check_same_dtype(parts, outputs);
-  TORCH_CHECK_VALUE(parts[rank_].numel() == outputs[0].numel(), "reduce_scatter's output has ", outputs[0].numel(),
-                    " elements, but this rank's part of the input has ", parts[rank_].numel());
+  TORCH_CHECK_VALUE(parts[rank_].numel() == outputs[0].numel(), "reduce_scatter's output has ",
+                    outputs[0].numel(), " elements, but this rank's part of the input has ",
+                    parts[rank_].numel());
   Reduction reduction(options.reduceOp, outputs[0].scalar_type(), size_);
   return communicator_.run({"reduce_scatter", OpType::REDUCE_SCATTER, parts, outputs, options.asyncOp}, [&] {
     at::Tensor numbers = reduction.prepare(pack(parts, Walk::kElementOrder));
@@ -204,7 +233,8 @@ WorkPtr Vccl::reduce_scatter(Tensors& outputs, Lists& inputs, const c10d::Reduce
   });
 }
 
-WorkPtr Vccl::_reduce_scatter_base(at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& options) {
+WorkPtr Vccl::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                   const c10d::ReduceScatterOptions& options) {
   Tensors outputs{output}, inputs{input};
   return reduce_scatter_tensor_coalesced(outputs, inputs, options);
 }
@@ -212,20 +242,22 @@ WorkPtr Vccl::_reduce_scatter_base(at::Tensor& output, at::Tensor& input, const 
 WorkPtr Vccl::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                               const c10d::ReduceScatterOptions& options) {
   TORCH_CHECK_VALUE(!inputs.empty() && outputs.size() == inputs.size(), "Expected as many outputs as inputs");
-  for (size_t index = 0; index < inputs.size(); ++index) check_gathered_size(inputs[index], outputs[index], size_);
+  for (size_t index = 0; index < inputs.size(); ++index)
+    check_gathered_size(inputs[index], outputs[index], size_);
   check_same_dtype(inputs, {inputs[0]});
   Reduction reduction(options.reduceOp, inputs[0].scalar_type(), size_);
-  return communicator_.run({"reduce_scatter", OpType::_REDUCE_SCATTER_BASE, inputs, outputs, options.asyncOp}, [&] {
-    at::Tensor numbers = reduction.prepare(pack(inputs));
-    Started started = start_allreduce(numbers, reduction, options.timeout);
-    started.deliver = [=, sizes = bytes_of_each(inputs), rank = rank_, ranks = size_] {
-      Tensors wholes = reduction.finish(numbers).split_with_sizes(sizes);
-      for (size_t index = 0; index < outputs.size(); ++index) {
-        unpack(wholes[index].view({ranks, sizes[index] / ranks})[rank], {outputs[index]});
-      }
-    };
-    return started;
-  });
+  return communicator_.run(
+      {"reduce_scatter", OpType::_REDUCE_SCATTER_BASE, inputs, outputs, options.asyncOp}, [&] {
+        at::Tensor numbers = reduction.prepare(pack(inputs));
+        Started started = start_allreduce(numbers, reduction, options.timeout);
+        started.deliver = [=, sizes = bytes_of_each(inputs), rank = rank_, ranks = size_] {
+          Tensors wholes = reduction.finish(numbers).split_with_sizes(sizes);
+          for (size_t index = 0; index < outputs.size(); ++index) {
+            unpack(wholes[index].view({ranks, sizes[index] / ranks})[rank], {outputs[index]});
+          }
+        };
+        return started;
+      });
 }
 
 std::vector<int64_t> Vccl::split_bytes(const at::Tensor& tensor, const std::vector<int64_t>& splits) const {
@@ -233,16 +265,19 @@ std::vector<int64_t> Vccl::split_bytes(const at::Tensor& tensor, const std::vect
   c10d::checkSplitSizes(splits, tensor, size_);
   auto size = static_cast<int64_t>(tensor.nbytes());
   std::vector<int64_t> sizes(size_, size / size_);
-  for (size_t rank = 0; rank < splits.size(); ++rank) sizes[rank] = size ? size / tensor.size(0) * splits[rank] : 0;
+  for (size_t rank = 0; rank < splits.size(); ++rank)
+    sizes[rank] = size ? size / tensor.size(0) * splits[rank] : 0;
   return sizes;
 }
 
 WorkPtr Vccl::alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& output_splits,
                             std::vector<int64_t>& input_splits, const c10d::AllToAllOptions& options) {
   check_same_dtype({output}, {input});
-  std::vector<int64_t> sent_sizes = split_bytes(input, input_splits), output_sizes = split_bytes(output, output_splits);
+  std::vector<int64_t> sent_sizes = split_bytes(input, input_splits),
+                       output_sizes = split_bytes(output, output_splits);
   return communicator_.run({"all_to_all", OpType::ALLTOALL_BASE, {input}, {output}, options.asyncOp}, [&] {
-    return start_exchange(pack({input}), sent_sizes, {output}, output_sizes, Walk::kMemoryOrder, options.timeout);
+    return start_exchange(pack({input}), sent_sizes, {output}, output_sizes, Walk::kMemoryOrder,
+                          options.timeout);
   });
 }
 
@@ -252,26 +287,26 @@ WorkPtr Vccl::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOp
     check_contiguous(tensors);
   }
   return communicator_.run({"all_to_all", OpType::ALLTOALL, inputs, outputs, options.asyncOp}, [&] {
-    return start_exchange(pack(inputs), bytes_of_each(inputs), outputs, bytes_of_each(outputs), Walk::kMemoryOrder,
-                          options.timeout);
+    return start_exchange(pack(inputs), bytes_of_each(inputs), outputs, bytes_of_each(outputs),
+                          Walk::kMemoryOrder, options.timeout);
   });
 }
 
-WorkPtr Vccl::send(Tensors& tensors, int peer, int tag) {
+WorkPtr Vccl::send(Tensors& tensors, int peer, int) {
   check_dense_for_p2p(only(tensors));
   check_rank(peer);
   return communicator_.run({"send", OpType::SEND, tensors, {}, true, peer}, [&] {
     Tensors bytes{pack(tensors)};
-    return Started{gloo_->send(bytes, peer, tag)};
+    return Started{gloo_->send(bytes, peer, kOnlyTag)};
   });
 }
 
-WorkPtr Vccl::recv(Tensors& tensors, int peer, int tag) {
+WorkPtr Vccl::recv(Tensors& tensors, int peer, int) {
   check_dense_for_p2p(only(tensors));
   check_rank(peer);
   return communicator_.run({"recv", OpType::RECV, {}, tensors, true, peer}, [&] {
     Tensors bytes{byte_buffer(total_bytes(tensors))};
-    return Started{gloo_->recv(bytes, peer, tag), [=] { unpack(bytes[0], tensors); }};
+    return Started{gloo_->recv(bytes, peer, kOnlyTag), [=] { unpack(bytes[0], tensors); }};
   });
 }
 

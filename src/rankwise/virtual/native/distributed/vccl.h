@@ -13,7 +13,8 @@ class Vccl final : public c10d::Backend {
   using Lists = std::vector<Tensors>;
 
   Vccl(c10::intrusive_ptr<c10d::Backend> gloo, c10::intrusive_ptr<c10d::Store> store, int global_rank)
-      : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)),
+      : Backend(gloo->getRank(), gloo->getSize()),
+        gloo_(std::move(gloo)),
         communicator_(std::move(store), rank_, global_rank) {}
 
   const std::string getBackendName() const override { return kDeviceType == c10::kCUDA ? "nccl" : "vccl"; }
@@ -24,13 +25,18 @@ class Vccl final : public c10d::Backend {
   void startCoalescing() override { communicator_.start_batch(); }
   WorkPtr endCoalescing() override { return communicator_.end_batch(); }
   void shutdown() override { communicator_.close(); }
+  bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                    const std::vector<int>& ranks,
+                                    const c10::intrusive_ptr<Options>& options) override;
 
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override;
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override;
   WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) override;
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& options) override;
   WorkPtr allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOptions& options) override;
-  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& options) override;
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& options) override;
   WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                           const c10d::AllgatherOptions& options) override;
   WorkPtr gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) override;
@@ -54,7 +60,8 @@ class Vccl final : public c10d::Backend {
  private:
   WorkPtr reduce_all(const Tensors& tensors, const c10d::AllreduceOptions& options);
   WorkPtr gather_to_root(const Tensors& outputs, const at::Tensor& input, const c10d::GatherOptions& options);
-  Started start_allreduce(const at::Tensor& numbers, const Reduction& reduction, std::chrono::milliseconds timeout);
+  Started start_allreduce(const at::Tensor& numbers, const Reduction& reduction,
+                          std::chrono::milliseconds timeout);
   Started start_exchange(at::Tensor sent, std::vector<int64_t> sent_sizes, const Tensors& outputs,
                          std::vector<int64_t> output_sizes, Walk walk, std::chrono::milliseconds timeout);
   std::vector<int64_t> split_bytes(const at::Tensor& tensor, const std::vector<int64_t>& splits) const;

@@ -21,7 +21,8 @@ GlooTransfer::GlooTransfer(c10::Stream stream, Tensors reads, Tensors writes, bo
   size_t read_count = tensors_.size();
   tensors_.insert(tensors_.end(), writes.begin(), writes.end());
   for (size_t index = 0; index < tensors_.size(); ++index) {
-    if (tensors_[index].numel()) regions_.emplace_back(Region(*tensors_[index].unsafeGetTensorImpl()), index >= read_count);
+    if (tensors_[index].numel())
+      regions_.emplace_back(Region(*tensors_[index].unsafeGetTensorImpl()), index >= read_count);
   }
 }
 
@@ -65,7 +66,7 @@ void GlooTransfer::land_within(std::chrono::milliseconds timeout, bool is_landin
   if (!has_landed_) {
     try {
       await_peers(timeout);
-      KernelScope scope(stream_.device_index());
+      KernelScope scope;
       started_.deliver();
     } catch (...) {
       error_ = std::current_exception();
@@ -90,9 +91,7 @@ void GlooTransfer::abandon() {
   }
 }
 
-std::exception_ptr GlooTransfer::error() {
-  return has_landed_ ? error_ : nullptr;
-}
+std::exception_ptr GlooTransfer::error() { return has_landed_ ? error_ : nullptr; }
 
 VcclWork::VcclWork(int rank, c10d::OpType type, Transfers transfers, Tensors outputs)
     : Work(rank, type), transfers_(std::move(transfers)), outputs_(std::move(outputs)) {
@@ -118,8 +117,6 @@ std::exception_ptr VcclWork::exception() const {
 void VcclWork::order_current_stream() {
   for (const auto& transfer : transfers_) {
     make_wait(current_stream(transfer->stream().device_index()), end_);
-    Lock lock;
-    transfer->is_awaited = true;
   }
 }
 
@@ -140,7 +137,8 @@ c10::intrusive_ptr<c10::ivalue::Future> VcclWork::getFuture() {
   c10::Stream carrier = pool_stream(stream.device_index(), kFirstCallbackStream);
   c10::StreamGuard guard(carrier);
   order_current_stream();
-  auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{stream.device()});
+  auto future =
+      c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{stream.device()});
   future->markCompleted(outputs_);
   return future;
 }

@@ -37,7 +37,7 @@ inline torch::Library& library(const char* name_space, c10::DispatchKey key = kD
   return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
 }
 
-template <c10::BoxedKernel::BoxedKernelFunction* kernel>
+template <auto kernel>
 torch::CppFunction boxed() {
   return torch::CppFunction::makeFromBoxedFunction<kernel>();
 }
@@ -45,7 +45,8 @@ torch::CppFunction boxed() {
 // Defines `rankwise_virtual::<schema>`, by which Python hands over what ctypes cannot.
 template <c10::BoxedKernel::BoxedKernelFunction* kernel>
 void define_for_python(const char* schema) {
-  auto* fragment = new torch::Library(torch::Library::FRAGMENT, "rankwise_virtual", std::nullopt, __FILE__, __LINE__);
+  auto* fragment =
+      new torch::Library(torch::Library::FRAGMENT, "rankwise_virtual", std::nullopt, __FILE__, __LINE__);
   fragment->def(schema, boxed<kernel>());
 }
 

@@ -8,8 +8,6 @@
 namespace rankwise {
 namespace {
 
-constexpr c10::DispatchKeySet kCpu(c10::DispatchKey::CPU);
-
 using Arguments = c10::ArrayRef<c10::IValue>;
 
 // The one device that the call is for. As on CUDA, only scalars and indices may be on the host.
@@ -24,12 +22,14 @@ c10::DeviceIndex device_of_call(const Plan& plan, Arguments arguments) {
       if (found != device && !is_excused) other = found;
     });
   }
-  TORCH_CHECK(!device || !other, "Expected all tensors to be on the same device, but found at least two devices, ",
-              *device, " and ", *other, "! (in ", plan.name, ")");
+  TORCH_CHECK(!device || !other,
+              "Expected all tensors to be on the same device, but found at least two devices, ", *device,
+              " and ", *other, "! (in ", plan.name, ")");
   for (const c10::IValue& argument : arguments) {
-    if (argument.isDevice() && argument.toDevice().type() == kDeviceType) return resolve(argument.toDevice().index());
+    if (argument.isDevice() && argument.toDevice().type() == kDeviceType)
+      return resolve(argument.toDevice().index());
   }
-  // Nothing but a generator can have brought the call here.
+  // With no tensor or device of ours, nothing but a generator can have brought the call here.
   TORCH_CHECK(device, "Expected a 'cpu' device type for generator but found '", kDeviceType, "'");
   return device->index();
 }
@@ -55,9 +55,9 @@ void move_to_host(c10::IValue& value, const Plan::Argument& role, c10::DeviceInd
   }
 }
 
-void call_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack, c10::DeviceIndex device) {
-  KernelScope scope(device);
-  op.redispatchBoxed(kCpu, stack);
+void call_cpu_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, torch::jit::Stack* stack) {
+  KernelScope scope;
+  op.redispatchBoxed(c10::DispatchKeySet(key), stack);
 }
 
 void make_each_wait(c10::Stream first, c10::Stream second) {
@@ -67,10 +67,19 @@ void make_each_wait(c10::Stream first, c10::Stream second) {
 
 }  // namespace
 
-void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+c10::DispatchKey cpu_key_for(c10::DispatchKeySet keys) {
+  return c10::toRuntimePerBackendFunctionalityKey(keys.highestFunctionalityKey(),
+                                                  c10::BackendComponent::CPUBit);
+}
+
+void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const Plan& plan = plan_for(op);
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU), plan.qualified_name,
-                              ", which has no CPU kernel,", kUnsupported);
+  c10::DispatchKey key = cpu_key_for(keys);
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(key), plan.qualified_name, ", which has no ",
+                              key, " kernel,", kUnsupported);
+  TORCH_CHECK_NOT_IMPLEMENTED(key == c10::DispatchKey::CPU || !plan.qualified_name.starts_with("c10d::"),
+                              "a collective on a sparse or nested tensor, which NCCL lacks too,",
+                              kUnsupported);
   size_t first = stack->size() - plan.arguments.size();
   Arguments arguments = Arguments(*stack).slice(first);
   c10::DeviceIndex device = device_of_call(plan, arguments);
@@ -82,10 +91,13 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   for (size_t index = 0; index < plan.arguments.size(); ++index) {
     move_to_host((*stack)[first + index], plan.arguments[index], device, aliases);
   }
-  call_cpu_kernel(op, stack, device);
+  std::optional<KernelMemory> memory;
+  if (plan.counts_temporaries) memory.emplace(device, launch.site());
+  call_cpu_kernel(op, key, stack);
   aliases.write_back(launch);
   for (size_t index = first; index < stack->size(); ++index) {
-    map_tensors((*stack)[index], [&](const at::Tensor& host) { return aliases.to_device(host, device, launch); });
+    map_tensors((*stack)[index],
+                [&](const at::Tensor& host) { return aliases.to_device(host, device, launch); });
   }
   launch.commit();
   if (must_wait) synchronize(clock_of(stream));
@@ -108,7 +120,7 @@ void run_copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Aliases aliases("copy_");
   if (writes_device) arguments[0] = aliases.to_host(target, true);
   if (reads_device) arguments[1] = aliases.to_host(source, false);
-  call_cpu_kernel(op, stack, stream.device_index());
+  call_cpu_kernel(op, c10::DispatchKey::CPU, stack);
   stack->back() = target;
   aliases.write_back(launch);
 

@@ -82,7 +82,8 @@ at::Generator new_generator(c10::DeviceIndex device) {
 const at::Generator& default_generator(c10::DeviceIndex device) {
   static const auto& generators = *[] {
     auto* all = new std::vector<at::Generator>;
-    for (int index = 0; index < kMaxDevices; ++index) all->push_back(at::make_generator<DeviceGenerator>(index));
+    for (int index = 0; index < kMaxDevices; ++index)
+      all->push_back(at::make_generator<DeviceGenerator>(index));
     return all;
   }();
   return generators[resolve(device)];

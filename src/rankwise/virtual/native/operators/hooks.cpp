@@ -34,14 +34,17 @@ struct CommonHooks : Interface {
   }
   c10::DeviceIndex deviceCount() const override { return static_cast<c10::DeviceIndex>(device_count()); }
   c10::DeviceIndex getCurrentDevice() const override { return current_device(); }
-  const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override { return default_generator(device); }
+  const at::Generator& getDefaultGenerator(c10::DeviceIndex device) const override {
+    return default_generator(device);
+  }
   at::Generator getNewGenerator(c10::DeviceIndex device) const override { return new_generator(device); }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return at::getHostAllocator(kDeviceType); }
   c10::Device getDeviceFromPtr(void* address) const override {
     Lock lock;
     for (const Block* block = first_block(lock); block; block = block->next) {
-      if (Region(block->memory.get(), block->requested).contains(Region(address, 1))) return device_at(block->device());
+      if (Region(block->memory.get(), block->requested).contains(Region(address, 1)))
+        return device_at(block->device());
     }
     return device_at(current_device());
   }
@@ -59,12 +62,12 @@ void install_hooks() {
 }
 #else
 struct Hooks final : CommonHooks<at::PrivateUse1HooksInterface> {
-  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override { resize_storage(storage, size); }
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
+    resize_storage(storage, size);
+  }
 };
 
-void install_hooks() {
-  at::RegisterPrivateUse1HooksInterface(new Hooks);
-}
+void install_hooks() { at::RegisterPrivateUse1HooksInterface(new Hooks); }
 #endif
 
 }  // namespace
@@ -75,8 +78,6 @@ RANKWISE_EXPORT void rankwise_register_hooks() {
 }
 
 // Until this has run, torch says that no memory is pinned.
-RANKWISE_EXPORT void rankwise_start_hooks() {
-  at::globalContext().lazyInitDevice(kDeviceType);
-}
+RANKWISE_EXPORT void rankwise_start_hooks() { at::globalContext().lazyInitDevice(kDeviceType); }
 
 }  // namespace rankwise

@@ -15,7 +15,8 @@ at::CallbackHandle observer_handle = 0;
 // Operators made of other operators need not be judged: their parts are seen too.
 bool touches_data(const c10::OperatorHandle& op, c10::ArrayRef<const c10::IValue> inputs) {
   const std::string& name = op.schema().name();
-  if (name == "aten::copy_") return !is_on_device(inputs[0].toTensor()) && !is_on_device(inputs[1].toTensor());
+  if (name == "aten::copy_")
+    return !is_on_device(inputs[0].toTensor()) && !is_on_device(inputs[1].toTensor());
   if (name == "aten::is_set_to" || name == "aten::set_" || op.hasTag(at::Tag::inplace_view)) return false;
   return op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
 }
@@ -31,7 +32,8 @@ void check_inputs(const c10::OperatorHandle& op, c10::ArrayRef<const c10::IValue
     bool writes = alias && alias->isWrite();
     if (alias && !writes && !is_export) continue;  // A view.
     for_each_tensor(inputs[index], [&](const at::Tensor& tensor) {
-      if (is_under_copy(*tensor.unsafeGetTensorImpl())) check_host_access(*tensor.unsafeGetTensorImpl(), name, writes);
+      if (is_under_copy(*tensor.unsafeGetTensorImpl()))
+        check_host_access(*tensor.unsafeGetTensorImpl(), name, writes);
     });
   }
 }
@@ -40,10 +42,12 @@ std::unique_ptr<at::ObserverContext> observe(const at::RecordFunction& call) {
   if (DeviceWork::is_running() || !is_checking()) return nullptr;
   bool is_suspect = false;
   for (const c10::IValue& input : call.inputs()) {
-    for_each_tensor(input, [&](const at::Tensor& tensor) { is_suspect |= is_under_copy(*tensor.unsafeGetTensorImpl()); });
+    for_each_tensor(
+        input, [&](const at::Tensor& tensor) { is_suspect |= is_under_copy(*tensor.unsafeGetTensorImpl()); });
   }
   std::optional<c10::OperatorName> name = is_suspect ? call.operator_name() : std::nullopt;
-  std::optional<c10::OperatorHandle> op = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+  std::optional<c10::OperatorHandle> op =
+      name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
   if (op && op->schema().arguments().size() == call.inputs().size()) check_inputs(*op, call.inputs());
   return nullptr;
 }
@@ -59,8 +63,6 @@ void watch(bool is_needed) {
 
 }  // namespace
 
-void register_host_observer() {
-  set_copy_watcher(watch);
-}
+void register_host_observer() { set_copy_watcher(watch); }
 
 }  // namespace rankwise

@@ -20,20 +20,20 @@ void check_not_pinned(Maybe<bool> pin_memory) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
 }
 
-at::Tensor empty(at::IntArrayRef size, Maybe<at::ScalarType> dtype, Maybe<at::Layout>, Maybe<at::Device> device,
-                 Maybe<bool> pin_memory, Maybe<at::MemoryFormat> format) {
+at::Tensor empty(at::IntArrayRef size, Maybe<at::ScalarType> dtype, Maybe<at::Layout>,
+                 Maybe<at::Device> device, Maybe<bool> pin_memory, Maybe<at::MemoryFormat> format) {
   check_not_pinned(pin_memory);
   c10::DeviceGuard guard(device.value_or(device_at(-1)));
   return at::detail::empty_generic(size, device_allocator(), c10::DispatchKeySet(kDispatchKey),
                                    c10::dtype_or_default(dtype), format);
 }
 
-at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, Maybe<at::ScalarType> dtype, Maybe<at::Layout>,
-                         Maybe<at::Device> device, Maybe<bool> pin_memory) {
+at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, Maybe<at::ScalarType> dtype,
+                         Maybe<at::Layout>, Maybe<at::Device> device, Maybe<bool> pin_memory) {
   check_not_pinned(pin_memory);
   c10::DeviceGuard guard(device.value_or(device_at(-1)));
-  return at::detail::empty_strided_generic(size, stride, device_allocator(), c10::DispatchKeySet(kDispatchKey),
-                                           c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(size, stride, device_allocator(),
+                                           c10::DispatchKeySet(kDispatchKey), c10::dtype_or_default(dtype));
 }
 
 void run_record_stream(const c10::OperatorHandle&, torch::jit::Stack* stack) {
@@ -42,31 +42,45 @@ void run_record_stream(const c10::OperatorHandle&, torch::jit::Stack* stack) {
 }
 
 // The CPU kernels of views, set_ and resize_ only change metadata, so they take device tensors as they are.
-void run_as_is(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  c10::DeviceGuard guard((stack->end() - op.schema().arguments().size())->toTensor().device());
-  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+void run_as_is(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  c10::OptionalDeviceGuard guard;
+  for (const c10::IValue& argument : torch::jit::last(*stack, op.schema().arguments().size())) {
+    if (argument.isTensor() && is_on_device(argument.toTensor()) && !guard.current_device()) {
+      guard.reset_device(argument.toTensor().device());
+    }
+  }
+  op.redispatchBoxed(c10::DispatchKeySet(cpu_key_for(keys)), stack);
 }
 
 // Grows the storage first, so that the copy of its contents is ordered and checked.
-void run_resize(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+void run_resize(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const at::Tensor& tensor = (stack->end() - 3)->toTensor();
   std::vector<int64_t> size = (stack->end() - 2)->toIntVector();
-  if (tensor.sizes() != at::IntArrayRef(size) && std::all_of(size.begin(), size.end(), [](int64_t n) { return n > 0; })) {
-    size_t needed = at::detail::computeStorageNbytesContiguous(size, tensor.itemsize(), tensor.storage_offset());
+  if (tensor.sizes() != at::IntArrayRef(size) &&
+      std::all_of(size.begin(), size.end(), [](int64_t n) { return n > 0; })) {
+    size_t needed =
+        at::detail::computeStorageNbytesContiguous(size, tensor.itemsize(), tensor.storage_offset());
     if (needed > tensor.storage().nbytes()) resize_storage(tensor.storage(), needed);
   }
-  run_as_is(op, stack);
+  run_as_is(op, keys, stack);
 }
 
-void refuse_layout(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack*) {
-  const char* kind = "sparse";
-  if (keys.has(c10::DispatchKey::Quantized)) kind = "quantized";
-  if (keys.has(c10::DispatchKey::NestedTensor)) kind = "nested";
-  TORCH_CHECK_NOT_IMPLEMENTED(false, display_name(op.schema().name()), " on a ", kind, " tensor", kUnsupported);
+void run_set_empty(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  const at::Tensor& tensor = stack->back().toTensor();
+  c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  impl.set_storage_keep_dtype(
+      {c10::Storage::use_byte_size_t(), 0, {nullptr, tensor.device()}, device_allocator(), true});
+  impl.set_sizes_and_strides(at::IntArrayRef{0}, at::IntArrayRef{1}, 0);
+}
+
+void refuse_quantized(const c10::OperatorHandle& op, torch::jit::Stack*) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, display_name(op.schema().name()), " on a quantized tensor",
+                              kUnsupported);
 }
 
 int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                         const Maybe<at::Tensor>& mask, double dropout, bool is_causal, Maybe<double> scale, bool gqa) {
+                         const Maybe<at::Tensor>& mask, double dropout, bool is_causal, Maybe<double> scale,
+                         bool gqa) {
   constexpr int64_t kMathAttention = 0;
   // Any other choice would lead torch to the kernels that only CUDA has.
   if (kDeviceType == c10::kCUDA) return kMathAttention;
@@ -77,8 +91,10 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
       stack.emplace_back();
       continue;
     }
-    if (tensor.is_nested() || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides()) return kMathAttention;
-    auto shape = c10::make_intrusive<c10::TensorImpl>(c10::DispatchKeySet(c10::DispatchKey::CPU), tensor.dtype(), c10::kCPU);
+    if (tensor.is_nested() || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides())
+      return kMathAttention;
+    auto shape = c10::make_intrusive<c10::TensorImpl>(c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                                      tensor.dtype(), c10::kCPU);
     shape->set_sizes_and_strides(tensor.sizes(), tensor.strides());
     if (tensor.requires_grad()) shape->set_requires_grad(true);
     stack.emplace_back(at::Tensor(std::move(shape)));
@@ -98,48 +114,82 @@ void run_resize_storage(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   resize_storage(torch::jit::pop(*stack).toStorage(), size);
 }
 
+c10::DispatchKey on_device(c10::DispatchKey layout) {
+  return c10::toRuntimePerBackendFunctionalityKey(layout, c10::toBackendComponent(kDispatchKey));
+}
+
 // A backend's fallback loses to a composite kernel, which would compute the same thing another way.
-bool needs_routing(const c10::OperatorHandle& op) {
+bool needs_routing(const c10::OperatorHandle& op, c10::DispatchKey key) {
   using Key = c10::DispatchKey;
-  for (const char* name : {"aten::convolution", "aten::_convolution", "aten::convolution_backward"}) {
-    if (op.operator_name() == c10::OperatorName(name, "")) return true;
+  return !op.hasKernelForDispatchKey(key) &&
+         op.hasKernelForDispatchKey(cpu_key_for(c10::DispatchKeySet(key))) &&
+         (op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd) ||
+          op.hasKernelForDispatchKey(Key::CompositeExplicitAutogradNonFunctional) ||
+          op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd));
+}
+
+// The operators named run their CPU kernel on device tensors; all others, on host aliases.
+void route(c10::DispatchKey key, const std::vector<c10::OperatorHandle>& operators,
+           std::initializer_list<std::string_view> as_is) {
+  library("_", key).fallback(boxed<run_on_host>());
+  torch::Library& aten = library("aten", key);
+  for (const c10::OperatorHandle& op : operators) {
+    std::string_view name = std::string_view(op.schema().name()).substr(std::strlen("aten::"));
+    bool is_as_is = std::find(as_is.begin(), as_is.end(), name) != as_is.end() &&
+                    !op.hasKernelForDispatchKey(key) &&
+                    op.hasKernelForDispatchKey(cpu_key_for(c10::DispatchKeySet(key)));
+    if (is_as_is || needs_routing(op, key)) {
+      aten.impl(c10::toString(op.operator_name()).c_str(),
+                is_as_is ? boxed<run_as_is>() : boxed<run_on_host>());
+    }
   }
-  return op.hasKernelForDispatchKey(Key::CPU) &&
-      (op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd) ||
-       op.hasKernelForDispatchKey(Key::CompositeExplicitAutogradNonFunctional) ||
-       op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd));
+}
+
+std::vector<c10::OperatorHandle> aten_operators() {
+  std::vector<c10::OperatorHandle> operators;
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (auto op = dispatcher.findSchema(name); op && name.name.starts_with("aten::"))
+      operators.push_back(*op);
+  }
+  return operators;
 }
 
 void register_aten() {
+  using Key = c10::DispatchKey;
   torch::Library& aten = library("aten");
   aten.impl("empty.memory_format", empty);
   aten.impl("empty_strided", empty_strided);
   aten.impl("record_stream", boxed<run_record_stream>());
   aten.impl("copy_", boxed<run_copy>());
   aten.impl("resize_", boxed<run_resize>());
-  for (const char* name : {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex",
-                           "is_set_to", "set_.source_Storage", "set_.source_Storage_storage_offset",
-                           "set_.source_Tensor"}) {
-    aten.impl(name, boxed<run_as_is>());
+  aten.impl("set_", boxed<run_set_empty>());
+  // These composites choose a kernel by device, and have none for this one.
+  for (const char* name : {"convolution", "_convolution", "convolution_backward"})
+    aten.impl(name, boxed<run_on_host>());
+
+  // FSDP counts on these being one kernel, with no padded copies.
+  for (const char* name : {"_chunk_cat", "_chunk_cat.out"}) aten.impl(name, boxed<run_on_host>());
+
+  std::vector<c10::OperatorHandle> operators = aten_operators();
+  route(kDispatchKey, operators,
+        {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to",
+         "set_", "_nested_view_from_buffer"});
+  for (Key layout : {Key::Sparse, Key::SparseCsr}) {
+    route(on_device(layout), operators,
+          {"sparse_dim", "dense_dim", "_dimI", "_dimV", "_nnz", "is_coalesced", "_coalesced_", "_indices",
+           "_values", "indices", "values", "crow_indices", "col_indices", "ccol_indices", "row_indices",
+           "copy_", "copy_sparse_to_sparse_"});
   }
-  auto& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    Maybe<c10::OperatorHandle> op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
-    if (op && !op->hasKernelForDispatchKey(kDispatchKey) && needs_routing(*op)) {
-      aten.impl(c10::toString(name).c_str(), boxed<run_on_host>());
-    }
-  }
+  route(on_device(Key::NestedTensor), operators,
+        {"_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets", "_to_copy",
+         "copy_", "detach", "alias", "is_same_size", "empty_like", "ones_like", "zeros_like"});
+  library("_", on_device(Key::Quantized)).fallback(boxed<refuse_quantized>());
 }
 
 }  // namespace
 
 RANKWISE_EXPORT void rankwise_register_operators() {
-  library("_").fallback(boxed<run_on_host>());
-  for (auto layout : {c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr, c10::DispatchKey::Quantized,
-                      c10::DispatchKey::NestedTensor}) {
-    auto key = c10::toRuntimePerBackendFunctionalityKey(layout, c10::toBackendComponent(kDispatchKey));
-    library("_", key).fallback(torch::CppFunction::makeFromBoxedFunction<refuse_layout>());
-  }
   register_aten();
 #ifdef RANKWISE_AS_CUDA
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);

@@ -16,12 +16,14 @@ bool takes_indices(std::string_view op) {
 // The host tensors that CUDA's kernels accept too.
 bool may_be_on_host(std::string_view op, std::string_view argument) {
   return (takes_indices(op) && argument == "indices") ||
-      (op.starts_with("_ctc_loss") && argument.ends_with("_lengths"));
+         (op.starts_with("_ctc_loss") && argument.ends_with("_lengths")) ||
+         (op.starts_with("_nested_") && (argument.find("nested_") != argument.npos || argument == "offsets"));
 }
 
 Plan::Wait wait_of(const c10::OperatorHandle& op, std::string_view name) {
   if (takes_indices(name)) return Plan::Wait::kForMaskIndex;
-  bool is_data_dependent = op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
+  bool is_data_dependent =
+      op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
   return is_data_dependent || name == "_unique" ? Plan::Wait::kAlways : Plan::Wait::kNever;
 }
 
@@ -38,6 +40,9 @@ Plan make_plan(const c10::OperatorHandle& op) {
     });
   }
   plan.wait = wait_of(op, plan.name);
+  // GPUs have kernels for these that need none of the CPU's copies.
+  plan.counts_temporaries =
+      !is_among(plan.name, {"_chunk_cat", "convolution", "_convolution", "convolution_backward"});
   return plan;
 }
 
@@ -55,7 +60,8 @@ const Plan& plan_for(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   auto found = plans.find(&schema);
   // A custom operator can be redefined at the same address; torch's own never are.
-  if (found != plans.end() && found->second.qualified_name == schema.name() && schema.name().starts_with("aten::")) {
+  if (found != plans.end() && found->second.qualified_name == schema.name() &&
+      schema.name().starts_with("aten::")) {
     return found->second;
   }
   return plans.insert_or_assign(&schema, make_plan(op)).first->second;

@@ -19,6 +19,7 @@ struct Plan {
   std::vector<Argument> arguments;
   size_t result_count;
   Wait wait = Wait::kNever;
+  bool counts_temporaries = true;
 };
 
 const Plan& plan_for(const c10::OperatorHandle& op);

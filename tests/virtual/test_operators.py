@@ -1,0 +1,31 @@
+"""A seeded part of operator_sweep.py."""
+
+import random
+
+from tests.virtual.helpers import on_virtual
+
+# Listed, with their causes, in docs/virtual-device.md.
+EXCEPTIONS = ("linalg.lstsq", "nn.functional.linear_cross_entropy")
+ALWAYS = (
+    "nn.functional.conv2d",
+    "nn.functional.scaled_dot_product_attention",
+    "sgn",
+    "sparse.mm",
+    "to_sparse",
+)
+
+
+def test_operators_equal_the_cpu_bit_for_bit():
+    def compare():
+        from tests.virtual.operator_sweep import operators, sweep
+
+        known = [op for op in operators() if op.name not in EXCEPTIONS]
+        return sweep(
+            random.Random(0).sample(known, 120) + [op for op in known if op.name in ALWAYS], samples=3
+        )
+
+    ran = on_virtual(compare, ranks=1)
+    assert not ran.findings, ran
+    for title, verdicts in ran.values[0].items():
+        assert len(verdicts) > 60, title
+        assert {name: found for name, found in verdicts.items() if found != "equal"} == {}, title
