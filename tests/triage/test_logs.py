@@ -196,6 +196,11 @@ def test_only_a_pass_on_a_retry_is_flaky(log, status):
     assert triage_log(log).statuses == [status]
 
 
+def test_an_internal_error_of_pytest():
+    said = triage_log(prefixed("INTERNALERROR> ", traceback("KeyError: 'x'")) + "3 passed in 1.0s")
+    assert (said.group["cause"], said.codes) == ("KeyError: 'x'", ["new-failure", "incomplete-run"])
+
+
 def test_an_error_that_a_passing_test_logged_is_no_failure():
     said = triage_log(PASSING_RUN.replace("t.py::", traceback("KeyError: 'x'") + "t.py::"))
     assert (said.status, said["groups"]) == (0, [])

@@ -78,6 +78,7 @@ class _Log:
             )
         elif text.startswith("INTERNALERROR>"):
             self._results.add_gap("pytest stopped with an internal error")
+            self._loose.job_failed = True
             line = line._replace(text=text.removeprefix("INTERNALERROR> "))
         self._loose.feed(line)
 
@@ -153,11 +154,11 @@ class _Log:
             return
         run.finish(totals, is_retry=self._is_retry)
         self._step_has_failed_tests |= run.has_failures
-        if totals is not None:
+        if totals is not None and not self._loose.job_failed:
             self._is_retry = False
             self._outputs.clear()
             self._loose, self._loose_test = Scanner(), ""
-        elif run.is_cut_off:
+        elif totals is None and run.is_cut_off:
             during = f" during {run.running}" if run.running else ""
             self._results.add_gap(f"the log ends{during}, before the test run does")
 
