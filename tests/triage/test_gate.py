@@ -137,6 +137,7 @@ def test_retries_in_records_and_junit():
     [
         "=== test session starts ===\ncollected 9 items\n\nt.py ...",
         "t.py ....   [ 40%]\n",
+        "t.py::test_a PASSED [ 40%]\n",
         "=== 2 failed, 7 passed in 1.0s ===",
         "!!! KeyboardInterrupt !!!\n=== 7 passed in 1.0s ===",
         "Ran 3 tests in 0.1s\n\nFAILED (errors=1)",

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rankwise.records.node_ids import without_device
 from rankwise.triage.causes import cause_from
 from rankwise.triage.ledger.entry import Entry
 from rankwise.triage.ledger.file import read_ledger
@@ -49,6 +50,14 @@ def entries():
 def test_patterns(pattern, test, matches):
     assert Pattern(pattern).matches(test) is matches
     assert bool(PatternIndex([(Pattern(pattern), 0)]).matching(test)) is matches
+
+
+@pytest.mark.parametrize(
+    ("parameters", "left"),
+    [("[cpu]", ""), ("[cpu-2ranks]", "[2ranks]"), ("[-1-cpu-1rank]", "[-1-1rank]"), ("[cpu-x]", "[cpu-x]")],
+)
+def test_an_id_without_its_device(parameters, left):
+    assert without_device(f"t.py::a{parameters}", "cpu") == f"t.py::a{left}"
 
 
 @pytest.mark.parametrize(
@@ -167,14 +176,17 @@ def test_prune_drops_only_what_is_fixed_or_gone_and_keeps_comments():
     LEDGER.write_text(KEPT.format(fixed='    "t.py::test_fixed",\n', whole=whole))
     passing = dict.fromkeys(["t.test_fixed", "t.test_flaky", "t.test_some_a"])
     run = junit("a.xml", {"t.test_fails": OOM, "t.test_skipped": "skip", "t.test_some_b": OOM, **passing})
-    said = rankwise("known", "prune", run, "--device", "cpu")
+    assert "kept 1 name" in rankwise("known", "prune", run, "--dry-run").words
+    said = rankwise("known", "prune", run, "--device", "cpu", "--unmatched")
     assert [one["reason"] for one in said["dropped"]] == ["passes", "matches no test"]
     assert LEDGER.read_text() == KEPT.format(fixed="", whole="")
 
 
 def test_prune_trusts_no_log_that_leaves_tests_unnamed():
     write(LEDGER, '[[failure]]\ntests = ["t.py::test_a"]\nissue = "#1"\nmatch = "x"\nexpires = 2020-01-01')
-    assert rankwise("known", "prune", write("a.log", "=== 3 passed in 1.0s ==="))["dropped"] == []
+    assert (
+        rankwise("known", "prune", write("a.log", "=== 3 passed in 1.0s ==="), "--unmatched")["dropped"] == []
+    )
     assert rankwise("known", "prune", "--expired").status == 0
     assert entries() == []
 

@@ -134,6 +134,13 @@ def test_the_error_beneath_a_wrapper_is_found_in_the_output():
         assert triage_log(log + summary(test_a=WRAPPER)).group["cause"] == "OSError: no weights"
 
 
+def test_a_log_that_starts_in_the_middle_of_a_run():
+    engine = prefixed("(EngineCore pid=7) ", traceback("OSError: no weights"))
+    group = triage_log(engine + summary(test_a=WRAPPER, test_b=WRAPPER)).group
+    assert (group["cause"], len(group["tests"])) == ("OSError: no weights", 2)
+    assert triage_log("E   KeyError: 'x'\n=== 1 failed in 1.0s ===").group["cause"] == "KeyError: 'x'"
+
+
 def test_bare_wrappers_join_the_only_cause_but_not_one_of_several():
     said = triage_log(summary(test_a=WRAPPER, test_b=WRAPPER, test_c="OSError: no driver"))
     assert (said.group["cause"], len(said.group["tests"])) == ("OSError: no driver", 3)
@@ -186,7 +193,11 @@ RETRY = "Got exit code 1, retrying (retries left=1)\n"
     [
         (FAILING_RUN + RETRY + PASSING_RUN, "flaky"),
         ("t.py::test_a RERUN\n" + PASSING_RUN.partition("\n")[2], "flaky"),
-        (FAILING_RUN + RETRY + FAILING_RUN, "new"),
+        (FAILING_RUN + RETRY + FAILING_RUN + "FAILED CONSISTENTLY: test/t.py::test_a\n" + EXIT, "new"),
+        (
+            "t.py::test_a ('RERUN', {'yellow': True}) [1.0s] [100%]\nt.py::test_a PASSED\n1 passed in 1s",
+            "flaky",
+        ),
         (FAILING_RUN + "BACKEND=nccl\n" + PASSING_RUN, "new"),
         (FAILING_RUN + RETRY + PASSING_RUN + FAILING_RUN, "new"),
         (prefixed("[default1]:", FAILING_RUN) + prefixed("[default0]:", PASSING_RUN), "new"),
@@ -204,6 +215,8 @@ def test_an_internal_error_of_pytest():
 def test_an_error_that_a_passing_test_logged_is_no_failure():
     said = triage_log(PASSING_RUN.replace("t.py::", traceback("KeyError: 'x'") + "t.py::"))
     assert (said.status, said["groups"]) == (0, [])
+    said = triage_log("t.py::test_a\n" + traceback("KeyError: 'x'") + "PASSED\nt.py::test_b\n")
+    assert (said.codes, said["groups"]) == (["incomplete-run"], [])
 
 
 @pytest.mark.parametrize("later", [traceback("KeyError: 'x'"), EXIT, "Segmentation fault (core dumped)\n"])

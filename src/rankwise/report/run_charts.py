@@ -88,7 +88,8 @@ def plot_memory(curve: MemoryCurve) -> MemoryPlot:
         return round(_PLOT_BOTTOM - (_PLOT_BOTTOM - _PLOT_TOP) * size / top, 1)
 
     def steps(column: int) -> str:
-        xs = (_MARGIN + _PLOT_WIDTH * (point[0] - start) / (seconds or 1) for point in points)
+        """Leaves room for the last step, which is often the peak."""
+        xs = (_MARGIN + 0.96 * _PLOT_WIDTH * (point[0] - start) / (seconds or 1) for point in points)
         path = "".join(f"H{x:.1f}V{height(point[column])}" for x, point in zip(xs, points, strict=True))
         return f"M{_MARGIN},{_PLOT_BOTTOM}{path}H{_MARGIN + _PLOT_WIDTH}V{_PLOT_BOTTOM}"
 

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rankwise.records.node_ids import without_device
 from rankwise.records.group import Triage
 from rankwise.records.run import Environment, MemoryCurve, Outcome, Status, Timeline
 from rankwise.records.text import cut_middle
@@ -88,10 +89,4 @@ def _detail(anchor: str, outcome: Outcome) -> _Detail:
 
 def _row_name(outcome: Outcome) -> str:
     """Without the device in its id, so that a test's devices stand side by side."""
-    test = outcome.test
-    if outcome.device:
-        device = re.escape(outcome.device)
-        test = re.sub(
-            rf"\[{device}\]$|-{device}(?=(?:-\d+ranks?)?\]$)|(?<=\[){device}-(?=\d+ranks?\]$)", "", test
-        )
-    return f"{test} {outcome.subtest}".strip()
+    return f"{without_device(outcome.test, outcome.device)} {outcome.subtest}".strip()

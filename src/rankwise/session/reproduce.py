@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from rankwise.records.node_ids import without_device
 from rankwise.records.errors import UsageError
 from rankwise.records.run import Outcome
 from rankwise.session.pytest_runs import Pytest
@@ -119,8 +120,7 @@ class _Search:
         options += [f"--rankwise-ranks={ranks}"] if ranks else []
         pytest = Pytest(Path.cwd(), options)
         outcomes = pytest.run([self.test])
-        # A `ranks` test has its device in its id only when a run names several.
-        if not outcomes and device and (shorter := _without_device(self.test)) != self.test:
+        if not outcomes and device and (shorter := without_device(self.test, device_of_test(self.test))) != self.test:
             outcomes = pytest.run([shorter])
             self.test = shorter if outcomes else self.test
         return outcomes
@@ -147,19 +147,12 @@ class _Search:
         first = self.cause
         if first is None:
             return False
-        is_same_check = first.is_assertion and cause.is_assertion and first.location == cause.location
+        is_same_check = first.kind == cause.kind and first.location == cause.location
         return first.is_like(cause) or (is_same_check and first.location is not None)
 
 
 def _has_failed(outcome: Outcome) -> bool:
     return outcome.status in ("failed", "error")
-
-
-def _without_device(test: str) -> str:
-    name, _, parameters = test.partition("[")
-    device = re.escape(device_of_test(test))
-    rest = re.sub(rf"(?:^|-){device}(?=(?:-\d+ranks?)?$)", "", parameters.removesuffix("]")).removeprefix("-")
-    return test if not device else f"{name}[{rest}]" if rest else name
 
 
 def _setting(trial: Trial) -> str:

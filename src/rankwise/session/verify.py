@@ -29,7 +29,7 @@ def verify(
         folder = copy / here.relative_to(repository.top)
         folder.mkdir(parents=True, exist_ok=True)
         variables = {"PYTHONPATH": repository.import_path_for(copy), "PYTHONDONTWRITEBYTECODE": "1"}
-        pytest = Pytest(folder, [*options, "-o", f"cache_dir={copy}.cache"], variables)
+        pytest = Pytest(folder, options, variables)
         return [outcome for _ in range(repeat) for outcome in pytest.run(selection)]
 
     with tempfile.TemporaryDirectory(prefix="rankwise-verify-") as scratch:

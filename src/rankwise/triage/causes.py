@@ -56,6 +56,13 @@ class Cause(msgspec.Struct, frozen=True, kw_only=True):
         return self.headline.startswith(("assert ", "AssertionError"))
 
     @property
+    def kind(self) -> str:
+        """What stays the same when one line fails with other values: the check, or else the whole message."""
+        if self.is_assertion:
+            return "assertion"
+        return self.headline.partition(":")[0] if self.headline.startswith("error[") else self.shape
+
+    @property
     def only_counts_subtests(self) -> bool:
         return bool(re.fullmatch(r"contains \d+ failed subtests?", self.headline))
 
@@ -74,14 +81,16 @@ class Cause(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(patterns), re.IGNORECASE)
+    return re.compile("|".join(patterns))
 
 
 _GENERIC_WEIGHTS = frozenset({Weight.WRAPPER, Weight.LOST_PEER, Weight.ABORT, Weight.TIMEOUT, Weight.CRASH})
-_POINTS_ABOVE = _any_of(r"see (?:the )?(?:root cause|stack ?trace|errors?|logs?|output)[\w ()]{0,30} above")
+_POINTS_ABOVE = _any_of(
+    r"[Ss]ee (?:the )?(?:root cause|stack ?trace|errors?|logs?|output)[\w ()]{0,30} above"
+)
 _WRAPPER = _any_of(
     _POINTS_ABOVE.pattern,
-    r"(?:Process|Thread) \d+ (?:exited with (?:error code|exception)|terminated with (?:exit code|the foll))",
+    r"(?:[Pp]rocess|Thread) \d+ (?:exited with (?:error code|exception)|terminated with (?:exit code|the ))",
     r"ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError|RayTaskError|EngineDeadError",
     r"Engine core initialization failed|Exception in worker process|Server exited unexpectedly",
     r"Caught \w+ in (?:DataLoader worker|replica|pin memory)|ExceptionGroup: ",
@@ -94,7 +103,7 @@ _LOST_PEER = _any_of(
     r"failed to recv, got 0 bytes|NCCL communicator was aborted|SignalException|^KeyboardInterrupt",
 )
 _TIMEOUT = _any_of(
-    r"timed out|Timeout(?:Error|Expired)\b|operation timeout|Timeout (?:\(?>|of )|wait timeout"
+    r"[Tt]imed out|Timeout(?:Error|Expired)\b|operation timeout|Timeout (?:\(?>|of )|wait timeout"
 )
 BROKEN_MACHINE = _any_of(
     r"No space left on device|Disk quota exceeded|Temporary failure (?:in name resolution|resolving)",
@@ -105,7 +114,7 @@ INFRASTRUCTURE = _any_of(
     r"pod failed to come online|ImagePullBackOff|ErrImagePull|Pod \S+ (?:is unhealthy|was evicted)",
     r"manifest unknown|pull access denied|toomanyrequests|Error response from daemon",
     r"Cannot connect to the Docker daemon|TLS handshake timeout|Job failed \(system failure\)",
-    r"runner has received a shutdown signal|lost communication with the server|agent (?:was )?lost",
+    r"runner has received a shutdown signal|lost communication with the server|[Aa]gent (?:was )?lost",
     r"Could not resolve host|curl: \((?:6|7|28|35|52|56)\)|fatal: unable to access|RPC failed; ",
     r"50[234]\W{1,3}(?:Server Error|Bad Gateway|Service Unavailable|Gateway Time)",
     r"429\W{1,3}(?:Client Error|Too Many Requests)",

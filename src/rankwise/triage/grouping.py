@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
+from rankwise.records.node_ids import without_device
 from rankwise.records.group import Group
 from rankwise.triage.causes import Cause, Weight
 from rankwise.triage.judging import Judged
@@ -55,8 +56,7 @@ def _likeness(one: Judged) -> Hashable:
         return cause.shape, one.results.source
     if cause.location is None or cause.weight is Weight.WRAPPER:
         return cause.shape, without_parameters(test)
-    kind = "assertion" if cause.is_assertion else cause.shape
-    return kind, cause.location.path.rpartition("/")[2], cause.location.line
+    return cause.kind, cause.location.path.rpartition("/")[2], cause.location.line
 
 
 def _join_pointers(groups: list[list[Judged]]) -> Iterator[list[Judged]]:
@@ -113,5 +113,7 @@ def _command(one: Judged) -> str:
         return ""
     if not file_of(failure.test):
         return shlex.join(["pytest", "-k", " and ".join(without_parameters(failure.test).split("::"))])
-    device = [f"--rankwise-device={failure.device}"] if failure.device else []
-    return shlex.join(["pytest", failure.test, *device])
+    # Whether the id keeps its device depends on the marker, so ask for every variant.
+    has_device = without_device(failure.test, failure.device) != failure.test
+    test = without_parameters(failure.test) if has_device else failure.test
+    return shlex.join(["pytest", test, *([f"--rankwise-device={failure.device}"] if failure.device else [])])

@@ -11,6 +11,7 @@ from rankwise.records.errors import UsageError
 from rankwise.records.finding import Finding, Location
 from rankwise.records.run import Environment, Outcome, Status
 from rankwise.triage.causes import Cause, cause_from
+from rankwise.triage.names import title_of
 
 MAX_TESTS = 2_000_000
 UNEXPECTED_PASS = "unexpected-pass"
@@ -60,6 +61,7 @@ class Results:
         self.findings: list[Finding] = []
         self._failures: dict[tuple[object, ...], Failure] = {}
         self._shapes: set[str] = set()
+        self._titles: set[str] = set()
         self._stacks: dict[tuple[str, Location | None], str] = {}
         self._causes: dict[Cause, Cause] = {}
 
@@ -81,6 +83,9 @@ class Results:
         has_gap = any(finding.code == "incomplete-run" for finding in self.findings)
         hides_tests = any(failure.in_collection or not failure.test for failure in self.failures)
         return bool(self.statuses) and not (self.unnamed or has_gap or hides_tests)
+
+    def has_failure_of(self, test: str) -> bool:
+        return title_of(test) in self._titles
 
     def has_cause(self, cause: Cause) -> bool:
         return cause.shape in self._shapes
@@ -105,6 +110,7 @@ class Results:
         key = (failure.test, failure.subtest, failure.device, cause.shape, cause.location, cause.ranks)
         if key not in self._failures:
             self._shapes.add(cause.shape)
+            self._titles.add(title_of(failure.test))
             self._failures[key] = replace(failure, cause=self._shared(cause))
         self._check_size()
 

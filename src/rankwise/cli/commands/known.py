@@ -127,6 +127,7 @@ def import_list(
 
 @command.command()
 @click.argument("files", nargs=-1, metavar="[FILE...]")
+@click.option("--unmatched", is_flag=True, help="The results are of the whole suite: drop names of no test.")
 @click.option("--expired", is_flag=True, help="Also drop the entries that have expired.")
 @device_option
 @_dry_run_option
@@ -134,19 +135,24 @@ def import_list(
 @json_option
 def prune(
     files: tuple[str, ...],
+    unmatched: bool,
     expired: bool,
     device: str,
     dry_run: bool,
     ledger_path: Path | None,
     output: Output,
 ) -> int:
-    """Drop the tests that pass in these results, and the names that match no test."""
+    """Drop the tests that pass in these results."""
     if not files and not expired:
         raise UsageError("give the results of a run, or --expired")
     ledger, inputs = open_ledger(ledger_path), [read_results(path) for path in files]
     context = Context(ledger=ledger, device=device, torch=installed_torch())
     reasons = dict.fromkeys(fixed_listings(inputs, context), "passes")
-    reasons |= dict.fromkeys(stale_listings(inputs, context), "matches no test")
+    stale = list(stale_listings(inputs, context))
+    if unmatched:
+        reasons |= dict.fromkeys(stale, "matches no test")
+    elif stale:
+        output.say(f"kept {count_of(len(stale), 'name')} of no test here; --unmatched drops them")
     for number, entry in enumerate(ledger.entries):
         if expired and entry.has_expired(context.today):
             reasons |= {Listing(number, test): "has expired" for test in entry.tests}

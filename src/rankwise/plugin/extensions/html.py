@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 from rankwise.plugin.state import IN_RANK, RUN, project
 from rankwise.records.errors import UsageError
@@ -38,10 +39,10 @@ def pytest_unconfigure(config: pytest.Config) -> None:
     from rankwise.triage.summary import results_of, triage
 
     root, settings = project(config)
-    context = Context(ledger=read_ledger(root / settings.known_failures))
-    write_atomically(
-        path, render_run(triage([results_of(run, "this run")], context), run.outcomes, run.environment)
-    )
+    found = triage([results_of(run, "this run")], Context(ledger=read_ledger(root / settings.known_failures)))
+    # The terminal has these, and only for the tests that were not deselected.
+    findings = tuple(finding for finding in found.findings if finding.code != "unmatched-known-failure")
+    write_atomically(path, render_run(replace(found, findings=findings), run.outcomes, run.environment))
 
 
 def _target(config: pytest.Config) -> Path | None:

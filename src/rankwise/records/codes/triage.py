@@ -61,7 +61,7 @@ CODES = (
         "unmatched-known-failure",
         "A name in `known-failures.toml` matches no test.",
         "The test was renamed or removed, or the name has a mistake in it.",
-        "Correct the name, or run `rankwise known prune`.",
+        "Correct the name, or run `rankwise known prune --unmatched` on the results of the whole suite.",
     ),
     Code(
         "reproduced",

@@ -68,7 +68,7 @@ class Ledger:
                 code="unmatched-known-failure",
                 severity="warning",
                 message=f"{listing.pattern} matches no test ({self.entries[listing.number].issue})",
-                hint="correct the name, or if the test is gone, `rankwise known prune` drops it.",
+                hint="correct the name, or drop it with `rankwise known prune --unmatched`.",
                 locations=(self.location_of(listing.number),),
             )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from rankwise.records.node_ids import without_device
 from rankwise.triage.causes import Cause, Weight, steady_parts
 from rankwise.triage.judging import Context, Judge
 from rankwise.triage.ledger.entry import Entry
@@ -79,6 +80,6 @@ def fixed_listings(inputs: Sequence[Results], context: Context) -> Iterator[List
 
 
 def _name(failure: Failure) -> str:
-    """A `ranks` test has its device in its id only when a run names several."""
-    has_only_device = failure.device and failure.test.endswith(f"[{failure.device}]")
-    return without_parameters(failure.test) if has_only_device else failure.test
+    """Without its device if that is its only parameter, so that the name holds however many a run has."""
+    shorter = without_device(failure.test, failure.device)
+    return failure.test if "[" in shorter else shorter

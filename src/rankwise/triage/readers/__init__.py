@@ -59,7 +59,7 @@ def _read(file: io.BufferedReader, results: Results) -> None:
     head = start.decode(encoding, errors="replace").lstrip()
     if head.startswith(_XML_STARTS):
         read_junit(file, results)
-    elif "".join(head.split()).startswith('{"type":"run"'):
+    elif head.startswith("{") and '"type":"run"' in head.replace(" ", ""):
         add_run(parse_record(file, results.source), results)
     else:
         text: IO[str] = io.TextIOWrapper(file, encoding=encoding, errors="replace")

@@ -69,20 +69,25 @@ class Totals:
     counts: Counter[str]
 
 
-Event = Start | Collected | Running | Verdict | Heading | Part | Captured | Stopped | Totals
+@dataclass(frozen=True, slots=True)
+class GaveUp:
+    """PyTorch's runner names a test once more, from another folder, when its retries are spent."""
+
+    test: str
+
+
+Event = Start | GaveUp | Collected | Running | Verdict | Heading | Part | Captured | Stopped | Totals
 
 _STATUSES: dict[str, Status | None] = {
     **dict.fromkeys(("PASSED", "ok"), "passed"),
-    **dict.fromkeys(("FAILED", "FAIL", "SUBFAILED", "SUBFAIL", "FAILED CONSISTENTLY:"), "failed"),
+    **dict.fromkeys(("FAILED", "FAIL", "SUBFAILED", "SUBFAIL"), "failed"),
     **dict.fromkeys(("SKIPPED", "skipped"), "skipped"),
     **dict.fromkeys(("XFAIL", "SUBXFAIL", "expected failure"), "xfailed"),
     **dict.fromkeys(("XPASS", "unexpected success"), "xpassed"),
     "ERROR": "error",
     "RERUN": None,
 }
-_WORD = (
-    r"(?P<word>PASSED|FAILED CONSISTENTLY:|FAILED|ERROR|SKIPPED|XFAIL|XPASS|RERUN|SUBFAILED|SUBFAIL|SUBXFAIL)"
-)
+_WORD = r"(?P<word>PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS|RERUN|SUBFAILED|SUBFAIL|SUBXFAIL)"
 _SUBTEST = r"(?P<subtest>[\[(].{0,300}?[\])])?"
 _NODE = r"[^\s:\[]{1,500}::[^\s\[]{1,500}(?:\[.{0,1000}?\])?"
 _WORD_FIRST = re.compile(
@@ -164,6 +169,10 @@ def _read_ruled(rule: str, title: str) -> Event | None:
 
 
 def _read_pytest(text: str) -> Event | None:
+    if text.startswith("FAILED CONSISTENTLY: "):
+        return GaveUp(text.partition(": ")[2])
+    if "('RERUN', {" in text:
+        text = text.partition("('RERUN', {")[0] + "RERUN"
     if text[0] in "[PFESXR":
         if found := _WORD_FIRST.match(text):
             return _verdict(found["test"], found, in_summary=not found["worker"])

@@ -7,9 +7,11 @@ from rankwise.triage.readers.tracebacks import Error, Frame, is_exception
 
 # Most lines of a log have none of these, and are passed over at once.
 _CLUES = (
-    "err", "fail", "fatal", "exception", "abort", "kill", "fault", "dumped", "time", "what()", "undefined",
-    "not ", "unable", "denied", "space", "quota", "lost", "shutdown", "signal", "bus", "limit", "curl:",
-    "pod ", "backoff", "mismatch", "many", "gateway", "unavailable", "due to", "lint", "unknown", "took",
+    "error", "err!", "fail", "fatal", "exception", "abort", "kill", " fault", "dumped", "timed out",
+    "timeout", "time limit", "execution time", "what()", "undefined", "could not", "cannot ", "not found",
+    "unable to", "denied", "no space", "quota", " lost", "signal", "the bus", "rate limit", "curl:", "pod ",
+    "imagepull", "mismatch", "toomany", "too many", "gateway", "unavailable", "due to", "lint for", "unknown",
+    "took >", "multiple def", "illegal",
 )  # fmt: skip
 _ECHOED_SCRIPT = re.compile(r"\s*(?:\++ |echo |printf |# )")
 _DIAGNOSTIC = re.compile(
@@ -25,6 +27,8 @@ _RULES = tuple(
     (re.compile(pattern), weight)
     for pattern, weight in (
         (r"^what\(\): +(?P<message>.+)", None),
+        (r'^C\+\+ exception with description "(?P<message>.+)', None),
+        (r"(?P<message>Received signal: SIG(?!TERM|INT)[A-Z]+)", Weight.CRASH),
         (r"(?P<message>Watchdog caught collective operation timeout.*)", Weight.TIMEOUT),
         (r"ERROR: \w+Sanitizer: |symbol lookup error: |error while loading shared libraries", Weight.ERROR),
         (r"^\[  FAILED  \] \w+[./]|Assertion [`'].{1,300}' failed|^>>> Lint for ", Weight.MENTION),
@@ -47,7 +51,8 @@ _RULES = tuple(
         ),
         (r"^error: (?:subprocess-exited|command '.{1,200}' failed)|^\S+ \d+/\d+ failed!", Weight.WRAPPER),
         (
-            r"^(?:[\w.+-]{1,40}: )?(?:ERROR|[Ee]rror|FATAL|[Ff]atal(?: error)?|E): |^npm (?:ERR!|error)",
+            r"^(?:[\w.+-]{1,40}: )?(?:ERROR|[Ee]rror|FATAL|[Ff]atal(?: error)?|E): "
+            r"|^npm (?:ERR!|error)|^\[ERROR\] |^(?:[A-Z][a-z]+ ){1,2}error:",
             Weight.HINT,
         ),
     )

@@ -78,7 +78,7 @@ class _Log:
             )
         elif text.startswith("INTERNALERROR>"):
             self._results.add_gap("pytest stopped with an internal error")
-            self._loose.job_failed = True
+            self._loose_test, self._loose.job_failed = "", True
             line = line._replace(text=text.removeprefix("INTERNALERROR> "))
         self._loose.feed(line)
 
@@ -98,6 +98,10 @@ class _Log:
             case events.Totals(counts):
                 self._run_of(line)
                 self._end_run(line.rank, counts)
+            case events.GaveUp(test):
+                self._end_run(line.rank, None)
+                if not self._results.has_failure_of(test):
+                    self._results.add_status(test, "failed")
             case events.Stopped(reason):
                 self._note_stop(reason)
             case events.Running() | events.Verdict():
@@ -135,7 +139,7 @@ class _Log:
     def _begin_test(self, test: str) -> None:
         """Set aside what was printed so far, under the name of the test that printed it."""
         if self._loose.errors and len(self._outputs) < _MAX_KEPT_OUTPUTS:
-            name = self._loose_test or self._loose.causes()[0].test
+            name = self._loose_test or next((cause.test for cause in self._loose.causes()), "")
             if (earlier := self._outputs.get(function_of(name))) and not name:
                 self._outputs[str(len(self._outputs))] = earlier
             self._outputs[title_of(self._loose_test) or function_of(name)] = (self._loose_test, self._loose)
@@ -154,13 +158,17 @@ class _Log:
             return
         run.finish(totals, is_retry=self._is_retry)
         self._step_has_failed_tests |= run.has_failures
-        if totals is not None and not self._loose.job_failed:
+        if totals is not None:
             self._is_retry = False
-            self._outputs.clear()
-            self._loose, self._loose_test = Scanner(), ""
-        elif totals is None and run.is_cut_off:
+            self._forget_output(keep_unnamed=run.lacks_a_cause or self._loose.job_failed)
+        elif run.is_cut_off:
             during = f" during {run.running}" if run.running else ""
             self._results.add_gap(f"the log ends{during}, before the test run does")
+
+    def _forget_output(self, *, keep_unnamed: bool) -> None:
+        """What a finished run's tests printed is no failure, unless it may be the cause that one lacks."""
+        self._begin_test("")
+        self._outputs = {key: kept for key, kept in self._outputs.items() if keep_unnamed and not kept[0]}
 
     def _note_job_failed(self, line: Line) -> None:
         words = line.text.removeprefix(_CI_ERROR)
@@ -181,15 +189,16 @@ class _Log:
 
     def _report_loose_errors(self, *, must_explain: bool) -> None:
         """Errors outside any finished test run. Light ones count only if nothing else explains a failure."""
-        scanners = [*self._outputs.values(), (self._loose_test, self._loose)]
+        judged = self._results.statuses
+        scanners = [(test, scanner) for test, scanner in self._outputs.values() if test not in judged]
+        scanners.append(("" if self._loose_test in judged else self._loose_test, self._loose))
         found = [(test, cause) for test, scanner in scanners for cause in scanner.causes()]
         chosen = [(test, cause) for test, cause in found if self._stands_alone(cause)]
         if found and not chosen and must_explain and not self._job_failures:
             chosen = [max(found, key=lambda pair: pair[1].weight)]
         for test, cause in chosen:
             self._add_job_failure(test or cause.test, cause)
-        self._outputs.clear()
-        self._loose, self._loose_test = Scanner(), ""
+        self._forget_output(keep_unnamed=False)
 
     def _stands_alone(self, cause: Cause) -> bool:
         if cause.weight in (Weight.ERROR, Weight.CRASH, Weight.ABORT):

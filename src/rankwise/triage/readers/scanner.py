@@ -97,15 +97,11 @@ class Scanner:
         chosen = _merge_ranks(cause for cause in found if cause.weight is weight)
         if weight in (Weight.LOST_PEER, Weight.TIMEOUT):
             return [self._blame_the_absent(chosen[0], found)]
-        if weight is not Weight.ERROR:
-            ranked = [cause for cause in chosen if cause.ranks]
-            chosen = (
-                [_with_place(ranked[0], chosen)]
-                if ranked
-                else chosen[-1:]
-                if weight is Weight.HINT
-                else chosen[:1]
-            )
+        if weight is Weight.HINT:
+            before = "\n".join(cause.headline for cause in chosen[-_MAX_CAUSES:-1])
+            chosen = [msgspec.structs.replace(chosen[-1], stack=before)]
+        elif weight is not Weight.ERROR:
+            chosen = [_with_place(next((cause for cause in chosen if cause.ranks), chosen[0]), chosen)]
         return [_in_context(cause, found) for cause in chosen[:_MAX_CAUSES]]
 
     def _read_finding(self, text: str) -> bool:
@@ -238,7 +234,7 @@ def _merge_ranks(causes: Iterable[Cause]) -> list[Cause]:
 
 def _with_place(cause: Cause, others: Sequence[Cause]) -> Cause:
     """A launcher knows which rank crashed, and faulthandler knows where."""
-    placed = next((other for other in others if other.location), cause)
+    placed = next((other for other in (cause, *others) if other.location), cause)
     return msgspec.structs.replace(cause, location=placed.location, stack=placed.stack)
 
 

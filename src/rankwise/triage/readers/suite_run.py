@@ -41,6 +41,8 @@ class SuiteRun:
         self._part = ""
         self.collected: int | None = None
         self.running = ""
+        self.lacks_a_cause = False
+        """Set by `finish`: a failure is only counted, or shows only a wrapper."""
         self._results = results
         self._output_of = output_of
         self._open: _OpenReport | None = None
@@ -100,6 +102,7 @@ class SuiteRun:
         if not test or (self._open and not verdict.in_summary):
             return
         self.running = ""
+        self.has_started |= not verdict.in_summary
         if verdict.status is None:
             self._rerun.add(test)
             return
@@ -127,6 +130,7 @@ class SuiteRun:
                 self._statuses[failure.test] = "failed"
                 results.add_status(failure.test, "failed")
             results.add_failure(failure)
+            self.lacks_a_cause |= failure.cause.weight is Weight.WRAPPER
         if totals is not None:
             self._compare(totals, len({failure.name for failure in failures}))
 
@@ -137,6 +141,7 @@ class SuiteRun:
             max(found, len(self._reports), self._summary_lines),
         )
         if counted > shown:
+            self.lacks_a_cause = True
             self._results.add_gap(f"the run counts {counted:,} failures, but the log shows {shown:,}")
         named = Counter[str](self._statuses.values())
         for status, count in totals.items():
