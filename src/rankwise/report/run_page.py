@@ -1,12 +1,11 @@
 """One offline page for a run: its failure groups, its tests by device, and each test's findings."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rankwise.records.node_ids import without_device
 from rankwise.records.group import Triage
+from rankwise.records.node_ids import without_device
 from rankwise.records.run import Environment, MemoryCurve, Outcome, Status, Timeline
 from rankwise.records.text import cut_middle
 from rankwise.report import run_charts

@@ -1,14 +1,13 @@
 """Repeats a failing test, then varies its world size and device, and concludes what the failure needs."""
 
-import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from rankwise.records.node_ids import without_device
 from rankwise.records.errors import UsageError
+from rankwise.records.node_ids import without_device
 from rankwise.records.run import Outcome
 from rankwise.session.pytest_runs import Pytest
 from rankwise.triage.causes import Cause
@@ -120,7 +119,11 @@ class _Search:
         options += [f"--rankwise-ranks={ranks}"] if ranks else []
         pytest = Pytest(Path.cwd(), options)
         outcomes = pytest.run([self.test])
-        if not outcomes and device and (shorter := without_device(self.test, device_of_test(self.test))) != self.test:
+        if (
+            not outcomes
+            and device
+            and (shorter := without_device(self.test, device_of_test(self.test))) != self.test
+        ):
             outcomes = pytest.run([shorter])
             self.test = shorter if outcomes else self.test
         return outcomes

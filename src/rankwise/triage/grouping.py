@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
-from rankwise.records.node_ids import without_device
 from rankwise.records.group import Group
+from rankwise.records.node_ids import without_device
 from rankwise.triage.causes import Cause, Weight
 from rankwise.triage.judging import Judged
 from rankwise.triage.labels import label

@@ -11,7 +11,6 @@ from rankwise.triage.causes import Cause, Weight, steady_parts
 from rankwise.triage.judging import Context, Judge
 from rankwise.triage.ledger.entry import Entry
 from rankwise.triage.ledger.file import Listing
-from rankwise.triage.names import without_parameters
 from rankwise.triage.results import Failure, Results
 
 _LONG_ENOUGH = 120
