@@ -11,6 +11,6 @@ def without_device(test: str, device: str) -> str:
     rest = re.sub(rf"(?:^|-){re.escape(device)}(?=(?:-\d+ranks?)?\]$)", "", parameters)
     if rest == parameters:
         return test
-    return (
-        name if rest == "]" else f"{name}[{rest.removeprefix('-') if parameters.startswith(device) else rest}"
-    )
+    if parameters.startswith(device):
+        rest = rest.removeprefix("-")
+    return name if rest == "]" else f"{name}[{rest}"

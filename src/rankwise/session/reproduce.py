@@ -119,11 +119,8 @@ class _Search:
         options += [f"--rankwise-ranks={ranks}"] if ranks else []
         pytest = Pytest(Path.cwd(), options)
         outcomes = pytest.run([self.test])
-        if (
-            not outcomes
-            and device
-            and (shorter := without_device(self.test, device_of_test(self.test))) != self.test
-        ):
+        shorter = without_device(self.test, device_of_test(self.test))
+        if not outcomes and device and shorter != self.test:
             outcomes = pytest.run([shorter])
             self.test = shorter if outcomes else self.test
         return outcomes

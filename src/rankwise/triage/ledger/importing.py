@@ -32,7 +32,7 @@ def read_list(path: Path) -> list[Entry]:
     if _CASES_HEADING.search(text) and path.suffix.lower() != ".py":
         entries = list(_from_cases(text, path))
     else:
-        entries = _from_disabled_tests(text) or list(_from_skip_list(text, path))
+        entries = _from_disabled_tests(text, path) or list(_from_skip_list(text, path))
     if not entries:
         raise UsageError(
             f"found no tests in {path}; give a `Cases:` list, a skip list or disabled tests as JSON"
@@ -63,10 +63,12 @@ def _from_cases(text: str, path: Path) -> Iterator[Entry]:
         yield Entry(tests=tuple(tests), issue="", match=match_for(causes[0]) if len(causes) == 1 else "")
 
 
-def _from_disabled_tests(text: str) -> list[Entry]:
+def _from_disabled_tests(text: str, path: Path) -> list[Entry]:
     try:
         disabled = msgspec.json.decode(text, type=_DisabledTests)
-    except (msgspec.DecodeError, RecursionError):
+    except (msgspec.DecodeError, RecursionError) as error:
+        if path.suffix.lower() == ".json" and '.py"' not in text:
+            raise UsageError(f"{path} is not a list of disabled tests: {error}") from error
         return []
     entries = []
     for name, (number, url, platforms) in disabled.items():
