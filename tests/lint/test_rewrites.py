@@ -59,6 +59,7 @@ REWRITES = {
     "torch.cuda.get_device_properties(0).total_memory": f"{MODULE}.get_device_properties(0).total_memory",
     "def f(s: torch.cuda.Stream): torch.cuda.stream(s).x": f"def f(s: torch.Stream): {MODULE}.stream(s).x",
     "import typing; typing.List[torch.cuda.Event]": "import typing; typing.List[torch.Event]",
+    "b = dist.Backend.NCCL; f(b)": f"b = {BACKEND}; f(b)",
     "rows = [[dist.Backend.NCCL, 1]]": f"rows = [[{BACKEND}, 1]]",
     "pytest.raises(torch.cuda.OutOfMemoryError)": "pytest.raises(torch.OutOfMemoryError)",
     "gpu = torch.cuda; gpu.synchronize()": "gpu = torch.cuda; torch.accelerator.synchronize()",

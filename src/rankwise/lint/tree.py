@@ -106,6 +106,10 @@ class Tree:
         values = self.values(node)
         return values[0] if len(values) == 1 else None
 
+    def is_variable(self, node: Node) -> bool:
+        """After `sync = torch.cuda.synchronize`, the assignment is what is reported and fixed, not `sync`."""
+        return isinstance(node, cst.Name) and any(self.values(node))
+
     def _assigned(self, target: Node) -> cst.BaseExpression | None:
         parent = self.parent(target)
         if isinstance(parent, cst.AssignTarget):

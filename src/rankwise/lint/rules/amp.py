@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import libcst as cst
 
 from rankwise.lint.fixes import Fix
-from rankwise.lint.rules.cuda_calls import is_assigned_alias
 from rankwise.lint.sites import DEPRECATED, DEVICE, Context, Role, Site
 from rankwise.lint.tree import Node, argument
 
@@ -23,7 +22,7 @@ def check(context: Context) -> Iterator[Site]:
     old = [(node, name) for node, name in old if name in _NAMES]
     used_as_class = {name for node, name in old if _is_class_use(context, node)}
     for node, name in old:
-        if is_assigned_alias(tree, node):
+        if tree.is_variable(node):
             continue
         fix = _fix(context, node, name)
         if fix and name in used_as_class:

@@ -31,6 +31,8 @@ def check(context: Context) -> Iterator[Site]:
         elif "cuda:nccl" in text.value and _PER_DEVICE.fullmatch(string(text) or ""):
             yield from _backend_per_device(context, text)
     for node, name in tree.imported:
+        if tree.is_variable(node):
+            continue
         if name == f"{_TEST_HELPERS}.requires_nccl":
             hint = f"Use {_REQUIRES}()."
             message = "`requires_nccl` skips on every other accelerator"

@@ -22,7 +22,7 @@ def check(context: Context) -> Iterator[Site]:
             )
         elif qualified.startswith("torch.cuda.") and not isinstance(tree.parent(whole), cst.AssignTarget):
             node, name = _member(whole, qualified)
-            if name != "amp" and not is_assigned_alias(tree, node):
+            if name != "amp" and not tree.is_variable(node):
                 yield from _sites(context, node, name)
 
 
@@ -38,11 +38,6 @@ def _without(node: cst.BaseExpression, attributes: int) -> cst.BaseExpression:
     for _ in range(attributes):
         node = node.value if isinstance(node, cst.Attribute) else node
     return node
-
-
-def is_assigned_alias(tree: Tree, node: Node) -> bool:
-    """After `sync = torch.cuda.synchronize`, the assignment is what is reported and fixed."""
-    return isinstance(node, cst.Name) and any(tree.values(node))
 
 
 def _sites(context: Context, node: cst.BaseExpression, written: str) -> Iterator[Site]:

@@ -22,7 +22,8 @@ _CONTEXTS = {
 def deprecated_names(context: Context) -> Iterator[Site]:
     for node, qualified in context.tree.imported:
         module, _, name = qualified.rpartition(".")
-        if module == "torch.accelerator" and (new := cuda_api.DEPRECATED_ACCELERATOR.get(name)):
+        new = cuda_api.DEPRECATED_ACCELERATOR.get(name)
+        if new and module == "torch.accelerator" and not context.tree.is_variable(node):
             fix = context.fix(node)
             fix.replace(node, fix.torch(f"accelerator.{new}", (2, 7)))
             yield Site(
