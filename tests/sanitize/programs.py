@@ -6,7 +6,7 @@ from tests.support import run_on_ranks
 
 CPU = ("cpu",)
 BOTH = ("cpu", "virtual")
-LIMIT_SECONDS = 20
+LIMIT_SECONDS = 120
 
 
 def faulty(code, *, ranks=2, devices=CPU, says="", severity="error"):

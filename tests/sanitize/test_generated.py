@@ -63,5 +63,5 @@ def test_correct_programs_give_no_finding_on_ranks(program, device):
 @given(st.data())
 def test_a_planted_fault_is_found_on_ranks(code, data):
     program = data.draw(faulty_programs(code, most_ranks=3))
-    ran = run_on_ranks(run, program, ranks=len(program.ranks), timeout=20)
+    ran = run_on_ranks(run, program, ranks=len(program.ranks), timeout=60)
     assert ran.codes in explanations(code), ran

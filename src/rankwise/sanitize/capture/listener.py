@@ -221,6 +221,7 @@ class CallListener:
     def _await_reductions(self) -> None:
         """All gradients are computed, and backward will not return before DDP's all-reduces end."""
         self._thread().waiting = self._in_this_backward
+        after_backward(self._end_reductions)
 
     def _end_reductions(self) -> None:
         reductions, self._in_this_backward = self._in_this_backward, []

@@ -44,12 +44,14 @@ class LostGradients:
         self._optimizers: set[int] = set()
 
     def check(self, call: Call, reads: Sequence[torch.Tensor]) -> None:
-        tensor = next((tensor for tensor in reads if tensor.grad_fn is not None), None)
-        if tensor is None and call.site.direct:
-            return
-        call.site.done.add(_CODE)
-        if tensor is None or not call.site.direct or not self._outlet.probe.wants(_CODE):
-            return
+        for tensor in reads:
+            if tensor.grad_fn is not None:
+                call.site.done.add(_CODE)
+                if call.site.direct and self._outlet.probe.wants(_CODE):
+                    self._follow(call, tensor)
+                return
+
+    def _follow(self, call: Call, tensor: torch.Tensor) -> None:
         if call.op == "all_reduce" and tensor.numel() > 1 and torch.is_grad_enabled():
             self._compare_gradients(call, tensor)
         leaves = list(_nearest_leaves(tensor))

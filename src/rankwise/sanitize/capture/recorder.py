@@ -12,7 +12,7 @@ from rankwise._torch.comm_ops import Operator
 from rankwise.records import comm
 from rankwise.records.ignoring import ignored_codes
 from rankwise.sanitize.capture.buffers import check_buffers
-from rankwise.sanitize.capture.calls import Call, accesses, describe
+from rankwise.sanitize.capture.calls import Call, Infos, accesses, describe
 from rankwise.sanitize.capture.groups import Groups
 from rankwise.sanitize.capture.lost_gradient import LostGradients
 from rankwise.sanitize.capture.lost_result import LostResults
@@ -28,9 +28,7 @@ __tracebackhide__ = True
 LONGEST_OWN_TIMEOUT_SECONDS = 15
 """A time-out up to this long on one call is the program's way to deal with a missing peer."""
 
-_NEEDING_ALL = {
-    *("all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter", "reduce_scatter_tensor"),
-}
+_NEEDING_ALL = {"all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor"}
 """No member can finish these before all have started them."""
 _BLOCKING_TRANSFERS = {"send", "recv", "send_object_list", "recv_object_list"}
 
@@ -57,8 +55,8 @@ class Recorder:
         group = self.groups.find(handle)
         if group is None or not (inputs or outputs):
             return None
-        device = (outputs or inputs)[0].device
-        backend = self.groups.backend(group, handle, device)
+        first = (outputs or inputs)[0]
+        backend = self.groups.backend(group, handle, first.device)
         place = comm.NO_RANK if operator.peer_at is None else args[operator.peer_at]
         if backend is None or (operator.peer_at is not None and not 0 <= place < len(group.members)):
             return None
@@ -76,25 +74,8 @@ class Recorder:
             splits = () if operator.splits_at is None else args[operator.splits_at : operator.splits_at + 2]
             sent, received = describe(op, inputs, outputs, len(group.members), splits)
             tag = args[operator.tag_at] if operator.tag_at is not None and backend.has_tags else 0
-            now = time.monotonic() - self.outlet.started
-            reduction, ignored = operator.reduction(args), tuple(ignored_codes())
-            self.outlet.publish(
-                comm.CommEvent(
-                    call.id,
-                    now,
-                    group.key,
-                    backend.name,
-                    op,
-                    sent,
-                    received,
-                    peer,
-                    tag,
-                    reduction,
-                    origin,
-                    ignored,
-                    self._queue_on_stream(call, device),
-                )
-            )
+            after = None if first.is_cpu else self._queue_on_stream(call, first.device)
+            self._publish(call, group.key, sent, received, tag, operator.reduction(args), after)
             if operator.timeout_seconds(args) <= LONGEST_OWN_TIMEOUT_SECONDS:
                 self.outlet.publish(comm.TimeLimited(call.id))
         return call, reads, writes
@@ -103,23 +84,41 @@ class Recorder:
         site, frames = self._sites.find(sys._getframe())
         origin = self.origins.origin("new_group", site, frames, thread)
         call = Call(self.outlet.next_id(), "new_group", None, backend, site, origin)
-        self.outlet.publish(
-            comm.CommEvent(
-                call.id,
-                time.monotonic() - self.outlet.started,
-                key,
-                backend,
-                call.op,
-                origin=origin,
-                ignored=tuple(ignored_codes()),
-                members=self.groups.listed(members),
-            )
-        )
+        self._publish(call, key, members=self.groups.listed(members))
         return call
+
+    def _publish(
+        self,
+        call: Call,
+        group: str,
+        inputs: Infos = (),
+        outputs: Infos = (),
+        tag: int = 0,
+        reduce_op: str = "",
+        after: int | None = None,
+        members: tuple[int, ...] = (),
+    ) -> None:
+        event = comm.CommEvent(
+            id=call.id,
+            time=time.monotonic() - self.outlet.started,
+            group=group,
+            backend=call.backend,
+            op=call.op,
+            inputs=inputs,
+            outputs=outputs,
+            peer=call.peer,
+            tag=tag,
+            reduce_op=reduce_op,
+            origin=call.origin,
+            ignored=tuple(ignored_codes()),
+            after=after,
+            members=members,
+        )
+        self.outlet.publish(event)
 
     def _queue_on_stream(self, call: Call, device: torch.device) -> int | None:
         """The blocking call that is ahead of this one on a device's stream."""
-        if device.type == "cpu" or call.backend == "gloo" or call.op not in _NEEDING_ALL:
+        if call.backend == "gloo" or call.op not in _NEEDING_ALL:
             return None
         stream = torch.accelerator.current_stream(device)
         ahead = self._last_on_stream.get(stream)

@@ -12,6 +12,7 @@ from rankwise.sanitize.capture.threads import Threads
 
 _LOOK_EVERY_SECONDS = 0.1
 _LOOKS_FOR_A_STALL = 3
+_LOOKS_FOR_A_REMINDER = 10
 
 
 class StallWatch:
@@ -46,6 +47,8 @@ class StallWatch:
         self._looks += bool(waits)
         if self._looks == _LOOKS_FOR_A_STALL:
             self._check_second_waits(waits)
+        # Said again from time to time, since a call by a short-lived thread cancels it.
+        if self._looks % _LOOKS_FOR_A_REMINDER == _LOOKS_FOR_A_STALL:
             self._publish(
                 tuple(
                     comm.Wait(tuple(call.id for call in calls), self._threads.line_of(ident))

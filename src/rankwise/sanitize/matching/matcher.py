@@ -42,11 +42,14 @@ class Matcher:
         self._concluded = False
 
     def receive(self, rank: int, events: Sequence[bytes]) -> None:
+        if None in self._withdrawn.values():
+            return
         recent = self._history.recent[rank]
         for event in map(comm.decode, events):
             if type(event) is comm.CommEvent:
                 self._stalls.pop(rank, None)
-                if self._just_failed:
+                # Cleaning up in a `finally` block is not carrying on.
+                if self._just_failed and not event.origin.handling:
                     self._carries_on(rank)
                 recent.append(self._ledger.post(rank, event))
             else:
@@ -189,9 +192,8 @@ class Matcher:
             call for rank, call in self._just_failed.items() if rank in self._failed and not call.rejected
         ]
         for call in (*blocked, *fatal):
-            if (call.is_transfer or call.event.op == "new_group") and self._ledger.find(
-                call.rank, call.event.id
-            ):
+            is_collective = not call.is_transfer and call.event.op != "new_group"
+            if not is_collective and self._ledger.find(call.rank, call.event.id):
                 yield self._ledger.partners(call) or (call,)
         if len(self._finished) == self._size:
             yield from (calls for calls in self._ledger.unmatched() if calls[0].event.op == "send")

@@ -9,6 +9,7 @@ from rankwise.sanitize.matching.calls import Fault, Posted, contrast, fault
 from rankwise.sanitize.matching.compare import thread_race
 
 _MOST_PAIRS = 512
+_MOST_RUNS = 64
 _MOST_NAMES = 4096
 _DIGITS = re.compile(r"\d+")
 _HINT = "calls are paired by their order alone. Make them in one order on every rank, such as sorted(keys)."
@@ -60,6 +61,8 @@ class OrderCheck:
 
     def _swapped(self, stream: Hashable, one: Posted, other: Posted) -> Sequence[tuple[Posted, Posted]]:
         key = (stream, one.rank, other.rank)
+        if key not in self._runs and len(self._runs) >= _MOST_RUNS:
+            del self._runs[next(iter(self._runs))]
         run = self._runs.setdefault(key, _Run())
         run.pairs.append((one, other))
         for call, step in ((one, 1), (other, -1)):
