@@ -217,3 +217,17 @@ def test_the_watch_leaves_no_trace(world):
     freed = weakref.ref(local)
     del local
     assert freed() is None
+
+
+@faulty("buffer-race", devices=("virtual",))
+def test_a_coalesced_batch_has_one_handle(world, fixed):
+    from torch.distributed.distributed_c10d import _coalescing_manager
+
+    mine, theirs = torch.ones(2, device=world.device), torch.empty(2, device=world.device)
+    with _coalescing_manager(device=world.device, async_ops=True) as batch:
+        dist.isend(mine, 1 - world.rank)
+        dist.irecv(theirs, 1 - world.rank)
+    if fixed:
+        batch.wait()
+    theirs.sum()  # fault
+    batch.wait()

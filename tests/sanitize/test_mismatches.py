@@ -210,3 +210,12 @@ def test_a_mismatch_is_named_without_waiting_for_a_slow_third_rank():
         dist.all_reduce(torch.ones(1 + world.rank))
 
     assert run_on_ranks(program, ranks=3, timeout=60).codes == ["shape-mismatch"]
+
+
+@faulty("shape-mismatch", devices=("virtual",))
+def test_tags_do_not_reorder_messages_where_the_backend_ignores_them(world, fixed):
+    sizes = (1, 2) if fixed or world.rank == 0 else (2, 1)
+    transfer = dist.irecv if world.rank else dist.isend
+    ops = [dist.P2POp(transfer, torch.ones(n, device=world.device), 1 - world.rank, tag=n) for n in sizes]
+    for work in dist.batch_isend_irecv(ops):  # fault
+        work.wait()

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-_TAGGED_BACKENDS = ("gloo", "mpi", "ucc", "vccl")
+_TAGGED_BACKENDS = ("gloo", "mpi", "ucc")
 
 
 class BackendInfo(NamedTuple):
