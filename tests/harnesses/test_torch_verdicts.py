@@ -12,6 +12,7 @@ def run(tmp_path_factory):
     ("test", "status", "message"),
     [
         ("Isolated::test_passes", "passed", ""),
+        ("Isolated::test_mismatch_on_purpose", "passed", ""),
         ("Isolated::test_needs_gpus", "skipped", "at least 2"),
         ("Isolated::test_one_rank_skips", "skipped", "only here"),
         ("Isolated::test_expected_failure", "xfailed", ""),

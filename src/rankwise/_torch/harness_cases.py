@@ -31,7 +31,7 @@ class IsolatedTest:
 
     def set_up(self, rank: int, size: int, folder: Path) -> None:
         sys.modules[DISTRIBUTED].MultiProcessTestCase.run_test = _run_test
-        harness_devices.enter_rank(self.owner, rank)
+        harness_devices.enter_rank()
 
     def run(self, rank: int) -> None:
         _unread, pipe = multiprocessing.Pipe()
@@ -48,7 +48,7 @@ class ContinuousTest:
     rendezvous: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def set_up(self, rank: int, size: int, folder: Path) -> None:
-        harness_devices.enter_rank(self.owner, rank)
+        harness_devices.enter_rank()
         self.owner.rank, self.owner.world_size = rank, size
         self.owner._init_pg(rank, size, str(folder / self.rendezvous))
 

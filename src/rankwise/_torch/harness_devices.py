@@ -16,6 +16,7 @@ from rankwise._torch.harness_names import DEVICE_TYPES, DISTRIBUTED, DTENSOR, FS
 Test = Callable[..., object]
 
 _FLAGS = {"cuda": "TEST_CUDA", "hpu": "TEST_HPU", "xpu": "TEST_XPU"}
+_FSDP_ENTRIES = {"FSDPTestMixin": "_run", "FSDPTest": "_run", "FSDPTestContinuous": "_init_pg"}
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,9 @@ class DeviceView:
         self.patch(module, "DEVICE_COUNT", count)
         if hasattr(module, "FSDPTestContinuous"):
             self.patch(module.FSDPTestContinuous, "world_size", count)
+        for name, entry in _FSDP_ENTRIES.items():
+            if self.kind != "cpu" and entry in vars(owner := getattr(module, name, object)):
+                self.patch(owner, entry, _selecting_device(vars(owner)[entry].__func__))
 
     def _teach_dtensor(self, module: Any) -> None:
         """It finds the device by itself, but has a fixed list of backends."""
@@ -167,18 +171,22 @@ class DeviceView:
         self.patch(module, "filter_desired_device_types", filter_desired_device_types)
 
 
-def enter_rank(test_class: type, rank: int) -> None:
+def enter_rank() -> None:
     """A rank has a virtual device for each rank, which may be more than the harness counted on import."""
     dist.set_debug_level_from_env()
     for name in (FSDP, DTENSOR):
         module: Any = sys.modules.get(name)
         if module is not None and module.DEVICE_TYPE != "cpu":
             module.DEVICE_COUNT = torch.accelerator.device_count()
-    fsdp: Any = sys.modules.get(FSDP)
-    if fsdp is not None and fsdp.DEVICE_TYPE not in ("cpu", _kind_seen_by_harness()):
-        is_fsdp_test = issubclass(test_class, getattr(fsdp, "FSDPTestMixin", fsdp.FSDPTest))
-        if is_fsdp_test and rank < fsdp.DEVICE_COUNT:
-            torch.accelerator.set_device_index(rank)
+
+
+def _selecting_device(entry: Test) -> object:
+    @functools.wraps(entry)
+    def wrapper(owner: type, rank: int, *arguments: object, **keywords: object) -> object:
+        torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
+        return entry(owner, rank, *arguments, **keywords)
+
+    return classmethod(wrapper)
 
 
 def _kind_seen_by_harness() -> str:

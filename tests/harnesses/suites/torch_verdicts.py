@@ -13,6 +13,8 @@ from torch.testing._internal.common_distributed import (
     skip_if_lt_x_gpu,
 )
 
+import rankwise
+
 
 def note(name, text):
     with open(f"{name}.txt", "a") as file:
@@ -66,6 +68,10 @@ class Isolated(Base):
     def test_mismatch(self):
         self.join()
         dist.all_reduce(torch.ones(2), dist.ReduceOp.MAX if self.rank else dist.ReduceOp.SUM)
+
+    @rankwise.ignore("argument-mismatch")
+    def test_mismatch_on_purpose(self):
+        self.test_mismatch()
 
     @pytest.mark.timeout(3)
     def test_hangs(self):
