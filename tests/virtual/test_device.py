@@ -246,6 +246,7 @@ def test_tensors_survive_saving_copying_and_resizing():
         assert (part.device, part.tolist()) == (values.device, [3, 4, 5, 6])
     assert values.clone().resize_(100)[:6].tolist() == values.tolist()
     assert torch.add(values, 1, out=values.new_empty(0)).sum().item() == 21
+    assert values._lazy_clone().add_(1).tolist() == (values + 1).tolist()
     assert values.set_().shape == (0,)
 
 

@@ -9,11 +9,13 @@ from rankwise.launch import children
 from rankwise.records.errors import UsageError
 from rankwise.records.suggest import unknown_name
 from rankwise.session.job import Device
+from rankwise.virtual.availability import is_installed
 
 AUTO = "auto"
+VIRTUAL_CUDA = "virtual-cuda"
 
 _MAX_VIRTUAL_DEVICES = 127
-_COMMON_NAMES = (AUTO, "cpu", "virtual", "cuda", "xpu")
+_COMMON_NAMES = (AUTO, "cpu", "virtual", VIRTUAL_CUDA, "cuda", "xpu")
 
 
 class DeviceUnavailable(UsageError):
@@ -23,7 +25,7 @@ class DeviceUnavailable(UsageError):
 class Choice(NamedTuple):
     device: Device
     reason: str = ""
-    """Why `auto` took it."""
+    """Why `auto` took it, or what it really is."""
 
     def __str__(self) -> str:
         return f"{self.device.name} ({self.device.backend})" + (f": {self.reason}" if self.reason else "")
@@ -48,6 +50,8 @@ def one_device_name(names: str | Iterable[str]) -> str:
 
 def choose(name: str, size: int, settings: Settings) -> Choice:
     """A device that is asked for by name is never swapped for another."""
+    if name == VIRTUAL_CUDA:
+        return Choice(_find_with_room(name, size, settings), "the virtual device posing as CUDA, not a GPU")
     if name != AUTO:
         return Choice(_find_with_room(name, size, settings))
     real = _real_kind()
@@ -75,10 +79,11 @@ def check_room(device: Device, size: int) -> None:
 def find(name: str, settings: Settings) -> Device:
     if name == "cpu":
         return Device(name, name, "gloo", settings.virtual_devices)
-    if name == "virtual":
-        if reason := _why_no_virtual_device():
+    if name in ("virtual", VIRTUAL_CUDA):
+        if reason := _why_no_virtual_device(as_cuda=name == VIRTUAL_CUDA):
             raise DeviceUnavailable(reason)
-        return Device(name, name, "vccl", settings.virtual_devices, memory=settings.virtual_memory)
+        kind, backend = ("cuda", "nccl") if name == VIRTUAL_CUDA else (name, "vccl")
+        return Device(name, kind, backend, settings.virtual_devices, memory=settings.virtual_memory)
     return _find_real(name)
 
 
@@ -87,7 +92,7 @@ def install(device: Device, size: int = 0) -> None:
     if device.is_virtual:
         from rankwise import virtual
 
-        virtual.install(devices=max(device.count, size), memory=device.memory)
+        virtual.install(max(device.count, size), device.memory, as_cuda=device.name == VIRTUAL_CUDA)
         children.pass_on("device", functools.partial(install, device, size))
 
 
@@ -98,17 +103,16 @@ def _find_with_room(name: str, size: int, settings: Settings) -> Device:
 
 
 @functools.cache
-def _why_no_virtual_device() -> str | None:
+def _why_no_virtual_device(*, as_cuda: bool) -> str | None:
     from rankwise.virtual.availability import unavailable_reason
 
-    return unavailable_reason()
+    return unavailable_reason(as_cuda=as_cuda)
 
 
 def _real_kind() -> str | None:
     from rankwise.devices.accelerator import registered_kind
 
-    kind = registered_kind()
-    return None if kind == "virtual" else kind
+    return None if is_installed() else registered_kind()
 
 
 def _find_real(name: str) -> Device:
@@ -116,7 +120,7 @@ def _find_real(name: str) -> Device:
 
     if not is_device_kind(name):
         raise unknown_name("device", name, _COMMON_NAMES)
-    count = count_devices(name)
+    count = 0 if is_installed() else count_devices(name)
     if count == 0:
         raise DeviceUnavailable(f"this machine has no {name} device")
     backend = backend_for(name)

@@ -1,6 +1,14 @@
 """Whether this machine can have the virtual device."""
 
+import sys
+
 from rankwise.records.errors import UsageError
+
+
+def is_installed() -> bool:
+    """If so, the accelerator that torch reports is the virtual device, whatever it is called."""
+    library = sys.modules.get("rankwise.virtual.library")
+    return library is not None and bool(library.is_loaded())
 
 
 def unavailable_reason(*, as_cuda: bool = False) -> str | None:

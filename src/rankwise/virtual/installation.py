@@ -25,20 +25,21 @@ def install(devices: int, memory: int | str, *, check: bool, as_cuda: bool) -> N
     capacity = parse_size(memory)
     if not 0 < capacity <= MAX_MEMORY:
         raise UsageError(f"a virtual device cannot have {memory!r} of memory")
-    if library.is_loaded() and as_cuda == (state.kind == "cuda"):
+    prepare(as_cuda=as_cuda)
+    if library.is_loaded():
         state.configure(devices, capacity)
-    elif library.is_loaded():
-        raise UsageError("one process cannot have both virtual and virtual-cuda")
     else:
-        prepare(as_cuda=as_cuda)
         register(devices, capacity, as_cuda=as_cuda)
     library.native().rankwise_exchange_checking(bool(check))
 
 
 def prepare(*, as_cuda: bool) -> None:
     """All that can be done, and can fail, without changing this process."""
-    taken_by = custom_device.custom_device_name()
-    if taken_by != custom_device.UNCLAIMED and not library.is_loaded():
+    if library.is_loaded():
+        if as_cuda != (state.kind == "cuda"):
+            raise UsageError("one process cannot have both virtual and virtual-cuda")
+        return
+    if (taken_by := custom_device.custom_device_name()) != custom_device.UNCLAIMED:
         raise UsageError(f"the virtual device cannot be used beside the out-of-tree device {taken_by}")
     if as_cuda:
         disguise.check_torch_build()

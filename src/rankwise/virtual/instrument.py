@@ -1,7 +1,6 @@
 """The device checks inside one rank."""
 
 import os
-import socket
 
 import msgspec
 
@@ -49,7 +48,7 @@ class VirtualDeviceChecks(DeviceErrors):
 
     def finish(self) -> None:
         uses = {index: locate(line, self._probe.rank) for index, line in self._first_uses.items()}
-        placement = Placement(socket.gethostname(), state.kind, self._own_device(), uses)
+        placement = Placement(os.environ.get("GROUP_RANK", "0"), state.kind, self._own_device(), uses)
         self._probe.publish(msgspec.msgpack.encode(placement))
 
     def stop(self) -> None:

@@ -16,6 +16,7 @@ _libraries: list[torch.library.Library] = []
 def register(*, as_cuda: bool) -> None:
     key = "CUDA" if as_cuda else "PrivateUse1"
     kernels = {"native_dropout": _dropout, **batch_norm.KERNELS, **(_softmax_kernels() if as_cuda else {})}
+    kernels["_lazy_clone"] = torch.clone  # Copy-on-write cannot share this allocator's blocks.
     aten = torch.library.Library("aten", "IMPL")
     _libraries.append(aten)
     with warnings.catch_warnings():

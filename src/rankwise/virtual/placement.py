@@ -11,7 +11,7 @@ from rankwise.records.run import Attachment
 class Placement(msgspec.Struct, frozen=True):
     """What one rank says when its code has ended."""
 
-    host: str
+    machine: str
     kind: str
     own_device: int
     first_uses: dict[int, tuple[Location, ...]]
@@ -33,7 +33,7 @@ class PlacementWatcher:
         if self._running:
             return ()
         placements, self._placements = dict(sorted(self._placements.items())), {}
-        owners = {(placement.host, placement.own_device): rank for rank, placement in placements.items()}
+        owners = {(placement.machine, placement.own_device): rank for rank, placement in placements.items()}
         findings = (_trespass(placements, owner, *place) for place, owner in owners.items())
         return [finding for finding in findings if finding]
 
@@ -47,11 +47,11 @@ class PlacementWatcher:
         return ()
 
 
-def _trespass(placements: dict[int, Placement], owner: int, host: str, device: int) -> Finding | None:
+def _trespass(placements: dict[int, Placement], owner: int, machine: str, device: int) -> Finding | None:
     guests = {
         rank: placement.first_uses[device]
         for rank, placement in placements.items()
-        if placement.host == host and placement.own_device != device and device in placement.first_uses
+        if placement.machine == machine and placement.own_device != device and device in placement.first_uses
     }
     if not guests:
         return None
