@@ -143,7 +143,7 @@ def snapshots():
         for events in (100_000, 300_000, 1_000_000):
             # In a child, because a process's peak memory is handed down to those it starts.
             cost_of(__file__, "--write", path, events)
-            seconds, mebibytes = min(cost_of("-m", "rankwise", "memory", path) for _ in range(2))
+            seconds, mebibytes = cost_of("-m", "rankwise", "memory", path)
             load_seconds, load_mebibytes = cost_of("-c", just_load, path)
             each = f"{seconds / events * 1e6:.1f} µs and {mebibytes * 2**20 / events:.0f} B an event"
             ratios = f"{seconds / load_seconds:.1f}× and {mebibytes / load_mebibytes:.1f}× a bare pickle.load"
