@@ -65,6 +65,16 @@ def test_phases_and_nesting_split_the_trace_at_the_right_event():
     assert value_of(measure) == (list(range(1, 30)), 2 * MiB)
 
 
+def test_a_temporary_inside_a_kernel_is_seen():
+    def measure():
+        values = torch.zeros(MiB, device="virtual")
+        with track() as tracker:
+            values.median()
+        return tracker.usage.kinds["temporaries"]
+
+    assert value_of(measure) >= 4 * MiB
+
+
 def test_a_stream_keeps_freed_memory_active():
     def measure():
         with track() as tracker:

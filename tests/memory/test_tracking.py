@@ -189,8 +189,20 @@ def test_a_phase_budget_that_is_never_used_is_an_error():
     with pytest.raises(UsageError, match="did you mean 'forward'"):  # noqa: SIM117
         with track(phases={"forward": 1}) as tracker, tracker.phase("foward"):
             block(1)
-    with pytest.raises(UsageError, match="no phase was entered"), track(phases={"forward": 1}):
+    with pytest.raises(UsageError, match="no phase with a budget was entered"), track(phases={"forward": 1}):
         block(1)
+
+
+def test_a_phase_that_only_some_runs_enter_is_a_warning(monkeypatch):
+    heard = []
+    monkeypatch.setattr("rankwise.memory.tracker.listeners", [Listener(heard.append, lambda _curve: None)])
+    with (
+        track(phases={"train": "2MiB", "save": "2MiB"}) as tracker,
+        tracker.phase("train"),
+        tracker.phase("data"),
+    ):
+        block(1)
+    assert [(finding.code, "'save'" in finding.message) for finding in heard] == [("slack-budget", True)]
 
 
 def test_warm_up_is_not_counted():

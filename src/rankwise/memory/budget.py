@@ -29,6 +29,10 @@ class Budget:
     """Bytes by which it may be missed."""
 
     @property
+    def is_computed(self) -> bool:
+        return all(term.formula for term in self.terms)
+
+    @property
     def bytes(self) -> int:
         """The bound for the first step, without any allowance."""
         return sum(term.bytes for term in self.terms if not (term.is_later or term.is_allowance))

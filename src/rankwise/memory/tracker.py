@@ -1,6 +1,7 @@
 """`track()`: measures a block of code and its phases, and holds them to their budgets."""
 
 import contextlib
+import difflib
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -14,13 +15,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from rankwise._torch.storages import live_objects
 from rankwise.memory import census, oom
 from rankwise.memory.budget import Limit, as_budget
-from rankwise.memory.listening import listeners
+from rankwise.memory.listening import listeners, on_rank
 from rankwise.memory.measurement import Measurement, Notes, Visit, measure
 from rankwise.memory.recording import Recording, cannot_measure
 from rankwise.memory.usage import Usage
 from rankwise.records.errors import FindingError, UsageError
 from rankwise.records.finding import Finding
 from rankwise.records.frames import calling_line
+from rankwise.records.ignoring import ignored_codes
 from rankwise.records.suggest import unknown_name
 
 _STEPS_LABELLED = 2
@@ -163,12 +165,18 @@ class Tracker:
     def _check_phase_names(self) -> None:
         """A budget under a mistyped name would pass by measuring nothing."""
         visits = self._notes.visits
-        unused = self._budgets.keys() - {visit.name for visit in visits}
-        if unused and not visits:
-            raise UsageError(f"no phase was entered, so none was checked; use tracker.phase({min(unused)!r})")
-        for visit in visits:
-            if unused and visit.budget is None:
-                raise unknown_name("phase", visit.name, unused)
+        unused = sorted(self._budgets.keys() - {visit.name for visit in visits})
+        for name in {visit.name for visit in visits if visit.budget is None}:
+            if difflib.get_close_matches(name.lower(), unused, cutoff=0.8):
+                raise unknown_name("phase", name, unused)
+        if unused and len(unused) == len(self._budgets):
+            raise UsageError(f"no phase with a budget was entered; use tracker.phase({unused[0]!r})")
+        # A computed budget covers all of training, of which a test may run only a part.
+        for name in (name for name in unused if not self._budgets[name].is_computed):
+            message = f"the budget for phase {name!r} cannot fail: the phase was never entered"
+            if "slack-budget" not in ignored_codes():
+                finding = Finding(code="slack-budget", severity="warning", message=message)
+                listeners[-1].report(on_rank(finding, listeners[-1].rank))
 
     def _active_recording(self) -> Recording:
         if self._recording is None:

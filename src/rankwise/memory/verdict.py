@@ -50,7 +50,7 @@ class Span(NamedTuple):
 
     @property
     def is_computed(self) -> bool:
-        return all(term.formula for term in self.terms)
+        return self.budget is not None and self.budget.is_computed
 
     @property
     def is_at_end(self) -> bool:
