@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from rankwise.memory.origin import read_stack
 from rankwise.memory.replay import replay_snapshot
+from rankwise.memory.snapshot import analyse_file
 from tests.memory.snapshots import (
     TORCH,
     Allocator,
@@ -89,6 +90,11 @@ def test_memory_that_a_stream_holds_is_active_but_not_allocated(memory_command, 
     (device,) = memory_command(write(tmp_path / "a.pickle", allocator)).document["devices"]
     assert (device["peak_bytes"], device["peak_active_bytes"]) == (10 * MiB, 18 * MiB)
     assert device["peak"]["kinds"]["freed but still held by a stream"] == 8 * MiB
+
+
+def test_an_ordinary_free_is_not_drawn_as_held(tmp_path):
+    (timeline,) = analyse_file(write(tmp_path / "a.pickle", training())).timelines
+    assert [point[1] for point in timeline.points] == [point[2] for point in timeline.points]
 
 
 def test_old_format_with_history_and_no_addresses(memory_command, tmp_path):

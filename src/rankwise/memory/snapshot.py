@@ -97,7 +97,7 @@ def _timeline(history: DeviceHistory, file: str, index: int) -> DeviceTimeline:
         fragmentation=history.fragmentation,
         peak=peaks[top],
     )
-    levels = (trace.allocated, trace.active, history.reserved)
+    levels = (trace.allocated, trace.drawn_active, history.reserved)
     points = tuple(
         (at, int(levels[0][at]), int(levels[1][at]), int(levels[2][at]))
         for at in thin(levels, 0, trace.end, _CURVE_SLICES)

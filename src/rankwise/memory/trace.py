@@ -64,6 +64,12 @@ class Trace:
     def active(self) -> Numbers:
         return self.level(self.size, self.born, self.released)
 
+    @functools.cached_property
+    def drawn_active(self) -> Numbers:
+        """Without the gap between the two events of an ordinary free, which looks like a hold."""
+        gone = np.where(self.released == self.freed + 1, self.freed, self.released)
+        return self.level(self.size, self.born, gone)
+
     def level(self, size: Numbers, born: Numbers, gone: Numbers) -> Numbers:
         """The sum of these allocations at each position."""
         change = np.zeros(self.end + 2, np.int64)

@@ -82,9 +82,9 @@ class Verdict:
             (
                 int(trace.times[at] - trace.times[0]) / 1e9,
                 trace.allocated.item(at) - base,
-                trace.active.item(at) - base,
+                trace.drawn_active.item(at) - base,
             )
-            for at in thin((trace.allocated, trace.active), 0, trace.end, _CURVE_SLICES)
+            for at in thin((trace.allocated, trace.drawn_active), 0, trace.end, _CURVE_SLICES)
         )
         budget = whole.limit if whole.budget else None
         peak = int(trace.active.max()) - base
