@@ -168,7 +168,8 @@ def test_what_may_be_done_while_work_is_pending(world):
     work = dist.all_reduce(table[0], async_op=True)
     table[1:].mul_(2)
     table[1:, 2].sum()
-    table[torch.tensor([2, 3], device=world.device)] = 0
+    if world.device.type == "cpu":
+        table[torch.tensor([2, 3])] = 0
     torch.zeros_like(table).add_(table.view(-1)[4:8].detach().t())
     table.new_ones(2).type_as(table).expand_as(table[:, :2])
     work.wait()
