@@ -24,6 +24,8 @@ class _Span(NamedTuple):
 def check_buffers(
     outlet: Outlet, call: Call, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]
 ) -> None:
+    if reads is writes and len(reads) == 1 and _is_plainly_dense(reads[0]):
+        return
     # Every backend copies these lists through a buffer of its own.
     if call.op != "reduce_scatter":
         _check_dense(outlet, call, reads)
@@ -40,11 +42,13 @@ def check_buffers(
         outlet.stop_at(outlet.finding("aliased-output", message, hint, [(call.line, show(writes[0]))]))
 
 
+def _is_plainly_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is not torch.strided or tensor.is_contiguous()
+
+
 def _check_dense(outlet: Outlet, call: Call, tensors: Sequence[torch.Tensor]) -> None:
     for tensor in tensors:
-        if tensor.layout is not torch.strided or tensor.is_contiguous():
-            continue
-        if not is_dense(tensor.shape, tensor.stride()):
+        if not _is_plainly_dense(tensor) and not is_dense(tensor.shape, tensor.stride()):
             repeats = any(
                 size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
             )

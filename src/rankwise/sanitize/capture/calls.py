@@ -99,6 +99,8 @@ def describe(
     splits: Sequence[list[int]],
 ) -> tuple[Infos, Infos]:
     """The `inputs` and `outputs` of the call's event."""
+    if op == "all_reduce" and len(inputs) == 1:
+        return (info(inputs[0]),), ()
     # On the host, gathers copy element by element. So do all backends for a list of gathered tensors.
     strides = op not in _GATHERS or (op != "all_gather" and not inputs[0].is_cpu)
     if op in _SAME_INPUTS or op == "send":

@@ -70,6 +70,9 @@ class CallListener:
             started, thread.started, thread.in_method = thread.started, None, False
         if started is not None and thread.batch is not None:
             thread.batch.append(started)
+        elif started is not None and started[0].blocking:
+            # torch waits for it at once, so its handle need not be followed.
+            thread.about_to_wait = id(work), (started[0],)
         elif started is not None:
             self._hand_out(work, (started,))
         return work
@@ -85,15 +88,15 @@ class CallListener:
         return work
 
     def wait(self, work: Any, seconds: float, run: Run) -> Any:
-        handle = self._handles.get(id(work))
-        if handle is None:
+        thread = self._thread()
+        (key, calls), thread.about_to_wait = thread.about_to_wait, (0, ())
+        if handle := self._handles.get(id(work)):
+            calls = handle.calls
+        elif key != id(work):
             return run()
-        calls = handle.calls
         if self._pending.calls or self._pending.watch.is_on or seconds <= LONGEST_OWN_TIMEOUT_SECONDS:
             self._before_wait(calls, seconds)
-        result = self._blocked_on(calls, self._thread(), run)
-        if calls and calls[0].blocking:
-            self._handles.pop(id(work), None)
+        result = self._blocked_on(calls, thread, run)
         if calls and calls[0].op in ("send", "recv", "barrier"):
             self._after_wait(work, calls[0])
         return result

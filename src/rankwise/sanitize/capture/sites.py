@@ -16,6 +16,7 @@ from rankwise.sanitize.capture.subjects import Subject, subject_of
 
 MODEL_AVERAGING = "model averaging"
 
+_USER = Owner.USER  # Looking up an enum's member is slow enough to show in every call.
 _MOST_USER_FRAMES = 3
 _MOST_SITES = 4096
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
@@ -71,7 +72,7 @@ class Sites:
         users = 0
         while frame is not None:
             code = frame.f_code
-            if owner_of(code.co_filename) is Owner.USER:
+            if owner_of(code.co_filename) is _USER:
                 users += 1
             elif users and not code.co_filename.startswith(_TORCH):
                 break

@@ -35,6 +35,8 @@ class ThreadState:
     """A new object for each wait."""
     waiting_in: tuple[int, CodeType, int, Call] | None = None
     """The Python instruction that runs a C++ function, which will not return before this call ends."""
+    about_to_wait: tuple[int, Sequence[Call]] = (0, ())
+    """The id of the handle of a blocking call that has just been started."""
     in_method: bool = False
     started: Started | None = None
     batch: list[Started] | None = None
