@@ -66,10 +66,11 @@ class Repository:
         submodules = [line.partition("\t")[2] for line in staged if line.startswith("160000 ")]
         for name in (*ignored, *submodules):
             link = target / name
+            if link.name in _CACHES or not link.parent.resolve().is_relative_to(target.resolve()):
+                continue
             if link.is_dir() and not link.is_symlink() and not any(link.iterdir()):
-                link.rmdir()
-            is_inside = link.parent.resolve().is_relative_to(target.resolve())
-            if is_inside and link.name not in _CACHES and not os.path.lexists(link):
+                link.rmdir()  # git leaves an empty folder for a submodule.
+            if not os.path.lexists(link):
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(self.top / name)
 

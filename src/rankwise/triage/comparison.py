@@ -31,7 +31,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     before: State
     after: State
     verdict: Verdict | None
-    """None when the test has no say."""
+    """None when the test does not bear on the verdict."""
     note: str = ""
 
 

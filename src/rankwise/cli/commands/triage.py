@@ -60,6 +60,7 @@ def command(
     output: Output,
 ) -> int:
     """Group the failures in run records, JUnit XML or logs by cause, and say which are new."""
+    output.check_writable()
     context = Context(
         ledger=open_ledger(ledger_path),
         base=[read_results(path) for path in base_files],

@@ -37,7 +37,7 @@ def command(tests: tuple[str, ...], base: str, device: str | None, repeat: int, 
     telling = [row for row in rows if row.verdict] or rows[:20]
     output.say("\n".join(["", *_table(telling)]))
     if len(telling) < len(rows):
-        output.say(f"and {count_of(len(rows) - len(telling), 'test')} with no say")
+        output.say(f"and {count_of(len(rows) - len(telling), 'other test')}")
     message = f"{verdict}: {_MEANINGS[verdict]}"
     output.say(f"\n{message}")
     findings = [] if verdict == "fixed" else [Finding(code="not-verified", message=message)]
