@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.sanitize.programs import BOTH, correct, faulty
+from tests.support import run_script
 
 
 @faulty("missing-rank", devices=BOTH)
@@ -185,3 +186,17 @@ def test_parameters_can_still_be_swapped(world):
         dist.all_reduce(parameter.grad)
     optimizer.step()
     assert model.double().weight.dtype == torch.float64
+
+
+def test_replicated_parameters_may_outlive_their_group():
+    ran = run_script("""
+        import torch, torch.distributed as dist
+        from torch.distributed.tensor import distribute_module, init_device_mesh
+        model = distribute_module(torch.nn.Linear(2, 2), init_device_mesh("cpu", (2,)))
+        used, unused = (torch.optim.SGD(model.parameters()) for _ in range(2))
+        used.step()
+        dist.barrier()
+        dist.destroy_process_group()
+        unused.step()
+    """)
+    assert ran.codes == [], ran

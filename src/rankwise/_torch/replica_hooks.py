@@ -66,12 +66,17 @@ def _delayed(wrapper: DistributedDataParallel) -> Iterator[str]:
     return (name for name, parameter in wrapper.module.named_parameters() if id(parameter) in delayed)
 
 
-def replicas_of(tensor: torch.Tensor) -> tuple[torch.Tensor, list[dist.ProcessGroup]] | None:
-    """A DTensor's local part, and the groups within which it should be equal."""
+def local_part(value: object) -> object:
+    """What this rank holds of a DTensor. Anything else is returned as it is."""
+    return getattr(value, "_local_tensor", value)
+
+
+def replica_groups(tensor: torch.Tensor) -> list[dist.ProcessGroup]:
+    """The groups within which a DTensor's local part should be equal."""
     api = sys.modules.get("torch.distributed.tensor._api")
     if api is None or not isinstance(tensor, api.DTensor):
-        return None
-    return tensor._local_tensor, _replicating_groups(tensor.device_mesh, tensor.placements)
+        return []
+    return _replicating_groups(tensor.device_mesh, tensor.placements)
 
 
 def is_sharded_module_frame(frame: FrameType) -> bool:
@@ -86,13 +91,11 @@ def sharded_module_name(parameter_group: object) -> str:
 
 
 def _replicating_groups(mesh: Any, placements: Any) -> list[dist.ProcessGroup]:
-    if mesh.get_coordinate() is None:
-        return []
-    return [
-        mesh.get_group(dim)
-        for dim, place in enumerate(placements)
-        if place.is_replicate() and mesh.size(dim) > 1
-    ]
+    dims = [dim for dim, place in enumerate(placements) if place.is_replicate() and mesh.size(dim) > 1]
+    try:
+        return [] if mesh.get_coordinate() is None else [mesh.get_group(dim) for dim in dims]
+    except RuntimeError:
+        return []  # A mesh outlives its groups.
 
 
 def _hook_data_parallel() -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise._torch.replica_hooks import is_plain, replicas_of, unsynchronised_names
+from rankwise._torch.replica_hooks import is_plain, local_part, replica_groups, unsynchronised_names
 from rankwise._torch.tensor_access import storage_of
 from rankwise.records import comm
 from rankwise.records.frames import Line, calling_line, locate
@@ -160,8 +160,8 @@ class ReplicaDigests:
         return [model for model in self._models if any(id(p) in ids for _, p in model.parameters())]
 
     def _replicating(self, parameter: torch.Tensor) -> list[Group]:
-        if parts := replicas_of(parameter):
-            return [group for group in map(self._shared, parts[1]) if group]
+        if handles := replica_groups(parameter):
+            return [group for group in map(self._shared, handles) if group]
         storage, group = self._by_hand.get(id(parameter), (None, None))
         return [group] if storage and group and storage() is storage_of(parameter) else []
 
@@ -174,7 +174,7 @@ class ReplicaDigests:
 
     def _sample(self, model: _Model, *, last: bool) -> None:
         if self._outlet.probe.wants(_CODE):
-            local = ((name, _local(parameter)) for name, parameter in model.parameters())
+            local = ((name, local_part(parameter)) for name, parameter in model.parameters())
             digests = digest_all(local, _PARAMETER_SAMPLE)
             lines = tuple(filter(None, (model.stepped_at, model.loaded_at, model.line)))
             event = comm.Replicas(
@@ -201,11 +201,6 @@ def _parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor
 def _share_of(optimizer: weakref.ref[torch.optim.Optimizer], ids: set[int]) -> Named:
     share = (parameter for parameter in _parameters_of(optimizer()) if id(parameter) in ids)
     return [(f"parameter {number}", parameter) for number, parameter in enumerate(share)]
-
-
-def _local(parameter: object) -> object:
-    parts = replicas_of(parameter) if isinstance(parameter, torch.Tensor) else None
-    return parts[0] if parts else parameter
 
 
 def _leaves(value: object, name: str) -> Iterator[tuple[str, object]]:
