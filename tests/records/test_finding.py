@@ -1,3 +1,4 @@
+import json
 import runpy
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 
 from rankwise.records.codes import code_names
 from rankwise.records.finding import Finding, Location, name_ranks
+from rankwise.report.json_output import write_json
 from tests.support import run_command
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -39,3 +41,10 @@ def test_the_docs_page_is_current():
     assert (DOCS / "findings.md").read_text() == runpy.run_path(str(DOCS / "findings.py"))["page"](), (
         "make docs"
     )
+
+
+def test_json_on_standard_output_is_ascii(capsys):
+    write_json("-", [Finding(code="timeout", message="café 🏖")])
+    printed = capsys.readouterr().out
+    assert printed.isascii()
+    assert json.loads(printed)["findings"][0]["message"] == "café 🏖"
