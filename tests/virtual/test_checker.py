@@ -86,6 +86,15 @@ def early_row_of_many(fixed):
 
 
 @fault("stream-race")
+def indexed_while_written(fixed):
+    table, rows = torch.ones(4, 2, device=DEVICE), torch.arange(2, 4, device=DEVICE)
+    _, side = main_and_side()
+    with side:
+        (table[0] if fixed else table).add_(1)  # fault
+    table.index_fill_(0, rows, 0)  # fault
+
+
+@fault("stream-race")
 def weight_changed_before_backward(fixed):
     weight, inputs = (torch.ones(2, 2, device=DEVICE, requires_grad=True) for _ in range(2))
     product, seed = inputs @ weight, torch.ones(2, 2, device=DEVICE)

@@ -69,6 +69,15 @@ def test_a_tensor_left_on_the_host(call):
     assert "lambda device" in ran.sources[0]
 
 
+def test_a_feature_that_torch_keeps_for_cuda_is_named():
+    def program():
+        nn.DataParallel(nn.Linear(2, 2).to("virtual"))(torch.ones(2, 2, device="virtual"))
+
+    (finding,) = run_on_ranks(program, ranks=1, device="virtual").findings
+    assert finding.message.startswith("nn.DataParallel is not supported on the virtual device")
+    assert "--device cpu" in finding.hint
+
+
 @pytest.mark.parametrize("call", [refuse, lambda: torch.ones(2, device="virtual").view(3)])
 def test_other_errors_are_left_as_they_are(call):
     assert run_on_ranks(call, ranks=1, device="virtual").codes == ["rank-failed"]

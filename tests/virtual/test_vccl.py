@@ -168,6 +168,17 @@ def test_ranks_that_share_a_device(ranks):
     assert all("dist.broadcast" in source for source in ran.sources)
 
 
+def test_ranks_on_different_machines_may_have_the_same_device_index():
+    def program(world):
+        os.environ["GROUP_RANK"] = str(world.rank)
+        total = torch.ones(2, device="virtual:0")
+        dist.all_reduce(total)
+        return total.tolist()
+
+    ran = on_virtual(program)
+    assert (ran.codes, ran.values) == ([], [[2, 2]] * 2), ran
+
+
 def test_allocating_on_another_ranks_device_is_a_warning():
     def program():
         stray = torch.ones(2, device="virtual:0")

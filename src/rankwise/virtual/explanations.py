@@ -29,6 +29,15 @@ _MIXED_DEVICES = re.compile(
 _NOT_ON_HOST = re.compile(r"can't convert \S+ device type tensor to numpy")
 _NO_BACKEND = re.compile(r"No backend type associated with device type (\w+)")
 _FREED = re.compile(r"uses a tensor whose device memory was freed")
+# Where torch fails before the virtual device is asked.
+_UNSUPPORTED = {
+    "nn.DataParallel": re.compile(
+        r"no attribute '_(scatter|broadcast_coalesced)'|\(device_ids\[0\]\) but found"
+    ),
+    "sending a device tensor to another process": re.compile(r"_share_(fd|filename)_: only available on CPU"),
+    "a device graph": re.compile(r"Graph is not supported on device type"),
+    "DLPack": re.compile(r"Unknown device type virtual for Dlpack"),
+}
 
 _GENERIC_CALLS = {
     "Event": "torch.Event",
@@ -60,6 +69,9 @@ _ON_DEVICE_MODULES = frozenset(
     | {"initial_seed", "is_bf16_supported", "set_rng_state", "init"}
 )
 
+_Wording = tuple[str, str, str]
+"""Code, message and hint."""
+
 
 def explain_error(error: BaseException, rank: int, device: str) -> Finding | None:
     """`device` is the rank's own, such as `xpu:1`."""
@@ -67,7 +79,8 @@ def explain_error(error: BaseException, rank: int, device: str) -> Finding | Non
         return None
     locations = locate(raising_line(error), rank)
     text = _own_text(error)
-    wording = _hard_coded(error, text, device.partition(":")[0], locations) or _misplaced(text)
+    kind = device.partition(":")[0]
+    wording = _hard_coded(error, text, kind, locations) or _misplaced(text) or _unsupported(text, kind)
     if wording is None:
         return None
     code, message, hint = wording
@@ -82,7 +95,7 @@ def _own_text(error: BaseException) -> str:
 
 def _hard_coded(
     error: BaseException, text: str, kind: str, locations: tuple[Location, ...]
-) -> tuple[str, str, str] | None:
+) -> _Wording | None:
     if kind == "cuda":
         return None
     if _NO_NCCL.search(text):
@@ -135,7 +148,7 @@ def _cuda_function(error: BaseException) -> str | None:
     return None
 
 
-def _misplaced(text: str) -> tuple[str, str, str] | None:
+def _misplaced(text: str) -> _Wording | None:
     if _FREED.search(text):
         hint = "its storage was resized, as FSDP does to a parameter outside forward and backward."
         return "use-after-free", text, hint
@@ -156,3 +169,14 @@ def _misplaced(text: str) -> tuple[str, str, str] | None:
             "parameters and buffers, so keep a module's other tensors with register_buffer.",
         )
     return None
+
+
+def _unsupported(text: str, kind: str) -> _Wording | None:
+    feature = next((name for name, pattern in _UNSUPPORTED.items() if pattern.search(text)), None)
+    if feature is None or kind != "virtual":
+        return None
+    return (
+        "rank-failed",
+        f"{feature} is not supported on the virtual device: {text}",
+        "run this with --device cpu.",
+    )

@@ -9,12 +9,16 @@ from rankwise.virtual.state import Device
 
 
 class Stream(torch.Stream):
+    priority: int
+
     def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> "Stream":
         state.start()
         make: Any = super().__new__
-        if identity:
-            return make(cls, **identity)  # type: ignore[no-any-return]
-        return make(cls, torch.device(state.kind, state.index_of(device)), priority=priority)  # type: ignore[no-any-return]
+        made: Stream = (
+            make(cls, **identity) if identity else make(cls, f"{state.kind}:{state.index_of(device)}")
+        )
+        made.priority = priority
+        return made
 
     @staticmethod
     def priority_range() -> tuple[int, int]:

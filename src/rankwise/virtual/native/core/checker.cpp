@@ -18,13 +18,13 @@ void Launch::touch(const c10::DataPtr& memory, Region region, bool writes) {
   if (Block* block = block_of(memory)) touches_.push_back({block, std::move(region), writes});
 }
 
-void Launch::touch(const c10::TensorImpl& tensor, bool writes) {
+void Launch::touch(const c10::TensorImpl& tensor, bool writes, Extent extent) {
   if (!is_checked_ || tensor.numel() == 0 || !tensor.has_storage() || !tensor.storage().data()) return;
   if (tensor.is_cpu()) {
     host_tensor_ = &tensor;
     writes_host_ = writes;
   } else {
-    touch(tensor.storage().data_ptr(), Region(tensor), writes);
+    touch(tensor.storage().data_ptr(), Region(tensor, extent), writes);
   }
 }
 

@@ -19,7 +19,7 @@ class Launch {
   Site site() const { return site_; }
   void touch(const c10::DataPtr& memory, Region region, bool writes);
   // A host tensor is one end of a copy, which the host does not wait for.
-  void touch(const c10::TensorImpl& tensor, bool writes);
+  void touch(const c10::TensorImpl& tensor, bool writes, Extent extent = Extent::kWhole);
   // Takes its place on the stream. The memory touched must still be alive.
   Moment enqueue();
   void report_fault() const;

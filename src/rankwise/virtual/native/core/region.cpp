@@ -7,7 +7,9 @@ namespace rankwise {
 Region::Region(const void* start, size_t size)
     : begin_(reinterpret_cast<uintptr_t>(start)), end_(begin_ + size), run_(size) {}
 
-Region::Region(const c10::TensorImpl& tensor) : Region(tensor.data(), tensor.numel() * tensor.itemsize()) {
+Region::Region(const c10::TensorImpl& tensor, Extent extent)
+    : Region(tensor.data(), tensor.numel() * tensor.itemsize()) {
+  extent_ = extent;
   if (tensor.is_non_overlapping_and_dense()) return;
   c10::SmallVector<std::pair<size_t, size_t>, 6> dimensions;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
@@ -40,6 +42,8 @@ std::vector<uintptr_t> Region::run_starts() const {
 
 bool Region::overlaps(const Region& other) const {
   if (end_ <= other.begin_ || other.end_ <= begin_) return false;
+  if (extent_ != Extent::kWhole) return other.contains(*this);
+  if (other.extent_ != Extent::kWhole) return contains(other);
   if (begin_ == other.begin_ || (repeats_.empty() && other.repeats_.empty())) return true;
   std::vector<uintptr_t> ours = run_starts(), theirs = other.run_starts();
   auto our = ours.begin(), their = theirs.begin();
@@ -56,15 +60,17 @@ bool Region::overlaps(const Region& other) const {
 }
 
 bool Region::contains(const Region& other) const {
-  return repeats_.empty() ? begin_ <= other.begin_ && other.end_ <= end_ : *this == other;
+  if (extent_ != Extent::kWhole) return false;
+  return repeats_.empty() ? begin_ <= other.begin_ && other.end_ <= end_ : has_same_bytes(other);
 }
 
-bool Region::operator==(const Region& other) const {
+bool Region::has_same_bytes(const Region& other) const {
   return begin_ == other.begin_ && run_ == other.run_ && repeats_ == other.repeats_;
 }
 
 bool Region::operator<(const Region& other) const {
-  return std::tie(begin_, run_, repeats_) < std::tie(other.begin_, other.run_, other.repeats_);
+  return std::tie(begin_, run_, extent_, repeats_) <
+         std::tie(other.begin_, other.run_, other.extent_, other.repeats_);
 }
 
 }  // namespace rankwise

@@ -1,7 +1,6 @@
 #include "communicator.h"
 
-#include <unistd.h>
-
+#include <cstdlib>
 #include <sstream>
 
 #include "../operators/aliases.h"
@@ -29,10 +28,10 @@ c10::DeviceIndex device_of(const Operation& operation) {
   return *device;
 }
 
-std::string host_name() {
-  char name[256] = {};
-  gethostname(name, sizeof(name) - 1);
-  return name;
+// As torchrun numbers them.
+const char* machine() {
+  const char* number = std::getenv("GROUP_RANK");
+  return number ? number : "0";
 }
 
 }  // namespace
@@ -65,7 +64,7 @@ void Communicator::claim_device(const Operation& operation, c10::DeviceIndex dev
   ours.device = device;
   ours.rank = global_rank_;
   std::string claim = c10::str(global_rank_, " ", ours.line, " ", ours.op, " ", ours.file ? ours.file : "");
-  std::string key = c10::str("vccl/", members, "/", round, "/", host_name(), "/", int{device});
+  std::string key = c10::str("vccl/", members, "/", round, "/", machine(), "/", int{device});
   std::string holder = store_->compareSet(key, std::string(), claim);
   if (holder == claim) return;
 

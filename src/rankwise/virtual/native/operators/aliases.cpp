@@ -74,7 +74,7 @@ const c10::Storage& Aliases::host_storage(const c10::Storage& storage) {
   return storages_.emplace_back(StoragePair{storage.unsafeGetStorageImpl(), host_view_of(storage)}).host;
 }
 
-at::Tensor Aliases::to_host(const at::Tensor& tensor, bool is_written) {
+at::Tensor Aliases::to_host(const at::Tensor& tensor, bool is_written, Extent extent) {
   for (TensorPair& pair : tensors_) {
     if (!pair.device.is_same(tensor)) continue;
     pair.is_written |= is_written;
@@ -88,11 +88,11 @@ at::Tensor Aliases::to_host(const at::Tensor& tensor, bool is_written) {
     check_backed(tensor, op_);
     host = relabel(tensor, host_storage(tensor.storage()), c10::DispatchKey::CPU);
   }
-  return tensors_.emplace_back(TensorPair{tensor, std::move(host), is_written}).host;
+  return tensors_.emplace_back(TensorPair{tensor, std::move(host), is_written, extent}).host;
 }
 
 void Aliases::write_back(Launch& launch) {
-  for (auto& [tensor, host, is_written] : tensors_) {
+  for (auto& [tensor, host, is_written, extent] : tensors_) {
     if (!is_written) continue;
     if (has_parts(tensor)) {  // Its parts come before it in the list.
       c10::DeviceIndex device = tensor.device().index();
@@ -110,7 +110,8 @@ void Aliases::write_back(Launch& launch) {
     if (tensor.is_conj() != host.is_conj()) tensor._set_conj(host.is_conj());
   }
   for (const TensorPair& pair : tensors_) {
-    if (!has_parts(pair.device)) launch.touch(*pair.device.unsafeGetTensorImpl(), pair.is_written);
+    if (!has_parts(pair.device))
+      launch.touch(*pair.device.unsafeGetTensorImpl(), pair.is_written, pair.extent);
   }
 }
 

@@ -20,7 +20,7 @@ class Aliases {
  public:
   explicit Aliases(const char* op) : op_(op) {}
 
-  at::Tensor to_host(const at::Tensor& tensor, bool is_written);
+  at::Tensor to_host(const at::Tensor& tensor, bool is_written, Extent extent = Extent::kWhole);
   // After the kernel: carries over what it resized, and tells `launch` what it touched.
   void write_back(Launch& launch);
   at::Tensor to_device(const at::Tensor& host, c10::DeviceIndex device, Launch& launch);
@@ -30,6 +30,7 @@ class Aliases {
     at::Tensor device;
     at::Tensor host;
     bool is_written;
+    Extent extent;
   };
   struct StoragePair {
     c10::StorageImpl* device;  // Kept alive by `host`.

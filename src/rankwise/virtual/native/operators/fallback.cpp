@@ -50,7 +50,7 @@ void move_to_host(c10::IValue& value, const Plan::Argument& role, c10::DeviceInd
     value = c10::Device(c10::kCPU);
   } else {
     map_tensors(value, [&](const at::Tensor& tensor) {
-      return is_on_device(tensor) ? aliases.to_host(tensor, role.is_written) : tensor;
+      return is_on_device(tensor) ? aliases.to_host(tensor, role.is_written, role.extent) : tensor;
     });
   }
 }

@@ -20,6 +20,14 @@ bool may_be_on_host(std::string_view op, std::string_view argument) {
          (op.starts_with("_nested_") && (argument.find("nested_") != argument.npos || argument == "offsets"));
 }
 
+Extent extent_of(std::string_view op, std::string_view argument) {
+  bool is_selective = takes_indices(op) ||
+                      is_among(op, {"gather", "index_add_", "index_copy_", "index_fill_", "index_reduce_",
+                                    "index_select", "masked_fill_", "masked_scatter_", "masked_select",
+                                    "put_", "scatter_", "scatter_add_", "scatter_reduce_", "take"});
+  return is_selective && argument == "self" ? Extent::kSomeElements : Extent::kWhole;
+}
+
 Plan::Wait wait_of(const c10::OperatorHandle& op, std::string_view name) {
   if (takes_indices(name)) return Plan::Wait::kForMaskIndex;
   bool is_data_dependent =
@@ -37,6 +45,7 @@ Plan make_plan(const c10::OperatorHandle& op) {
         .is_written = argument.alias_info() && argument.alias_info()->isWrite(),
         .is_generator = (is_optional ? type->containedType(0) : type)->kind() == c10::TypeKind::GeneratorType,
         .may_be_on_host = may_be_on_host(plan.name, argument.name()),
+        .extent = extent_of(plan.name, argument.name()),
     });
   }
   plan.wait = wait_of(op, plan.name);

@@ -1,6 +1,7 @@
 // What the device needs to know about an operator, worked out once from its schema.
 #pragma once
 
+#include "../core/region.h"
 #include "boxed.h"
 
 namespace rankwise {
@@ -10,6 +11,7 @@ struct Plan {
     bool is_written = false;
     bool is_generator = false;
     bool may_be_on_host = false;
+    Extent extent = Extent::kWhole;
   };
   // When the host must wait for the stream, because the result's value or size is needed at once.
   enum class Wait { kNever, kAlways, kForMaskIndex };
