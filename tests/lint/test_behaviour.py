@@ -16,7 +16,7 @@ PROGRAMS = {
     "module": "result = torch.nn.Linear(1, 1).cuda().weight.device",
     "index": "rank = 1\nresult = torch.ones(1).cuda(rank).device",
     "index that is None": "rank = None\nresult = torch.ones(1).cuda(rank).device",
-    "device object": 'rank = 1\nresult = torch.device(f"cuda:{rank}"), torch.device("cuda:%d" % rank)',
+    "device object": 'rank = 1\nresult = torch.device(f"cuda:{rank}"), torch.device("cuda:%d" % 1.0)',
     "fallback by exception": """
         try:
             torch.cuda.synchronize()
@@ -45,6 +45,20 @@ PROGRAMS = {
             before = torch.cuda.memory_allocated(device=0)
             kept = torch.ones(1024, device="cuda:0")
             result = torch.cuda.max_memory_allocated(0) - before
+    """,
+    "skipped class": """
+        import unittest
+        @unittest.skipUnless(torch.cuda.is_available(), "")
+        class Tests:
+            baseline = torch.cuda.memory_allocated()
+        result = Tests.baseline >= 0
+    """,
+    "flag set elsewhere": """
+        import types
+        options = types.SimpleNamespace()
+        options.on = torch.cuda.is_available()
+        vars(options).update(on=True)
+        result = options.on and torch.cuda.empty_cache()
     """,
     "seed": """
         torch.manual_seed(0)

@@ -10,6 +10,7 @@ KERNEL = "import triton\n@triton.jit\ndef add(x): ...\n"
 GUARDS = {
     "if": "if torch.cuda.is_available():\n    BODY",
     "else": "if not torch.cuda.is_available():\n    pass\nelse:\n    BODY",
+    "membership": 'if device.type in ("cuda",):\n    torch.cuda.synchronize(), BODY',
     "and": "torch.cuda.device_count() > 1 and BODY",
     "return": "def f():\n    if torch.cuda.device_count() < 2: return\n    BODY",
     "count in a variable": "def f():\n    n = torch.cuda.device_count()\n    if n == 0: return\n    BODY",

@@ -13,11 +13,26 @@ REWRITES = {
     'torch.ones(1, device="cuda")': "torch.ones(1, device=DEVICE_TYPE)",
     "x.to('cuda:1')": "x.to(f'{DEVICE_TYPE}:1')",
     'x.to(f"cuda:{rank}")': 'x.to(f"{DEVICE_TYPE}:{rank}")',
-    'x.to(f"cuda")': 'x.to(f"{DEVICE_TYPE}")',
-    'x.to("cuda:%d" % rank)': 'x.to(f"{DEVICE_TYPE}:%d" % rank)',
-    'x.to("cuda:" + str(rank))': 'x.to(f"{DEVICE_TYPE}:" + str(rank))',
+    'x.to(f"cuda")': "x.to(DEVICE_TYPE)",
+    'x.to("cuda:%d" % rank)': 'x.to("%s:%d" % (DEVICE_TYPE, rank))',
+    'x.to("cuda:%d" % (rank / 2))': 'x.to("%s:%d" % (DEVICE_TYPE, rank / 2))',
+    'x.to("cuda:%d" % (rank,))': 'x.to(f"{DEVICE_TYPE}:%d" % (rank,))',
+    'x.to("cuda:%d" % torch.cuda.current_device())': (
+        'x.to("%s:%d" % (DEVICE_TYPE, torch.accelerator.current_device_index()))'
+    ),
+    'x.to("cuda:" + str(rank))': 'x.to(f"{DEVICE_TYPE}:{rank}")',
+    'x.to("cuda:{n}".format(n=env["R"]))': """x.to(f'{DEVICE_TYPE}:{env["R"]}')""",
+    'x.to("cuda:{}".format(*ranks))': 'x.to(f"{DEVICE_TYPE}:{{}}".format(*ranks))',
+    'x.to("cuda:{}".format(torch.cuda.current_device()))': (
+        'x.to(f"{DEVICE_TYPE}:{torch.accelerator.current_device_index()}")'
+    ),
+    'load_model("cuda:1")': 'load_model(f"{DEVICE_TYPE}:1")',
+    'torch.cuda.memory_allocated("cuda")': f"{MODULE}.memory_allocated(DEVICE_TYPE)",
+    'from torch import device as D; d = D("cuda")': "from torch import device as D; d = D(DEVICE_TYPE)",
+    'start = dist.init_process_group; start("nccl")': f"start = dist.init_process_group; start({BACKEND})",
+    'f(pin_memory=device.type in ("cuda",))': "f(pin_memory=device.type in (DEVICE_TYPE,))",
     'x.to("cuda:{}".format(args.gpu))': 'x.to(f"{DEVICE_TYPE}:{args.gpu}")',
-    'x.to("cuda:{}".format(a + 1))': 'x.to(f"{DEVICE_TYPE}:{{}}".format(a + 1))',
+    'x.to("cuda:{}".format(a + 1))': 'x.to(f"{DEVICE_TYPE}:{a + 1}")',
     'x.to("cpu"if a else"cuda")': 'x.to("cpu"if a else DEVICE_TYPE)',
     'd = "cuda"; x.to(d)': "d = DEVICE_TYPE; x.to(d)",
     'device, dtype = "cuda", "cuda"': 'device, dtype = DEVICE_TYPE, "cuda"',
@@ -77,7 +92,7 @@ REWRITES = {
     "dist.new_group(backend=dist.Backend.NCCL)": f"dist.new_group(backend={BACKEND})",
     'backend = "cpu:gloo,cuda:nccl"': f'backend = f"cpu:gloo,{{DEVICE_TYPE}}:{{{BACKEND}}}"',
     "def test(x: Tensor): assert x.is_cuda": "def test(x: Tensor): assert x.device.type == DEVICE_TYPE",
-    "def test(): assert not x.grad.is_cuda": "def test(): assert not (x.grad.device.type == DEVICE_TYPE)",
+    "def test(): assert not x.grad.is_cuda": "def test(): assert x.grad.device.type != DEVICE_TYPE",
     'if d.device.type == "cuda": torch.cuda.synchronize()': (
         "if d.device.type == DEVICE_TYPE: torch.accelerator.synchronize()"
     ),
@@ -103,6 +118,11 @@ def test_rewrite(before):
         'language == "cuda"',
         "def f(torch): torch.cuda.synchronize()",
         "from jax import cuda\ncuda.synchronize()",
+        "import tvm\ntvm.cuda(0)",
+        'torch.load(path, map_location={"cuda:0": "cpu"})',
+        'class Kind(enum.Enum):\n    CUDA_DEVICE = "cuda"',
+        "from torch.profiler import ProfilerActivity as A\nactivities = [A.CUDA, A.XPU]",
+        'instantiate_device_type_tests(T, globals(), only_for=("cuda", "xpu"))',
         'set_symm_mem(backend="NCCL")',
         "torch.backends.cudnn.benchmark = True",
         'if not hasattr(torch, "accelerator"): torch.cuda.synchronize()',
@@ -129,7 +149,19 @@ def test_what_is_no_use_of_cuda_is_not_reported(code):
         ("@torch.jit.script\ndef f(x): return x.cuda()", None),
         ("class M:\n    def forward(self, x): return x.cuda()\ntorch.jit.script(M())", None),
         ("(torch  # why\n .cuda.synchronize())", None),
+        ("class M:\n    def forward(self, x): return x.cuda()\nm = M().eval()\ntorch.jit.script(m)", None),
+        ("def forward(self): self.g()\ndef g(self): x.cuda()\ndef export(m): torch.jit.script(m)", None),
+        ("from torch.cuda import *", None),
+        ('instantiate_device_type_tests(T, globals(), only_for="cuda")', None),
         ("x.cuda(device)", "unsafe"),
+        ("self.device = None\nx.cuda(self.device)", "unsafe"),
+        ('if hasattr(x, "cuda"): x.cuda()', "unsafe"),
+        ("import tvm\ntvm.target.cuda()", "unsafe"),
+        ("def f(rank: torch.device): x.cuda(rank)", "unsafe"),
+        ("for rank in self.devices: x.cuda(rank)", "unsafe"),
+        ("self.module = torch.cuda", "unsafe"),
+        ('torch.library.custom_op("a::b", device_types="cuda")', "unsafe"),
+        ('if device.type in ("cpu", "cuda"): fused(x)', "unsafe"),
         ("class Net(Module):\n    def to(self, device): ...\nNet().cuda()", "unsafe"),
         ("def test(options): assert options.is_cuda", "unsafe"),
         ("def g(x): return x.cuda()\n@torch.jit.script\ndef f(x): return g(x)", None),
@@ -251,6 +283,10 @@ FILES = {
         "try:\n    import torch\nexcept ImportError:\n    torch = None\n"
         "def f(): torch.accelerator.synchronize()\n",
     ),
+    "torch comes from pytest": (
+        'import pytest\ntorch = pytest.importorskip("torch")\ntorch.cuda.synchronize()\n',
+        'import pytest\ntorch = pytest.importorskip("torch")\ntorch.accelerator.synchronize()\n',
+    ),
     "torch is not used": ('import xgboost\nxgboost.train(device="cuda")\n',) * 2,
     "requires_nccl": (
         "from torch.testing._internal.common_distributed import (\n    a,\n    requires_nccl,\n)\n"
@@ -283,6 +319,22 @@ def test_the_projects_own_device():
     assert fixed('a = torch.autocast("cuda")', **options) == "a = torch.autocast(DEVICE_TYPE)"
     assert fixed('torch_device = "cuda"', **options) == "torch_device = DEVICE_TYPE"
     assert fixed("x.cuda()", device="torch_device") == "x.to(DEVICE_TYPE)"
+
+
+@pytest.mark.parametrize(
+    ("device", "code"),
+    [
+        ("torch_device", 'kind = "cuda"\nwith torch.autocast(kind): ...'),
+        ("torch_device", 'torch.get_device_module("cuda").empty_cache()'),
+        ("torch_device", 'with pytest.raises(AssertionError): x.to("cuda")'),
+        ("torch_device", 'def f(torch_device="cpu"): x.to("cuda")'),
+        ("self.device", 'def f(self):\n    x.to("cuda")\n    self.device = "cuda"'),
+        ("self.device", 'def device(self): return "cuda"'),
+    ],
+)
+def test_the_projects_own_device_is_not_used_where_it_would_change_the_meaning(device, code):
+    after = fixed(f"from testing import torch_device\n{code}", device=device)
+    assert after.endswith(code.replace('"cuda"', "DEVICE_TYPE"))
 
 
 def test_the_oldest_torch_limits_the_fixes():

@@ -91,6 +91,7 @@ CASES = {
         def test():
             world_size = 2  # !
             mp.spawn(main, nprocs=world_size)
+        WORLD_SIZE: int = 4  # !
         class T:
             def world_size(self):
                 return 4  # !

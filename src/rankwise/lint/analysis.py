@@ -7,7 +7,7 @@ import libcst as cst
 
 from rankwise.lint.guards import Pins, cuda_dependencies, is_vendor_dispatch
 from rankwise.lint.rules import PORTING_RULES, RULES_BY_CODE, gated_features
-from rankwise.lint.rules.literals import cuda_strings
+from rankwise.lint.rules.literals import cuda_strings, is_only_a_word
 from rankwise.lint.sites import Context, Role, Site
 from rankwise.lint.suppressions import Suppressions
 from rankwise.lint.tree import Node, last_name, string
@@ -143,7 +143,5 @@ class _Porting:
         known = {site.node for site in self._found}
         backends = (text for text in tree.all(cst.SimpleString) if string(text) == "nccl")
         for text in (*cuda_strings(tree), *backends):
-            call = tree.parent(tree.parent(text))
-            is_word = isinstance(call, cst.Call) and last_name(call.func) in ("print", "getattr", "info")
-            if text not in known and not is_word and compared_with(tree, text) is None:
+            if text not in known and not is_only_a_word(tree, text) and compared_with(tree, text) is None:
                 yield text

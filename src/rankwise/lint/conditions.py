@@ -2,13 +2,14 @@
 
 import enum
 import functools
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import libcst as cst
 
-from rankwise.lint.tree import MAX_HOPS, Node, Tree, argument, dotted, last_name, string
+from rankwise.lint.tree import MAX_HOPS, Node, Tree, argument, dotted, last_name, string, walk
 
 _SKIPS_IF = re.compile(r"skip_?if|skip_but_pass_in_sandcastle_if", re.IGNORECASE)
 _SKIPS = frozenset({"skip", "skipTest", "SkipTest", "Skipped"})
@@ -85,8 +86,17 @@ class Conditions:
 
     def has_device(self, node: Node) -> bool:
         """Whether the node can run only where there is an accelerator."""
-        facts = (fact for condition in self.at(node) for fact in self.facts(condition))
+        steps = itertools.pairwise((node, *self._tree.ancestors(node)))
+        is_called = any(isinstance(above, cst.FunctionDef) and below is above.body for below, above in steps)
+        # The body of a skipped class, and the decorators in it, still run at import.
+        conditions = (each for each in self.at(node) if is_called or each.origin is not Origin.SKIP)
+        facts = (fact for each in conditions if not self._reads_attribute(each) for fact in self.facts(each))
         return any(self._device_query(fact, ("torch.cuda", "torch.accelerator")) for fact in facts)
+
+    def _reads_attribute(self, condition: Condition) -> bool:
+        """What this file assigns to `self.on` proves nothing, since any other code may set it too."""
+        nodes = (node for fact in self.facts(condition) for node in walk(fact.test))
+        return any(isinstance(node, cst.Attribute) and self._tree.values(node) for node in nodes)
 
     def cuda_guards(self, condition: Condition) -> list[Node]:
         """The questions about CUDA to which the condition says yes."""
@@ -98,7 +108,9 @@ class Conditions:
             return query
         if isinstance(test, cst.Comparison) and len(test.comparisons) == 1:
             is_negated = isinstance(test.comparisons[0].operator, cst.NotEqual | cst.NotIn | cst.IsNot)
-            sides = (test.left, test.comparisons[0].comparator)
+            right = test.comparisons[0].comparator
+            listed = [each.value for each in getattr(right, "elements", ())]
+            sides = [test.left, right] + ([] if {"cpu", "gloo"} & set(map(string, listed)) else listed)
             return next(filter(self._names_cuda, sides), None) if fact.holds != is_negated else None
         if not fact.holds:
             return None

@@ -98,15 +98,21 @@ class Vocabulary:
         return next((name for name in _CONSTANT_NAMES if name not in self.identifiers), ""), None
 
     @functools.cached_property
+    def device_values(self) -> list[Node]:
+        """What this file assigns to the project's own name for the device."""
+        return [value for target, value in self.tree.assignments if dotted(target) == self.options.device]
+
+    @functools.cached_property
     def scripted(self) -> set[str]:
         """The functions and classes that are handed to TorchScript, which cannot read a global."""
-        names = set()
+        names: set[str] = set()
         for node, name in self.tree.imported:
             if name in _SCRIPTERS:
                 call, holder = self.tree.call_of(node), self.tree.parent(self.tree.parent(node))
-                given = call.args[0].value if call and call.args else getattr(holder, "name", None)
-                given = (given and self.tree.value(given)) or given
-                names.add(last_name(given.func if isinstance(given, cst.Call) else given))
+                if call and call.args:
+                    names |= self._scripted_names(call.args[0].value)
+                else:
+                    names.add(last_name(getattr(holder, "name", None)))
         definitions: list[cst.FunctionDef | cst.ClassDef] = [
             *self.tree.all(cst.FunctionDef),
             *self.tree.all(cst.ClassDef),
@@ -115,16 +121,25 @@ class Vocabulary:
         while pending:  # TorchScript also compiles whatever they call.
             name = pending.pop()
             nodes = (node for each in definitions if each.name.value == name for node in walk(each))
-            called = {dotted(node.func) for node in nodes if isinstance(node, cst.Call)} - names
+            calls = (dotted(node.func) for node in nodes if isinstance(node, cst.Call))
+            called = {each.removeprefix("self.") for each in calls} - names
             names |= called
             pending += called
         return names
+
+    def _scripted_names(self, given: Node) -> set[str]:
+        """Anything but a plain function may be, or may hold, any module of the file."""
+        given = self.tree.value(given) or given
+        found = self.tree.definitions(given) if isinstance(given, cst.Name) else []
+        is_function = any(isinstance(each, cst.FunctionDef) for each in found)
+        return {last_name(given)} if is_function else {last_name(given), "forward"}
 
 
 class Fix:
     """Gathers edits, what they need at the top of the file, and any reason to hold them back."""
 
-    def __init__(self, vocabulary: Vocabulary, node: Node) -> None:
+    def __init__(self, vocabulary: Vocabulary, node: Node, own_device: str) -> None:
+        self._own_device = own_device
         self._words = vocabulary
         self._tree = vocabulary.tree
         self._node = node
@@ -193,21 +208,31 @@ class Fix:
 
     def device(self) -> str:
         """Where to put a tensor: the project's own name for it, if it has one that can be used here."""
-        options = self._words.options
-        if not options.device:
+        device, statement = self._own_device, self._words.options.device_import
+        if not device or self._defines(device.removesuffix("()")):
             return self.device_type()
-        name = first_name(options.device)
-        bindings = self._tree.bindings(name, self._node)
-        if not bindings and options.device_import:
-            self.imports.add(options.device_import)
-            return options.device
+        bindings = self._tree.bindings(first_name(device), self._node)
+        if not bindings and statement:
+            self.imports.add(statement)
+            return device
         nodes = [getattr(binding, "node", None) for binding in bindings]
         is_ready = len(nodes) == 1 and nodes[0] and self._is_bound_before(nodes[0])
-        return options.device if is_ready else self.device_type()
+        return device if is_ready else self.device_type()
+
+    def _defines(self, device: str) -> bool:
+        """Whether the node is in the code that gives the device its value, or runs before that."""
+        function = self._tree.enclosing(self._node, cst.FunctionDef)
+        if function and function.name.value == device.rpartition(".")[2]:
+            return True
+        return any(
+            self._tree.span(value)[1] > self._tree.span(self._node)[0]
+            for value in self._words.device_values
+            if self._tree.enclosing(value, cst.FunctionDef) is function
+        )
 
     def _is_bound_before(self, binding: Node) -> bool:
         if isinstance(binding, cst.Param):
-            return True
+            return binding.default is None  # A fixture or `self`, and not an option of the same name.
         line = self._tree.statement(binding)
         is_global = self._tree.parent(line) in self._words.order or line in self._words.order
         return is_global and self._words.place(binding) < self.place

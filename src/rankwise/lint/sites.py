@@ -71,7 +71,9 @@ class Context:
         return any(re.fullmatch(r"[\w.]*torch\.cuda(\.[a-z_]+)?", text) for text in texts)
 
     def fix(self, node: Node) -> Fix:
-        return Fix(self.vocabulary, node)
+        # The project's own device may be the CPU, on which the error that is being waited for never comes.
+        own_device = self.options.device and ("" if self.catches_errors(node) else self.options.device)
+        return Fix(self.vocabulary, node, own_device)
 
     def is_test_assertion(self, node: Node) -> bool:
         function = self.tree.enclosing(node, cst.FunctionDef)

@@ -140,6 +140,10 @@ class Tree:
                 self._qualified[node] = f"{owner}.{node.attr.value}"
         return self._qualified[node]
 
+    def called(self, call: cst.Call) -> str:
+        """The function's own name, whatever it was imported as."""
+        return self.qualified(call.func).rpartition(".")[2] or last_name(call.func)
+
     def imported_as(self, name: str, at: Node) -> str:
         meanings = set()
         for binding in self.bindings(name, at):
@@ -148,7 +152,7 @@ class Tree:
             elif isinstance(binding, metadata.Assignment):
                 value = self._assigned(binding.node)
                 if dotted(value) != "None":  # The stand-in for an optional import.
-                    meanings.add(self.qualified(value) if value else "")
+                    meanings.add((_loaded_module(value) or self.qualified(value)) if value else "")
         return meanings.pop() if len(meanings) == 1 else ""
 
     def is_read(self, name: cst.Name) -> bool:
@@ -164,7 +168,7 @@ class Tree:
     def imported(self) -> list[tuple[cst.BaseExpression, str]]:
         """Each whole dotted expression that starts with an imported name, and what it stands for."""
         bound = {bound_name(alias) for alias in self.all(cst.ImportAlias)}
-        bound |= {dotted(target) for target, value in self.assignments if dotted(value)}
+        bound |= {dotted(name) for name, value in self.assignments if dotted(value) or _loaded_module(value)}
         found: list[tuple[cst.BaseExpression, str]] = []
         for name in self.all(cst.Name):
             if name.value in bound and self.qualified(name):
@@ -245,6 +249,13 @@ def last_name(node: Node | None) -> str:
 def string(node: Node | None) -> str | None:
     """The text between a plain string's quotes."""
     return node.raw_value if isinstance(node, cst.SimpleString) and "b" not in node.prefix else None
+
+
+def _loaded_module(node: Node) -> str:
+    """The `torch` of `pytest.importorskip("torch")`."""
+    if isinstance(node, cst.Call) and last_name(node.func) in ("importorskip", "import_module") and node.args:
+        return string(node.args[0].value) or ""
+    return ""
 
 
 def bound_name(alias: cst.ImportAlias) -> str:

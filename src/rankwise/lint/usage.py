@@ -24,12 +24,14 @@ class Purpose(NamedTuple):
 
 
 def serves(tree: Tree, node: Node, purpose: Purpose, hops: int = MAX_HOPS) -> bool:
+    if _is_enum_member(tree, node):
+        return False
     if _has_fallback(tree, node, purpose.fallback):
         return True
     node = _outermost(tree, node)
     parent = tree.parent(node)
     if isinstance(parent, cst.Arg) and isinstance(call := tree.parent(parent), cst.Call):
-        position = purpose.positions.get(last_name(call.func))
+        position = purpose.positions.get(tree.called(call))
         if position is not None and argument(call, position) is parent:
             return True
         if last_name(call.func) in _DEFAULTS and parent is not call.args[0] and hops:
@@ -40,6 +42,13 @@ def serves(tree: Tree, node: Node, purpose: Purpose, hops: int = MAX_HOPS) -> bo
     variables = [target for target in _targets(tree, node) if isinstance(target, cst.Name)]
     reads = (read for variable in variables for read in tree.references(variable)[:MAX_HOPS])
     return hops > 0 and any(serves(tree, read, purpose, hops // 3) for read in reads)
+
+
+def _is_enum_member(tree: Tree, node: Node) -> bool:
+    """It names one choice among several, and would become an alias of another."""
+    owner = tree.enclosing(node, cst.ClassDef) if isinstance(tree.parent(node), cst.Assign) else None
+    is_enum = owner is not None and any(last_name(base.value).endswith("Enum") for base in owner.bases)
+    return is_enum and tree.enclosing(node, cst.FunctionDef) is None
 
 
 def _has_fallback(tree: Tree, node: Node, fallback: str) -> bool:
@@ -174,6 +183,8 @@ def compared_with(tree: Tree, node: Node) -> Node | None:
     if isinstance(parent, cst.Comparison):
         return parent.comparisons[0].comparator
     above = tree.parent(parent)
+    if isinstance(parent, cst.Element) and isinstance(target := tree.parent(above), cst.ComparisonTarget):
+        return compared_with(tree, above) if isinstance(target.operator, cst.In | cst.NotIn) else None
     if isinstance(parent, cst.ComparisonTarget) and isinstance(above, cst.Comparison):
         return above.left
     if isinstance(parent, cst.Arg) and isinstance(above, cst.Call) and isinstance(above.func, cst.Attribute):

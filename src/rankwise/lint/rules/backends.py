@@ -96,7 +96,7 @@ def _named_backend(context: Context, node: Node, is_backend: bool) -> Iterator[S
     if other is not None:
         is_backend = string(node) is None or any("backend" in last_name(each).lower() for each in walk(other))
     holder = tree.parent(parent)
-    is_direct = isinstance(holder, cst.Call) and last_name(holder.func) in _BACKEND.positions
+    is_direct = isinstance(holder, cst.Call) and tree.called(holder) in _BACKEND.positions
     # Only a process group takes any case. Elsewhere "NCCL" names something else, such as symmetric memory.
     if not is_backend or (string(node) not in (None, "nccl") and not is_direct):
         return

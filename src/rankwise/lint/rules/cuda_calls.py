@@ -7,8 +7,9 @@ import libcst as cst
 
 from rankwise.lint import cuda_api
 from rankwise.lint.fixes import Fix
+from rankwise.lint.guards import names_other_vendor
 from rankwise.lint.sites import DEPRECATED, DEVICE, Context, Role, Site
-from rankwise.lint.tree import Node, Tree, argument, last_name
+from rankwise.lint.tree import Node, Tree, argument, dotted, last_name
 
 _LEGACY_TYPE = re.compile(r"[A-Z]\w*(Tensor|Storage)")
 
@@ -24,6 +25,29 @@ def check(context: Context) -> Iterator[Site]:
             node, name = _member(whole, qualified)
             if name != "amp" and not tree.is_variable(node):
                 yield from _sites(context, node, name)
+        elif qualified == "torch.cuda" and _is_handed_on(tree, whole):
+            fix = context.fix(whole).unsafe("what is done with the module cannot be followed")
+            fix.replace(whole, fix.device_module())
+            hint = "Use torch.get_device_module(device_type)."
+            yield Site(DEVICE, whole, "`torch.cuda` is the module of CUDA only", hint, fix, Role.USE)
+    for statement in tree.all(cst.ImportFrom):
+        is_cuda = not statement.relative and f"{dotted(statement.module)}.".startswith("torch.cuda.")
+        if is_cuda and isinstance(statement.names, cst.ImportStar):
+            message = "the names from this `import *` work only on CUDA"
+            yield Site(
+                DEVICE, statement, message, "Import them by name, so that they can be ported.", role=Role.USE
+            )
+
+
+def _is_handed_on(tree: Tree, module: Node) -> bool:
+    """The uses of a plain alias are reported one by one; those of an attribute or a result cannot be."""
+    holder = tree.parent(module)
+    if isinstance(holder, cst.Assign):
+        target = holder.targets[0].target
+        return not isinstance(target, cst.Name) or tree.value(target) is not module
+    if isinstance(holder, cst.IfExp):
+        return not names_other_vendor(holder)
+    return isinstance(holder, cst.Return)
 
 
 def _member(node: cst.BaseExpression, qualified: str) -> tuple[cst.BaseExpression, str]:
@@ -131,7 +155,9 @@ def _acts_the_same(context: Context, call: cst.Call, name: str) -> bool:
 
 
 def _profiler_activity(context: Context, node: cst.BaseExpression) -> Iterator[Site]:
-    if not isinstance(node, cst.Attribute):
+    holder = context.tree.parent(node)
+    is_listed = isinstance(holder, cst.Element) and names_other_vendor(context.tree.parent(holder))
+    if is_listed or not isinstance(node, cst.Attribute):
         return
     fix, activities = context.fix(node), context.tree.code(node.value)
     fix.replace(node, f"getattr({activities}, {fix.device_type()}.upper(), {activities}.PrivateUse1)")

@@ -9,7 +9,7 @@ import libcst as cst
 from rankwise.lint import project
 from rankwise.lint.fixes import Fix
 from rankwise.lint.sites import DEVICE, Context, Role, Site
-from rankwise.lint.tree import MAX_HOPS, Node, Tree, argument, dotted, last_name, string
+from rankwise.lint.tree import MAX_HOPS, Node, Tree, argument, dotted, last_name, string, walk
 
 _DEFINES_CUDA = re.compile(r"def\s+cuda\s*\(")
 _INDEX_FUNCTIONS = (
@@ -28,7 +28,7 @@ def check(context: Context) -> Iterator[Site]:
     defines_cuda = functools.cache(lambda: _knows_a_class_with_cuda(tree))
     for node in tree.all(cst.Attribute):
         call = tree.call_of(node) if node.attr.value == "cuda" else None
-        if call is None or tree.qualified(node) == "torch.cuda":
+        if call is None or tree.qualified(node) == "torch.cuda" or _is_module(tree, node.value):
             continue
         function = tree.enclosing(node, cst.FunctionDef)
         if function and function.name.value == "cuda":
@@ -37,10 +37,24 @@ def check(context: Context) -> Iterator[Site]:
         makers = [each.func for each in (node.value, *tree.values(node.value)) if isinstance(each, cst.Call)]
         if any("storage" in last_name(each).lower() for each in (node.value, *makers)):
             fix.obstacle = "a storage's `to` takes only `device=`, with a torch.device"
-        elif _may_have_own_method(tree, makers, defines_cuda()):
+        elif _is_duck_typed(context, node) or _may_have_own_method(tree, makers, defines_cuda()):
             fix.unsafe("the object may have a `cuda` or `to` method of its own")
         hint = "Use `.to(device)`, with the type of torch.accelerator.current_accelerator()."
         yield Site(DEVICE, node, "`.cuda()` moves to CUDA only", hint, fix, Role.USE, anchor=node.attr)
+
+
+def _is_module(tree: Tree, node: Node) -> bool:
+    """Another library's function, such as `tvm.cuda(0)`, is no method."""
+    found = tree.definitions(node) if isinstance(node, cst.Name) else []
+    return any(isinstance(each, cst.Import) for each in found)
+
+
+def _is_duck_typed(context: Context, method: cst.Attribute) -> bool:
+    """Whether the object is imported, or all that is known of it is `hasattr(x, "cuda")`."""
+    tests = (node for condition in context.conditions.at(method) for node in walk(condition.test))
+    asked = (call for call in tests if isinstance(call, cst.Call) and dotted(call.func) == "hasattr")
+    is_asked = any(string(given.value) == "cuda" for call in asked for given in call.args)
+    return is_asked or bool(context.tree.qualified(method.value))
 
 
 def _fix(context: Context, call: cst.Call, method: cst.Attribute) -> Fix:
@@ -72,11 +86,24 @@ def _is_index(tree: Tree, node: Node, hops: int) -> bool:
         return last_name(node.func) in _INDEX_FUNCTIONS
     if isinstance(node, cst.BinaryOperation):
         return hops > 0 and _is_index(tree, node.left, hops - 1)
-    if values := [value for value in tree.values(node) if value]:
-        is_known = len(values) == len(tree.values(node))
-        return is_known and hops > 0 and all(_is_index(tree, value, hops // 2) for value in values)
+    values = tree.values(node)
+    if isinstance(node, cst.Attribute):  # One that starts as None is given its value somewhere else.
+        values = [value for value in values if dotted(value) != "None"]
+    if known := [value for value in values if value]:
+        is_known = len(known) == len(values)
+        return is_known and hops > 0 and all(_is_index(tree, value, hops // 2) for value in known)
     found = tree.definitions(node) if isinstance(node, cst.Name) else []
-    return bool(_RANK.search(last_name(node))) or (len(found) == 1 and _is_declared_int(tree, found[0]))
+    if len(found) == 1 and _is_declared_int(tree, found[0]):
+        return True
+    return bool(_RANK.search(last_name(node))) and not any(_is_declared_device(tree, each) for each in found)
+
+
+def _is_declared_device(tree: Tree, definition: Node) -> bool:
+    """By a parameter's annotation or default, or by what a loop goes over."""
+    parts = [getattr(definition, "annotation", None), getattr(definition, "default", None)]
+    parts.append(getattr(tree.parent(definition), "iter", None))
+    words = (string(each) or dotted(each) for part in parts if part for each in walk(part))
+    return any(re.fullmatch(r"str|devices?|cuda.*", word) for word in words)
 
 
 def _is_declared_int(tree: Tree, definition: Node) -> bool:

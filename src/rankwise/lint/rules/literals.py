@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from rankwise.lint import cuda_api
 from rankwise.lint.fixes import Fix
 from rankwise.lint.guards import names_other_vendor
 from rankwise.lint.sites import DEVICE, Context, Role, Site
@@ -12,21 +13,41 @@ from rankwise.lint.tree import Node, Tree, argument, dotted, last_name, string, 
 from rankwise.lint.usage import Purpose, compared_with, serves
 
 _LITERAL = re.compile(r"cuda(?::(?:\d*|%[dis]|\{\w*\}))?")
+_NOT_THE_CPU = Purpose(
+    names=re.compile("^device_type$"),
+    positions=dict.fromkeys(
+        (
+            *("autocast", "GradScaler", "is_autocast_enabled", "get_autocast_dtype"),
+            *("get_default_backend_for_device", "get_device_module", "set_device_index"),
+            *(
+                "Stream",
+                "Event",
+                "current_stream",
+                "get_rng_state",
+                "get_device_name",
+                "get_device_properties",
+            ),
+            *("memory_stats", "mem_get_info", *cuda_api.ACCELERATOR, *cuda_api.RENAMED),
+        ),
+        0,
+    ),
+    fallback="",
+)
+"""A project's own device may be "cpu", for which these would fail, or switch on what was off."""
 _DEVICE = Purpose(
     names=re.compile(
         r"(?:^|_)(?:dev|devices?)(?:_?(?:types?|str|name|id|map|list|\d+))?$|^map_location$", re.IGNORECASE
     ),
     positions={
-        **dict.fromkeys(("to", "to_empty", "device", "set_default_device", "Generator", "set_device"), 0),
-        **dict.fromkeys(("autocast", "GradScaler", "is_autocast_enabled", "get_autocast_dtype"), 0),
-        **dict.fromkeys(("init_device_mesh", "DeviceMesh", "get_default_backend_for_device"), 0),
-        **dict.fromkeys(("get_device_module", "set_device_index", "synchronize", "Stream", "Event"), 0),
+        **_NOT_THE_CPU.positions,
+        **dict.fromkeys(("to", "to_empty", "device", "set_default_device", "Generator"), 0),
+        **dict.fromkeys(("init_device_mesh", "DeviceMesh"), 0),
         "load": 1,
     },
     fallback="cpu",
 )
 _TENSOR_MEMBERS = frozenset({"shape", "numel", "contiguous", "record_stream", "data_ptr", "grad", "detach"})
-_TAKES_A_TYPE = frozenset({"autocast", "GradScaler", "is_autocast_enabled", "get_autocast_dtype"})
+_TAKE_WORDS = frozenset({"print", "getattr", "debug", "info", "warning"})
 _COMPARISON_HINT = (
     'If it means "on the accelerator", compare with its type; if it chooses a CUDA kernel, keep it.'
 )
@@ -69,6 +90,8 @@ def _is_deliberate(tree: Tree, node: Node) -> bool:
         return True
     if isinstance(parent, cst.Element):
         return names_other_vendor(above)
+    if isinstance(parent, cst.DictElement) and string(parent.value) == "cpu":
+        return True  # In `map_location`, it names the device that a checkpoint was saved from.
     if isinstance(parent, cst.Arg) and isinstance(above, cst.Call) and dotted(above.func) == "getattr":
         parent = above
     is_fallback = isinstance(parent, cst.Call | cst.IfExp | cst.BooleanOperation)
@@ -79,8 +102,16 @@ def _is_deliberate(tree: Tree, node: Node) -> bool:
 
 def _is_indexed_item(tree: Tree, node: Node) -> bool:
     """With an index, as in `("cuda:0", "cuda:1")`, an item can hardly be anything but a device."""
-    is_item = isinstance(tree.parent(node), cst.Element) and not tree.enclosing(node, cst.ComparisonTarget)
+    parent = tree.parent(node)
+    if isinstance(parent, cst.Arg):
+        return string(node) != "cuda:" and "cuda:" in tree.code(node) and not is_only_a_word(tree, node)
+    is_item = isinstance(parent, cst.Element) and not tree.enclosing(node, cst.ComparisonTarget)
     return is_item and "cuda:" in tree.code(node)
+
+
+def is_only_a_word(tree: Tree, text: Node) -> bool:
+    call = tree.parent(tree.parent(text))
+    return isinstance(call, cst.Call) and last_name(call.func) in _TAKE_WORDS
 
 
 def _is_a_device(tree: Tree, node: Node) -> bool:
@@ -92,16 +123,18 @@ def _fix(context: Context, node: cst.SimpleString | cst.FormattedString) -> Fix:
     tree, fix = context.tree, context.fix(node)
     parent = tree.parent(node)
     call = tree.parent(parent)
-    called = last_name(call.func) if isinstance(call, cst.Call) else ""
+    called = tree.called(call) if isinstance(call, cst.Call) else ""
+    if last_name(getattr(parent, "keyword", None)) == "device_types":
+        fix.unsafe("it may register a kernel that is written for CUDA")
     if isinstance(call, cst.Call) and argument(call, None, "choices"):
         fix.unsafe("the option's `choices` would have to allow the new default")
     if called == "device" and compared_with(tree, call) is not None and not context.is_test_assertion(call):
         fix.unsafe("the comparison may choose a CUDA kernel")
     if string(node) == "cuda" and not context.options.device and _has_cpu_fallback(context, node):
         return fix.replace(node, f"{fix.torch('accelerator.current_accelerator', (2, 7))}().type")
-    # A project's own device may be "cpu", for which these would switch on what was off.
-    is_switch = called in _TAKES_A_TYPE or last_name(getattr(parent, "keyword", None)) == "device_type"
-    return _rewrite(tree, fix, node, fix.device_type() if is_switch else fix.device())
+    is_key = isinstance(parent, cst.DictElement) and node is parent.key
+    is_placement = context.options.device and not (is_key or serves(tree, node, _NOT_THE_CPU))
+    return _rewrite(tree, fix, node, fix.device() if is_placement else fix.device_type())
 
 
 def _has_cpu_fallback(context: Context, node: Node) -> bool:
@@ -114,21 +147,61 @@ def _has_cpu_fallback(context: Context, node: Node) -> bool:
 
 
 def _rewrite(tree: Tree, fix: Fix, node: cst.SimpleString | cst.FormattedString, device: str) -> Fix:
-    if '"' in device and string(node) != "cuda":
-        device = device.replace('"', "'") if node.quote.startswith('"') else device
+    if tree.code(node).endswith(f"{node.quote}cuda{node.quote}"):
+        return fix.replace(node, device)
+    if _as_template(tree, fix, node, device) or ('"' not in device and _as_f_string(tree, fix, node, device)):
+        return fix
+    device = device.replace('"', "'") if node.quote.startswith('"') else device
     if isinstance(node, cst.FormattedString):
-        if len(node.parts) == 1:
-            return fix.replace(node, f"{node.start}{{{device}}}{tree.code(node)[len(node.start) + 4 :]}")
         start = tree.span(node)[0] + len(node.start)
         return fix.edit(start, start + len("cuda"), f"{{{device}}}")
-    suffix = node.raw_value.removeprefix("cuda")
-    if not suffix:
-        return fix.replace(node, device)
-    call = tree.call_of(tree.parent(node))
-    if call and suffix in (":{}", ":{0}") and len(call.args) == 1 and (index := dotted(call.args[0].value)):
-        return fix.replace(call, f"f{node.quote}{{{device}}}:{{{index}}}{node.quote}")
-    suffix = suffix.replace("{", "{{").replace("}", "}}")
+    suffix = node.raw_value.removeprefix("cuda").replace("{", "{{").replace("}", "}}")
     return fix.replace(node, f"f{node.quote}{{{device}}}{suffix}{node.quote}")
+
+
+def _as_template(tree: Tree, fix: Fix, text: Node, device: str) -> bool:
+    """Keeps `"cuda:%d" % index` a template, since `%d` also takes a float and an f-string would not."""
+    whole = tree.parent(text)
+    if not (isinstance(whole, cst.BinaryOperation) and (string(text) or "").startswith("cuda:%")):
+        return False
+    if not isinstance(whole.operator, cst.Modulo) or isinstance(
+        tree.value(whole.right) or whole.right, cst.Tuple
+    ):
+        return False
+    start, end = tree.span(whole.right)
+    opening, closing = ("", "") if whole.right.lpar else ("(", ")")
+    fix.replace(text, tree.code(text).replace("cuda", "%s")).insert(start, f"{opening}{device}, ")
+    fix.insert(end, closing)
+    return True
+
+
+def _as_f_string(tree: Tree, fix: Fix, node: cst.SimpleString | cst.FormattedString, device: str) -> bool:
+    """Writes `"cuda:{}".format(rank)` as one f-string. The index stays, as it may have its own fix."""
+    if (found := _formatting(tree, node)) is None:
+        return False
+    whole, index = found
+    (start, end), (index_start, index_end) = tree.span(whole), tree.span(index)
+    code, around = tree.code(index), tree.text[start:index_start] + tree.text[index_end:end]
+    quote = next((each for each in (node.quote[0], '"', "'") if each not in code), "")
+    if not quote or "#" in around or re.search(r"[\r\n\\#:!{},]|\byield\b", code):
+        return False
+    space = " " if tree.text[start - 1 : start].isalnum() else ""
+    fix.edit(start, index_start, f"{space}f{quote}{{{device}}}:{{").edit(index_end, end, f"}}{quote}")
+    return True
+
+
+def _formatting(tree: Tree, text: Node) -> tuple[Node, Node] | None:
+    """The expression that puts an index into the string, and that index."""
+    template, parent = string(text) or "", tree.parent(text)
+    if isinstance(parent, cst.BinaryOperation) and text is parent.left:
+        right = parent.right
+        if template == "cuda:" and isinstance(right, cst.Call) and dotted(right.func) == "str":
+            return (parent, right.args[0].value) if len(right.args) == 1 and argument(right, 0) else None
+    call = tree.call_of(parent) if last_name(parent) == "format" else None
+    if call and template.startswith("cuda:{") and len(call.args) == 1:
+        given = argument(call, 0, template[len("cuda:{") : -1])
+        return (call, given.value) if given else None
+    return None
 
 
 def _tensor_flags(context: Context) -> Iterator[Site]:
@@ -141,15 +214,23 @@ def _tensor_flags(context: Context) -> Iterator[Site]:
         fix = context.fix(node)
         if not _is_a_tensor(tree, node.value):
             fix.unsafe("the object may not be a tensor")
-        start, end = tree.span(node)
-        parent = tree.parent(node)
-        is_bare = isinstance(parent, cst.If | cst.IfExp | cst.Assert | cst.BooleanOperation | cst.Return)
-        is_bare = is_bare or bool(node.lpar) or (isinstance(parent, cst.Arg) and not parent.keyword)
-        if not is_bare:
-            fix.insert(start, "(")
-        fix.edit(end - len("is_cuda"), end, f"device.type == {fix.device_type()}{'' if is_bare else ')'}")
+        _compare_type(tree, fix, node)
         message = "`is_cuda` is false on every other accelerator"
         yield Site(DEVICE, node, message, _COMPARISON_HINT, fix, Role.GUARD, anchor=node.attr)
+
+
+def _compare_type(tree: Tree, fix: Fix, flag: cst.Attribute) -> None:
+    (start, end), parent = tree.span(flag), tree.parent(flag)
+    operator, closing = "==", ""
+    is_bare = isinstance(parent, cst.If | cst.IfExp | cst.Assert | cst.BooleanOperation | cst.Return)
+    is_bare = is_bare or bool(flag.lpar) or isinstance(parent, cst.Assign | cst.Arg | cst.GeneratorExp)
+    if not is_bare and isinstance(parent, cst.UnaryOperation) and isinstance(parent.operator, cst.Not):
+        fix.edit(tree.span(parent)[0], start, "")
+        operator = "!="
+    elif not is_bare:
+        fix.insert(start, "(")
+        closing = ")"
+    fix.edit(end - len("is_cuda"), end, f"device.type {operator} {fix.device_type()}{closing}")
 
 
 def _is_a_tensor(tree: Tree, node: Node) -> bool:

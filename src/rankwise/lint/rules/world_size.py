@@ -57,11 +57,10 @@ def _declared(tree: Tree) -> Iterator[Node]:
         name.startswith(("torch.distributed", "torch.multiprocessing", "torch.testing._internal.common_dist"))
         for _, name in tree.imported
     )
-    for assignment in tree.all(cst.Assign):
-        target = assignment.targets[0].target
+    for target, value in tree.assignments:
         if not _WORLD_SIZE.fullmatch(last_name(target)):
             continue
         if isinstance(target, cst.Subscript):
-            yield from [assignment.value] if last_name(target.value) == "environ" else []
-        elif is_distributed and tree.value(target) is assignment.value:
-            yield assignment.value
+            yield from [value] if last_name(target.value) == "environ" else []
+        elif is_distributed and tree.value(target) is value:
+            yield value
