@@ -39,6 +39,17 @@ def pin_and_unpin(world):
     return [*seen, tensor.is_pinned()]
 
 
+def pin_a_conjugate_that_torch_pinned(world):
+    view = torch.ones(4, dtype=torch.complex64, pin_memory=True).conj()
+    return is_pinned(view), is_pinned(pin(view.imag))
+
+
+def stage_a_state_that_is_being_offloaded(world):
+    offloaded = torch.zeros(100, pin_memory=True)
+    offloaded.copy_(torch.full((100,), 2.0, device=world.device), non_blocking=True)
+    return Stager().stage([offloaded])[0].unique().tolist()
+
+
 def stage_between_steps_on_a_stream(world):
     stager, weight = Stager(), torch.zeros(64, 300, device=world.device)
     stream = torch.Stream(world.device)

@@ -23,6 +23,14 @@ def test_any_host_tensor_can_be_pinned():
     assert values_of(on_ranks.pin_and_unpin, ranks=1, device="virtual") == [[True, True, True, False]]
 
 
+def test_lazy_sign_bits_do_not_hide_pinning():
+    assert values_of(on_ranks.pin_a_conjugate_that_torch_pinned, ranks=1, device="virtual") == [(True, True)]
+
+
+def test_a_state_on_the_host_waits_for_the_copies_that_fill_it():
+    assert values_of(on_ranks.stage_a_state_that_is_being_offloaded, ranks=1, device="virtual") == [[2]]
+
+
 def test_copies_are_ordered_with_training_on_its_own_stream():
     expected = [[value, 2 * value, value - 1j] for value in (1, 3, 5, 7)]
     assert values_of(on_ranks.stage_between_steps_on_a_stream, device="virtual") == [expected] * 2

@@ -199,7 +199,8 @@ def test_a_trainer_loads_little_does_not_wait_for_itself_and_leaves_nothing_when
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_in_flight": 0}, {"max_in_flight": 1.5}, {"timeout": -1}, {"timeout": "1"}]
+    "options",
+    [{"max_in_flight": 0}, {"max_in_flight": 1.5}, {"timeout": -1}, {"timeout": "1"}, {"share_memory": "no"}],
 )
 def test_bad_options_are_refused(options):
     with pytest.raises(UsageError, match=next(iter(options))):

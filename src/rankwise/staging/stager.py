@@ -47,6 +47,9 @@ class Stager:
         max_in_flight: int = 2,
         timeout: float = 600.0,
     ) -> None:
+        for name, flag in (("pin_memory", pin_memory), ("share_memory", share_memory)):
+            if flag not in (True, False, None):
+                raise UsageError(f"{name} must be True or False, not {flag!r}")
         if not isinstance(max_in_flight, int) or max_in_flight < 1:
             raise UsageError(f"max_in_flight must be a whole number, 1 or more, not {max_in_flight!r}")
         if not isinstance(timeout, int | float) or not timeout >= 0:
@@ -75,9 +78,8 @@ class Stager:
             try:
                 staged: State = self._copy(state_dict)
             except BaseException as error:
-                traceback.clear_frames(
-                    error.__traceback__
-                )  # Whoever keeps the error must not keep the arena.
+                # Whoever keeps the error must not keep the arena.
+                traceback.clear_frames(error.__traceback__)
                 raise
         return staged
 

@@ -25,7 +25,10 @@ class Transfer:
         for pair in copies.pairs:
             by_device[pair[1].device].append(pair)
         on_host = by_device.pop(torch.device("cpu"), [])
-        self._copy_from_devices(by_device)
+        if by_device:
+            self._copy_from_devices(by_device)
+        else:
+            _wait_for_current_stream()
         # Last, because a host tensor may itself be the target of a copy that was still queued.
         for target, source in on_host:
             target.copy_(source)
@@ -46,3 +49,10 @@ class Transfer:
             # After an error too: the arena is about to be reused or freed.
             for device in by_device.keys() & self._streams.keys():
                 self._streams[device].synchronize()
+
+
+def _wait_for_current_stream() -> None:
+    """An accelerator that is not in use has nothing queued, and must not be started."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator and getattr(torch.get_device_module(accelerator), "is_initialized", lambda: False)():
+        torch.accelerator.current_stream().synchronize()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from rankwise._torch.host_memory import fix_size, guard_moves, unguard_moves
+from rankwise._torch.host_memory import bytes_of, fix_size, guard_moves, unguard_moves
 from rankwise.devices.pinning.vendors import PinError, Registrar, find_registrar
 from rankwise.records.units import format_size
 
@@ -92,7 +92,8 @@ def is_pinned(tensor: torch.Tensor) -> bool:
     with _lock:
         is_ours = _end_of_last_range_before(start + 1) >= start + max(storage.nbytes(), 1)
         is_partly_ours = _end_of_last_range_before(start + storage.nbytes()) > start
-    return is_ours or (not is_partly_ours and tensor.is_pinned())
+    # Asked of a conjugate or negative view, torch answers for a copy.
+    return is_ours or (not is_partly_ours and bytes_of(storage).is_pinned())
 
 
 def _is_dense_on_host(tensor: torch.Tensor) -> bool:
