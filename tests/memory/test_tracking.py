@@ -1,5 +1,6 @@
 """Tracking on the CPU, in this process. What needs an accelerator is in test_on_devices.py."""
 
+import contextlib
 import copy
 import gc
 import linecache
@@ -12,6 +13,7 @@ import rankwise
 from rankwise.memory import current, track
 from rankwise.memory.listening import Listener
 from rankwise.records.errors import FindingError, UsageError
+from rankwise.records.units import format_size
 
 MiB = 2**20
 
@@ -245,6 +247,28 @@ def test_other_growth_is_no_leak(keep):
     with track() as tracker:
         run_steps(tracker, keep)
     assert "memory-leak" not in codes(tracker)
+
+
+@pytest.mark.parametrize(
+    ("kept_in", "is_leak"),
+    [
+        (range(0, 13, 4), True),
+        (range(3, 13), True),
+        (range(0, 8, 2), False),
+        (range(10, 13), False),
+        ((1, 2, 5, 11), False),
+    ],
+    ids=["every fourth", "after warming up", "stops", "only at the end", "irregular"],
+)
+def test_growth_that_skips_steps(kept_in, is_leak):
+    kept = []
+    with contextlib.suppress(FindingError), track() as tracker:
+        for step in range(13):
+            kept += [torch.ones(MiB // 4)] if step in kept_in else []
+            tracker.step()
+    leaks = [finding.message for finding in tracker.findings if finding.code == "memory-leak"]
+    average = format_size(len(set(kept_in) - {0}) * MiB // 12)
+    assert leaks == [f"memory on cpu grew by {average} a step on average over 12 steps"] * is_leak
 
 
 def test_steps_are_inferred_from_the_optimizer():

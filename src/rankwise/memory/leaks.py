@@ -22,7 +22,7 @@ _CANDIDATE_LINES = 50
 def find_leak(
     trace: Trace, step_ends: Sequence[int], where: str, *, severity: Severity, is_local: bool
 ) -> Finding | None:
-    """Only growth in every step counts, so that lazy state and a cache that fills up are no leak."""
+    """Only regular growth counts, so that lazy state and a cache that fills up are no leak."""
     if len(step_ends) < MIN_STEPS:
         return None
     ends = np.array(step_ends, np.int64)
@@ -32,26 +32,36 @@ def find_leak(
     if level[-1] - level[0] < MIN_GROWTH_BYTES * steps:
         return None
     kept = counted & (trace.born > ends[0]) & (trace.born <= ends[-1]) & (trace.freed > ends[-1])
-    holdings = []
+    holdings, is_in_each = [], True
     kinds = np.where(trace.kinds == Kind.TEMPORARIES, Kind.OTHER, trace.kinds)
     for rows in _rows_by_source(trace, kept):
         growth = np.diff(_level_at(trace, rows & counted, ends))
-        if (growth > 0).all():
+        if _is_steady(growth):
+            is_in_each &= bool(growth.all())
             largest = holdings_of(trace, rows & kept, kinds)[0]
             holdings.append(msgspec.structs.replace(largest, bytes=int(growth.mean()), count=1))
     holdings.sort(key=lambda holding: -holding.bytes)
     total = sum(holding.bytes for holding in holdings)
     if total < MIN_GROWTH_BYTES:
         return None
+    each = f"in each of {steps} steps" if is_in_each else f"a step on average over {steps} steps"
     return Finding(
         code="memory-leak",
         severity=severity,
-        message=f"memory {where} grew by {format_size(total)} in each of {steps} steps",
+        message=f"memory {where} grew by {format_size(total)} {each}",
         locations=locations_of(holdings, is_local=is_local),
         details="\n".join(lines_without_location(holdings)),
         hint="something keeps these tensors, or a result whose graph saved them. "
         "Keep tensor.item() or tensor.detach().cpu(), or clear the container.",
     )
+
+
+def _is_steady(growth: Numbers) -> bool:
+    """Whether it rises in every nth step, from the first half of the run to its end."""
+    rises = np.flatnonzero(growth > 0)
+    if len(rises) < MIN_STEPS - 1 or (growth < 0).any() or 2 * rises[0] >= len(growth):
+        return False
+    return np.array_equal(rises, np.arange(rises[0], len(growth), rises[1] - rises[0]))
 
 
 def _level_at(trace: Trace, rows: Mask, positions: Numbers) -> Numbers:
