@@ -1,9 +1,14 @@
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
-from rankwise.memory import fsdp_budget
+from rankwise.memory import FindingError, fsdp_budget, track
+from rankwise.memory.budget import Budget, Term, Waste
+from rankwise.memory.kind import Kind
+from rankwise.memory.listening import Listener
 from rankwise.records.errors import UsageError
 from tests.memory.fsdp_training import train, transformer
 from tests.support import run_on_ranks
@@ -65,6 +70,8 @@ def test_frozen_parameters_have_no_gradient_and_no_state():
 def test_blocks_by_class_or_by_module(model):
     assert bounds(model, 2, blocks=type(model.layers[0])) == bounds(model, 2, blocks=model.layers)
     assert bounds(model, 2, blocks=model.layers) == bounds(model, 2)
+    assert bounds(model, 2, blocks=model.layers[0]) == bounds(model, 2, blocks=[model.layers[0]])
+    assert bounds(model, 2, blocks=nn.ModuleDict({"0": model.layers[0]}))["init"] == S + N - B + 4_000_000
     assert bounds(model, 2, blocks=[])["init"] == S + N + 4_000_000
 
 
@@ -88,6 +95,7 @@ def test_a_70b_job_is_sized_on_meta():
         ({"offload": "no"}, "offload must be"),
         ({"mixed_precision": "half"}, "mixed_precision must be"),
         ({"blocks": nn.Conv2d}, "matches no module"),
+        ({"blocks": 3}, "matches no module"),
         ({"model": nn.ReLU()}, "no parameters"),
     ],
 )
@@ -96,21 +104,48 @@ def test_bad_arguments(model, options, cause):
         fsdp_budget(**{"model": model, "world_size": 2, **options})
 
 
+def test_a_job_without_resharding_is_sized_with_the_stale_all_gather(model):
+    budget = fsdp_budget(model, 2, reshard_after_forward=False)
+    assert budget.peak_bytes == 3 * S + N + 2 * B + b
+    assert "forward can go over by 27.0 MiB" in str(budget)
+
+
 def used_and_allowed(*trainings):
     ran = run_on_ranks(lambda: [train(**options) for options in trainings], device="virtual")
-    assert not ran.verdict.failed, ran
+    assert ran.codes == [], ran
     return [training for rank in ran.values for training in rank]
 
 
 def test_that_model_stays_inside_its_bounds_on_two_devices():
-    trainings = used_and_allowed(
-        {"steps": 1}, {"steps": 1, "offload": True}, {"steps": 1, "reshard_after_forward": False}
-    )
-    for training in trainings[:2]:
+    trainings = used_and_allowed({"steps": 1}, {"steps": 1, "offload": True})
+    for training in trainings:
         assert all(used <= allowed + 100 for used, allowed in training.values()), training
     assert trainings[0]["zero_grad"] == (pytest.approx(3 * S, abs=1000), 163_904_256)
-    # Without resharding, forward needs its allowance of one block.
-    assert trainings[2]["forward"][0] == pytest.approx(S + N + 2 * B, abs=10**6)
+
+
+def test_without_resharding_forward_misses_by_fsdps_stale_all_gather_and_says_so():
+    ran = run_on_ranks(lambda: train(steps=1, reshard_after_forward=False), device="virtual")
+    (finding,) = ran.findings
+    assert (finding.code, finding.severity) == ("over-budget", "warning")
+    assert "'forward'" in finding.message
+    assert "previous block's all-gather" in finding.hint
+    for training in ran.values:
+        assert training.pop("forward") == (pytest.approx(S + N + 2 * B, abs=10**6), S + N + B + b)
+        assert all(used <= allowed for used, allowed in training.values()), training
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "severity"),
+    [(Kind.OTHER, 1500, "warning"), (Kind.OTHER, 1501, "error"), (Kind.COMMUNICATION, 1001, "error")],
+)
+def test_known_waste_excuses_only_its_own_kind_and_size(kind, size, severity, monkeypatch):
+    heard = []
+    monkeypatch.setattr("rankwise.memory.tracker.listeners", [Listener(heard.append, lambda _curve: None)])
+    budget = Budget((Term("x", 1000, Kind.OTHER),), waste=Waste(500, kind, "torch keeps it"))
+    with contextlib.suppress(FindingError), track(budget, device="cpu") as tracker:
+        _kept = torch.empty(size, dtype=torch.uint8)
+    assert [(finding.code, finding.severity) for finding in tracker.findings] == [("over-budget", severity)]
+    assert [finding.hint for finding in heard] == ["torch keeps it"] * (severity == "warning")
 
 
 def test_other_shapes_and_later_steps_are_bounded_closely():

@@ -16,8 +16,14 @@ class Term(NamedTuple):
     """None for slack, which covers whatever has no term of its own."""
     is_later: bool = False
     """Counts only once the optimizer has stepped."""
-    is_allowance: bool = False
-    """Allowed in every step on top of the bound, for memory that torch holds without need."""
+
+
+class Waste(NamedTuple):
+    """Memory that torch is known to hold without need. A miss that it explains is a warning, not an error."""
+
+    bytes: int
+    kind: Kind
+    cause: str
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,7 @@ class Budget:
     """Bounds what is left when the phase ends, not its peak."""
     tolerance: int = 0
     """Bytes by which it may be missed."""
+    waste: Waste | None = None
 
     @property
     def is_computed(self) -> bool:
@@ -34,12 +41,12 @@ class Budget:
 
     @property
     def bytes(self) -> int:
-        """The bound for the first step, without any allowance."""
-        return sum(term.bytes for term in self.terms if not (term.is_later or term.is_allowance))
+        """The bound for the first step."""
+        return sum(term.bytes for term in self.terms if not term.is_later)
 
     @property
     def later_bytes(self) -> int:
-        """All that is allowed in later steps, which begin with the optimizer's state in place."""
+        """The bound for later steps, which begin with the optimizer's state in place."""
         return sum(term.bytes for term in self.terms)
 
 

@@ -5,12 +5,12 @@ the world size.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
-from rankwise.memory.budget import Budget, Term
+from rankwise.memory.budget import Budget, Term, Waste
 from rankwise.memory.holdings import columns
 from rankwise.memory.kind import Kind
 from rankwise.memory.model_sizes import Blocks, ModelSizes, Precision, size_model
@@ -36,6 +36,10 @@ _OPTIONS_WITH_STATE = {"SGD": ("momentum",), "RMSprop": ("momentum", "centered")
 _INIT_SLACK = 4 * 10**6
 _TOLERANCE = 500_000
 """The bounds hold to the nearest megabyte, so an input of a few bytes does not break a bound of 0."""
+_STALE_ALL_GATHER = (
+    "FSDP2 itself keeps the previous block's all-gather alive during the next copy-out, which the bound "
+    "does not count. Leave room for it with slack=, or reshard after forward."
+)
 
 
 class FsdpBudget(Mapping[str, Budget]):
@@ -55,19 +59,24 @@ class FsdpBudget(Mapping[str, Budget]):
 
     @property
     def peak_bytes(self) -> int:
-        """The most that any phase of any step needs."""
-        return max(budget.later_bytes for budget in self.values())
+        """The most that any phase of any step needs, with what FSDP2 holds past a bound."""
+        return max(each.later_bytes + (each.waste.bytes if each.waste else 0) for each in self.values())
 
     def __repr__(self) -> str:
         rows = [("phase", "first step", "later steps", "terms")]
         for phase, budget in self.items():
             terms = " + ".join(map(_formula, budget.terms))
             rows.append((phase, format_size(budget.bytes), format_size(budget.later_bytes), terms or "0"))
-        return "\n".join(columns(rows, [1, 2]))
+        notes = [
+            f"{phase} can go over by {format_size(budget.waste.bytes)}: {budget.waste.cause}"
+            for phase, budget in self.items()
+            if budget.waste
+        ]
+        return "\n".join([*columns(rows, [1, 2]), *notes])
 
 
 def _formula(term: Term) -> str:
-    return f"[{term.formula}]" if term.is_later or term.is_allowance else term.formula
+    return f"[{term.formula}]" if term.is_later else term.formula
 
 
 def fsdp_budget(
@@ -134,6 +143,7 @@ class _Training:
 
     def forward(self) -> Budget:
         whole, block, rest = self.sizes[:3]
+        waste = None
         if self.reshards:
             # One block's all-gather and its copy-out, while the next all-gather is under way.
             terms = [*self._gathered(), Term("2B", 2 * block.gathered, Kind.COMMUNICATION)]
@@ -142,12 +152,13 @@ class _Training:
             terms = [
                 Term("N", whole.gathered, Kind.PARAMETERS),
                 Term("B", block.gathered, Kind.COMMUNICATION),
-                # FSDP2 means to free the last all-gather before a copy-out, but a local variable keeps it.
-                Term("B", block.gathered, Kind.COMMUNICATION, is_allowance=True),
             ]
+            if block.gathered and self.world_size > 1:
+                waste = Waste(block.gathered, Kind.COMMUNICATION, _STALE_ALL_GATHER)
             root_gather = 2 * rest.gathered - whole.gathered
         terms = [*self._shards(), *terms, *self._activations(), *self._state(is_later=True)]
-        return self._budget(terms, [Term("R's all-gather", root_gather, Kind.COMMUNICATION)])
+        budget = self._budget(terms, [Term("R's all-gather", root_gather, Kind.COMMUNICATION)])
+        return replace(budget, waste=waste)
 
     def backward(self) -> Budget:
         rest, tied = self.sizes.rest, self.sizes.tied

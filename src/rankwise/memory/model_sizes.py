@@ -10,7 +10,7 @@ from torch import nn
 
 from rankwise.records.errors import UsageError
 
-Blocks = type[nn.Module] | Iterable[type[nn.Module] | nn.Module] | None
+Blocks = type[nn.Module] | nn.Module | Iterable[type[nn.Module] | nn.Module] | None
 
 
 class Size(NamedTuple):
@@ -90,7 +90,9 @@ def _find_blocks(model: nn.Module, blocks: Blocks) -> list[nn.Module]:
         if any(_is_sharded(module) for module in model.modules()):
             return [module for module in inner if _is_sharded(module)]
         return list(_listed_modules(model))
-    named = [blocks] if isinstance(blocks, type) else list(blocks)
+    if isinstance(blocks, nn.ModuleDict):
+        blocks = blocks.values()
+    named = list(blocks) if isinstance(blocks, Iterable) else [blocks]
     classes = tuple(block for block in named if isinstance(block, type))
     chosen = {id(block) for block in named}
     found = [module for module in inner if isinstance(module, classes) or id(module) in chosen]

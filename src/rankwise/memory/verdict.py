@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rankwise.memory.budget import Budget, Term
+from rankwise.memory.budget import Budget, Term, Waste
 from rankwise.memory.explain import explain_moment
 from rankwise.memory.holdings import columns, holdings_of, kinds_line, located
 from rankwise.memory.spikes import Spike, find_spike, spike_finding
@@ -40,6 +40,14 @@ class Span(NamedTuple):
     @property
     def limit(self) -> int:
         return sum(term.bytes for term in self.terms)
+
+    @property
+    def ceiling(self) -> int:
+        return self.limit + (self.budget.tolerance if self.budget else 0)
+
+    @property
+    def waste(self) -> Waste | None:
+        return self.budget.waste if self.budget else None
 
     @property
     def bytes_by_kind(self) -> Counter[str]:
@@ -95,8 +103,8 @@ class Verdict:
         bounded = [span for span in visits if span.budget is not None]
         if not bounded:
             return []
-        worst = max(bounded, key=lambda span: self._used(span) - span.limit)
-        if worst.budget and self._used(worst) > worst.limit + worst.budget.tolerance:
+        worst = max(bounded, key=lambda span: (self._is_error(span), self._used(span) - span.limit))
+        if self._used(worst) > worst.ceiling:
             return self._over_budget(worst, f" in visit {visits.index(worst) + 1}" if len(visits) > 1 else "")
         return self._slack(worst)
 
@@ -112,6 +120,15 @@ class Verdict:
 
     def _used(self, span: Span) -> int:
         return int(self._trace.active[self._position(span)]) - self._baseline
+
+    def _is_error(self, span: Span) -> bool:
+        """Whether it is over by more than the known waste that is really there."""
+        over = self._used(span) - span.ceiling
+        if over <= 0 or span.waste is None:
+            return over > 0
+        trace, position, kind = self._trace, self._position(span), span.waste.kind
+        rows = trace.active_at(position) & (trace.born > 0) & (trace.kinds_at(position) == kind)
+        return over > min(span.waste.bytes, int(trace.size[rows].sum()) - span.bytes_by_kind[kind.label])
 
     def _over_budget(self, span: Span, visit: str) -> list[Finding]:
         trace, position, used = self._trace, self._position(span), self._used(span)
@@ -135,13 +152,15 @@ class Verdict:
             f"{format_size(used)} is still active" if span.is_at_end else f"the peak is {format_size(used)}"
         )
         phase = f" {'after' if span.is_at_end else 'in'} phase {span.name!r}{visit}" if span.name else ""
+        waste = None if self._is_error(span) else span.waste
         finding = Finding(
             code="over-budget",
+            severity="warning" if waste else "error",
             message=f"the budget on {self._device}{phase} is {format_size(span.limit)} and {measure}, "
             f"{format_size(used - span.limit)} over",
             locations=explanation.locations,
             details="\n".join(lines),
-            hint=explanation.hint,
+            hint=waste.cause if waste else explanation.hint,
         )
         return [finding, *self._spike_findings(spike, span)]
 

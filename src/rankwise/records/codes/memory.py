@@ -10,7 +10,8 @@ CODES = (
         "A test, a tracked block or one of its phases used more memory than its budget.",
         "The measure is active bytes over what was active when tracking began. Active bytes include "
         "tensors that were freed while another stream still held them, because the allocator cannot "
-        "reuse those. The finding lists what was alive at the peak, by kind and by line.",
+        "reuse those. The finding lists what was alive at the peak, by kind and by line. It is a warning "
+        "only where an `fsdp_budget` is missed by an all-gather that FSDP2 itself holds too long.",
         "Start with the largest line. If it is a workspace that a library allocates on first use, "
         "run that code once in `track(warm_up=...)`.",
     ),
@@ -31,7 +32,7 @@ CODES = (
     ),
     Code(
         "memory-leak",
-        "Memory grows from each step to the next.",
+        "Memory grows from step to step.",
         "Something keeps a tensor of every step: often a list of outputs, or a loss that still has its "
         "graph. It is an error where steps are marked with `Tracker.step()`, and a warning where they are "
         "inferred from the optimizer or from a repeated phase.",
