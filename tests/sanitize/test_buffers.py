@@ -38,6 +38,12 @@ def test_scattering_chunks_of_the_last_dimension(world, fixed):
     dist.scatter(mine, chunks if world.rank == 0 else None)  # fault
 
 
+@faulty("non-dense", says="whose elements share memory")
+def test_gathering_into_expanded_tensors(world, fixed):
+    parts = [torch.zeros(3 if fixed else 1).expand(3) for _ in range(2)]
+    dist.all_gather(parts, torch.ones(3))  # fault
+
+
 @faulty("aliased-output", devices=BOTH, says="outputs 0 and 1")
 def test_one_tensor_many_times(world, fixed):
     parts = [torch.empty(2, device=world.device) for _ in range(2)]

@@ -60,6 +60,16 @@ def test_buckets_that_fill_in_another_order(world, fixed):
         work.wait()
 
 
+@faulty("order-mismatch", says="the gradient of 1.weight", severity="warning")
+def test_skipping_the_gradients_of_unused_experts(world, fixed):
+    _built_on_one_rank = [nn.Linear(2, 2) for _ in range(world.rank)]
+    experts = nn.ModuleList(nn.Linear(2, 2, bias=False) for _ in range(2))
+    experts[0 if fixed else world.rank](torch.ones(2)).sum().backward()
+    for parameter in experts.parameters():
+        if parameter.grad is not None:
+            dist.all_reduce(parameter.grad)  # fault
+
+
 @faulty("order-mismatch", says="the gradient of Linear.weight")
 def test_gradient_hooks_that_fire_in_another_order(world, fixed):
     layers = nn.ModuleList(nn.Linear(2, 2, bias=False) for _ in range(2))

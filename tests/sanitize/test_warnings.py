@@ -47,6 +47,55 @@ def test_receiving_into_indexed_rows(world, fixed):
 
 
 @warns("lost-result")
+def test_an_asynchronous_call_on_a_copy(world, fixed):
+    table = torch.ones(2, 3) if fixed else torch.ones(2, 3).t()
+    work = dist.all_reduce(table.contiguous(), async_op=True)  # fault
+    work.wait()
+
+
+@warns("lost-result", says="so grid[:, 1] keeps")
+def test_a_batch_that_receives_into_a_copy(world, fixed):
+    grid, row = torch.ones(1 if fixed else 3, 2), torch.ones(2)
+    ops = [
+        dist.P2POp(dist.isend, grid[:, 0].contiguous(), 1 - world.rank),
+        dist.P2POp(dist.isend, torch.ones(2), 1 - world.rank),
+        dist.P2POp(dist.irecv, grid[:, 1].contiguous(), 1 - world.rank),  # fault
+        dist.P2POp(dist.irecv, row, 1 - world.rank),
+    ]
+    for work in dist.batch_isend_irecv(ops):
+        work.wait()
+
+
+@warns("lost-result")
+def test_gathering_into_copies_of_chunks(world, fixed):
+    table = torch.ones(2, 2)
+    dist.all_gather([part.contiguous() for part in table.unbind(int(not fixed))], torch.ones(2))  # fault
+
+
+@correct()
+def test_batches_whose_buffers_are_kept(world):
+    def from_a_loop(rows):
+        ops = [dist.P2POp(dist.isend, torch.ones(2), 1 - world.rank) for _ in rows]
+        for row in rows:
+            ops += [dist.P2POp(dist.irecv, row.contiguous(), 1 - world.rank)]
+        for work in dist.batch_isend_irecv(ops):
+            work.wait()
+
+    def through_the_op(column):
+        receive = dist.P2POp(dist.irecv, column.contiguous(), 1 - world.rank)
+        for work in dist.batch_isend_irecv([dist.P2POp(dist.isend, torch.ones(2), 1 - world.rank), receive]):
+            work.wait()
+        column.copy_(receive.tensor)
+
+    def start(table):
+        return dist.all_reduce(table.contiguous(), async_op=True)
+
+    from_a_loop([torch.ones(2), torch.ones(2)])
+    through_the_op(torch.ones(2, 2)[:, 0])
+    start(torch.ones(2, 2).t()).get_future().wait()
+
+
+@warns("lost-result")
 def test_objects_received_into_a_temporary_list(world, fixed):
     name = "run" if world.rank == 0 else None
     if fixed:

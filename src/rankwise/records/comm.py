@@ -11,7 +11,7 @@ NO_RANK = -1
 """The `peer` of a call that has no root, and of a receive from any source."""
 
 ReplicaKind = Literal["parameters", "checkpoint", "dtensor", "gradient"]
-SubjectKind = Literal["", "text", "key", "keys", "index", "module"]
+SubjectKind = Literal["", "text", "key", "keys", "index", "module", "parameter"]
 
 
 class TensorInfo(msgspec.Struct, frozen=True, array_like=True, gc=False):

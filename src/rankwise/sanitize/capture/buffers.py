@@ -29,7 +29,9 @@ def check_buffers(
     # Every backend copies these lists through a buffer of its own.
     if call.op != "reduce_scatter":
         _check_dense(outlet, call, reads)
-    if writes is not reads and call.op not in ("all_gather", "all_gather_coalesced"):
+    if call.op in ("all_gather", "all_gather_coalesced"):
+        _check_dense(outlet, call, [t for t in writes if not _is_plainly_dense(t) and _repeats(t)])
+    elif writes is not reads:
         _check_dense(outlet, call, writes)
     if call.op == "all_to_all_single" and call.group and len(call.group.members) > 1:
         _check_rows_are_blocks(outlet, call, (*reads, *writes))
@@ -46,13 +48,14 @@ def _is_plainly_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is not torch.strided or tensor.is_contiguous()
 
 
+def _repeats(tensor: torch.Tensor) -> bool:
+    return any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _check_dense(outlet: Outlet, call: Call, tensors: Sequence[torch.Tensor]) -> None:
     for tensor in tensors:
         if not _is_plainly_dense(tensor) and not is_dense(tensor.shape, tensor.stride()):
-            repeats = any(
-                size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            what = "whose elements share" if repeats else "with gaps in"
+            what = "whose elements share" if _repeats(tensor) else "with gaps in"
             message = f"{call.name} is given a tensor {what} memory"
             hint = (
                 "backends move one block of memory, which here holds other values. "

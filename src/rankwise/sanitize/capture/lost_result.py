@@ -8,11 +8,12 @@ from types import FrameType
 import torch
 
 from rankwise._torch.replica_hooks import is_plain
+from rankwise.records.frames import Line
 from rankwise.sanitize.capture.calls import Call, show
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.scopes import UNKNOWN, evaluate
 from rankwise.sanitize.capture.sites import Site
-from rankwise.sanitize.capture.source import CallSource, Parameter, callee
+from rankwise.sanitize.capture.source import CallSource, Loop, Parameter, callee, names_in
 
 _CODE = "lost-result"
 _OUTPUT_KEYWORDS = ("tensor", "output", "output_tensor", "tensor_list", "object_list")
@@ -24,7 +25,9 @@ _MAY_COPY = {
     *("float", "double", "half", "bfloat16", "long", "int", "div", "mul", "sum", "mean"),
 }
 _VIEWS = {"detach", "view", "t", "transpose", "permute", "squeeze", "unsqueeze", "narrow"}
+_SPLITS = {"chunk", "split", "tensor_split", "unbind"}
 _JOINS = {"cat", "stack", "tensor", "as_tensor", "flatten"}
+_Temporary = ast.Call | ast.BinOp | ast.Subscript | ast.List | ast.ListComp
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +37,8 @@ class _Suspect:
     made_from: ast.expr
     depth: int = 0
     is_object_list: bool = False
+    in_batch: tuple[ast.expr, ...] = ()
+    """All the buffers that a batch receives into. The output may be any of them."""
 
 
 class LostResults:
@@ -49,11 +54,13 @@ class LostResults:
             return
         suspect = self._suspects[site]
         frame = frames[site.user_depth + suspect.depth]
-        if suspect.is_object_list or _is_copy(writes, suspect.made_from, frame):
+        sources = suspect.in_batch or (suspect.made_from,)
+        if suspect.is_object_list or all(_is_copy(writes, source, frame) for source in sources):
             original = ast.unparse(_root(suspect.made_from))
             message = f"{call.name} writes its result to a temporary copy, so {original} keeps its old value"
             hint = "keep the copy in a variable, and use it or copy it back afterwards."
-            self._warn(call, message, hint, show(writes[0]))
+            listed = (frame.f_code.co_filename, suspect.made_from.lineno) if suspect.in_batch else None
+            self._warn(call, message, hint, show(writes[0]), listed)
 
     def _study(self, call: Call) -> None:
         site = call.site
@@ -64,14 +71,21 @@ class LostResults:
                 f"{site.entry} returns its result and leaves its argument as it was, but nothing keeps it"
             )
             self._warn(call, message, "assign the returned tensor.", "")
-        suspect = _suspect(site) if source is not None and site.direct and call.blocking else None
+        suspect = None
+        if source is not None and site.direct:
+            if site.entry == "batch_isend_irecv":
+                suspect = _suspect_in_batch(source)
+            elif call.blocking or call.is_transfer or not _may_read_through_handle(source):
+                suspect = _suspect(site)
         if suspect is None:
             site.done.add(_CODE)
         else:
             self._suspects[site] = suspect
 
-    def _warn(self, call: Call, message: str, hint: str, note: str) -> None:
+    def _warn(self, call: Call, message: str, hint: str, note: str, listed: Line | None = None) -> None:
         places = [(call.line, note), *((line, "(caller)") for line in call.origin.lines[1:2])]
+        if listed not in (None, call.line):
+            places.insert(0, (listed, "copied here"))
         if self._outlet.report(self._outlet.finding(_CODE, message, hint, places, "warning")):
             call.site.done.add(_CODE)
 
@@ -81,7 +95,7 @@ def _suspect(site: Site) -> _Suspect | None:
     output = source.argument(0, *_OUTPUT_KEYWORDS) if source else None
     if source is None or output is None:
         return None
-    found = _Suspect(output) if isinstance(output, ast.Call | ast.BinOp | ast.Subscript | ast.List) else None
+    found = _Suspect(output) if isinstance(output, _Temporary) else None
     if isinstance(output, ast.Name):
         found = _unread_variable(output.id, source, site.sources[1] if len(site.sources) > 1 else None)
     if found is None or "object" not in site.entry:
@@ -92,6 +106,43 @@ def _suspect(site: Site) -> _Suspect | None:
     return None
 
 
+def _may_read_through_handle(source: CallSource) -> bool:
+    """A collective's handle holds its output, so a temporary is lost only if nobody asks the handle."""
+    asks = any(
+        isinstance(node, ast.Attribute) and node.attr in ("get_future", "result") for node in source.scope
+    )
+    hands_on = isinstance(source.enclosing[-1], ast.Lambda) or any(
+        isinstance(node, ast.Return | ast.Yield) and node.value for node in source.scope
+    )
+    waits = any(isinstance(node, ast.Attribute) and node.attr == "wait" for node in source.scope)
+    return asks or (hands_on and not waits)
+
+
+def _suspect_in_batch(source: CallSource) -> _Suspect | None:
+    """As in `P2POp(irecv, edge.contiguous(), peer)`."""
+    buffers = []
+    for node in source.scope:
+        match node:
+            case ast.Attribute(value=owner, attr="tensor") if "torch" not in names_in(owner):
+                return None
+            case ast.Call(args=[op, buffer, *_]) if callee(node) == "P2POp":
+                if not ast.unparse(op).endswith("isend"):
+                    buffers.append(buffer)
+    copy = next((buffer for buffer in buffers if _root(buffer) is not buffer), None)
+    # The variables are read when the batch starts, so they must still mean what they meant in the list.
+    stores = (
+        node for buffer in buffers for name in names_in(_root(buffer)) for node in source.mentions(name)
+    )
+    set_at = [node.lineno for node in stores if isinstance(node.ctx, ast.Store)]
+    loops = (node for node in source.scope if isinstance(node, Loop) and node not in source.enclosing)
+    looped = {name for loop in loops for name in names_in(loop.target)}
+    if copy is None or any(looped & names_in(_root(buffer)) for buffer in buffers):
+        return None
+    if any(min(buffer.lineno for buffer in buffers) <= line <= source.call.lineno for line in set_at):
+        return None
+    return _Suspect(copy, in_batch=tuple(buffers))
+
+
 def _unread_variable(name: str, source: CallSource, caller: CallSource | None) -> _Suspect | None:
     """As in `local = x.contiguous(); all_reduce(local); return x`."""
     assignment = source.binding(name, source.call.lineno)
@@ -99,7 +150,7 @@ def _unread_variable(name: str, source: CallSource, caller: CallSource | None) -
         return None
     inside = {*ast.walk(assignment), *ast.walk(source.call)}
     uses = [node for node in source.mentions(name) if node not in inside and isinstance(node.ctx, ast.Load)]
-    declared = any(isinstance(node, ast.Global | ast.Nonlocal) for node in ast.walk(source.enclosing[-1]))
+    declared = any(isinstance(node, ast.Global | ast.Nonlocal) for node in source.scope)
     root = _root(assignment.value)
     origin = next((node.id for node in ast.walk(root) if isinstance(node, ast.Name)), "")
     made = source.binding(origin, assignment.lineno)
@@ -128,9 +179,12 @@ def _root(node: ast.expr) -> ast.expr:
         ):
             return _root(inner)
         case ast.Call(func=ast.Attribute(value=inner, attr=method)) if (
-            method in _MAY_COPY or method in _VIEWS
+            method in _MAY_COPY or method in _VIEWS or method in _SPLITS
         ):
             return _root(inner)
+        case ast.ListComp(elt=item, generators=[ast.comprehension(target=ast.Name(id=name), ifs=[]) as loop]):
+            if isinstance(inner := _root(item), ast.Name) and inner.id == name:
+                return _root(loop.iter)
         case ast.BinOp(left=inner) | ast.List(elts=[inner, *_]):
             return _root(inner)
     return node

@@ -3,6 +3,7 @@
 import itertools
 import sys
 import traceback
+import weakref
 from collections.abc import Sequence
 from types import FrameType
 
@@ -10,7 +11,7 @@ import torch
 from msgspec.structs import replace
 
 from rankwise._torch.replica_hooks import sharded_module_name
-from rankwise.records.comm import Origin
+from rankwise.records.comm import Origin, SubjectKind
 from rankwise.records.finding import short_path
 from rankwise.records.frames import raising_line
 from rankwise.sanitize.capture.scopes import evaluate, read_variable
@@ -25,20 +26,21 @@ class Origins:
         self._threads = threads
         # By id, since `swap_tensors` refuses a parameter that has a weak reference.
         self._parameter_names: dict[int, str] = {}
+        self._paths: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
         self._numbers = itertools.count()
 
     def name_parameter(self, module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
         """Ranks build their models alike, so the order of registration names a parameter on all of them."""
         if not torch.compiler.is_compiling():
+            self._paths.clear()
             self._parameter_names[id(parameter)] = f"{type(module).__name__}.{name} #{next(self._numbers)}"
 
     def origin(self, op: str, site: Site, frames: Sequence[FrameType], thread: ThreadState) -> Origin:
         origin = site.origin
         if site.subject.varies:
             subject, kind = site.subject.read(frames[site.user_depth :])
-            parameter = None if subject else self.parameter(site, frames)
-            if parameter is not None and (name := self._parameter_names.get(id(parameter))):
-                subject, kind = f"the gradient of {name}", "index"
+            if not subject and (parameter := self.parameter(site, frames)) is not None:
+                subject, kind = self._gradient(parameter, site, frames)
             origin = replace(origin, subject=subject, subject_kind=kind)
         elif site.module_depth is not None:
             module = sharded_module_name(read_variable(frames[site.module_depth], "self"))
@@ -52,6 +54,20 @@ class Origins:
         if (error := sys.exc_info()[1]) is not None:
             origin = replace(origin, handling=_summary(error))
         return origin
+
+    def _gradient(
+        self, parameter: torch.Tensor, site: Site, frames: Sequence[FrameType]
+    ) -> tuple[str, SubjectKind]:
+        module = site.subject.among and evaluate(
+            site.subject.among, frames[site.user_depth + site.subject.depth]
+        )
+        if isinstance(module, torch.nn.Module):
+            if module not in self._paths:
+                self._paths[module] = {id(held): path for path, held in module.named_parameters()}
+            if path := self._paths[module].get(id(parameter)):
+                return f"the gradient of {path}", "parameter"
+        name = self._parameter_names.get(id(parameter))
+        return (f"the gradient of {name}", "index") if name else ("", "")
 
     def parameter(self, site: Site, frames: Sequence[FrameType]) -> torch.Tensor | None:
         """The parameter whose gradient the call is given."""

@@ -52,11 +52,16 @@ class CallSource:
             return loop
         if last is None:
             return self._parameter(name)
-        assignments = (node for node in _walk(self.enclosing[-1]) if isinstance(node, ast.Assign))
+        assignments = (node for node in self.scope if isinstance(node, ast.Assign))
         return next((node for node in assignments if node.targets == [last]), None)
 
+    @property
+    def scope(self) -> list[ast.AST]:
+        """Every node of the call's function or module."""
+        return _walk(self.enclosing[-1])
+
     def mentions(self, name: str) -> list[ast.Name]:
-        return [node for node in _walk(self.enclosing[-1]) if isinstance(node, ast.Name) and node.id == name]
+        return [node for node in self.scope if isinstance(node, ast.Name) and node.id == name]
 
     def _loops(self) -> Iterator[Loop]:
         for node in self.enclosing:

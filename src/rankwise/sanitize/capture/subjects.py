@@ -35,6 +35,8 @@ class Subject:
     value_of: tuple[ast.expr, str] | None = None
     """A dict, and the variable that holds one of its values."""
     gradient_of: ast.expr | None = None
+    among: ast.expr | None = None
+    """The module whose parameters a loop walks."""
     packed_from: ast.expr | None = None
     """A dict or a list of keys, in whose order several values were packed into the tensor."""
 
@@ -162,4 +164,6 @@ def _follow_name(name: str, source: CallSource, before: int, subject: Subject) -
                 subject.key = key
         case ast.Name(), ast.Call(func=ast.Attribute(value=table, attr="values")):
             subject.value_of = table, name
+        case ast.Name(), ast.Call(func=ast.Attribute(value=module, attr="parameters")):
+            subject.among = module
     return None

@@ -128,11 +128,13 @@ def _order_fault(pairs: Sequence[tuple[Posted, Posted]]) -> Fault:
 
 
 def _unlike_fault(one: Posted, other: Posted, calls: Sequence[Posted]) -> Fault | None:
-    """Two FSDP modules that meet are always wrong. Two keys that are summed very likely are."""
+    """Two FSDP modules that meet are always wrong. Two keys or parameters that are summed very likely are."""
     ours, theirs = one.event.origin, other.event.origin
     kinds = {ours.subject_kind, theirs.subject_kind}
     if kinds == {"module"} and ours.subject != theirs.subject:
         hint = "every rank must run the same sharded modules in the same order, if need be on a dummy input."
+    elif kinds == {"parameter"} and ours.subject != theirs.subject:
+        hint = "every rank must reduce the same parameters. Use zeros for a gradient that is None."
     elif (
         kinds == {"key"}
         and one.event.reduce_op
