@@ -20,7 +20,7 @@ def pytest_runtest_logstart(nodeid):
     os.environ["TEST"] = nodeid
 
 def instrument(job):
-    os.environ["TEST"] = job.task.node_id
+    os.environ["TEST"] = job.task.key
     return Broken()
 
 parts()["broken"] = types.SimpleNamespace(instrument=instrument, watcher=lambda job: Broken())

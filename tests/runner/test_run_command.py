@@ -114,6 +114,8 @@ def test_a_script_may_pick_its_own_port():
     ("arguments", "cause"),
     [
         (["run", "absent.py"], "no script absent.py"),
+        (["run", "-m", "absent.main"], "no module absent.main"),
+        (["run", "."], "no __main__.py"),
         (["run", "-n", "0", "it.py"], "from 1 up"),
         (["run", "-n", "two", "it.py"], "from 1 up"),
         (["run", "-n", "1000000", "it.py"], "past the limit of 256"),
@@ -131,3 +133,19 @@ def test_wrong_usage_is_one_line_and_status_2(tmp_path, arguments, cause):
     [line] = done.stderr.splitlines()
     assert done.returncode == 2
     assert cause in line
+
+
+def test_a_forked_child_ends_as_it_would_under_python():
+    ran = run_script(
+        """
+        import os, sys
+        for ending in ("sys.exit(3)", "sys.exit('why')", "1 / 0", "pass"):
+            if (child := os.fork()) == 0:
+                exec(ending)
+                break
+            print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        """,
+        ranks=1,
+    )
+    assert not ran.findings
+    assert ran.stdout.split()[2::3] == ["3", "1", "1", "0"]

@@ -1,3 +1,4 @@
+import importlib
 import os
 import threading
 
@@ -62,3 +63,12 @@ def test_a_failure_names_the_rank_and_the_line():
 def test_bad_arguments_are_refused(arguments, options, cause):
     with pytest.raises(ValueError, match=cause):
         rankwise.spawn(*arguments, **options)
+
+
+def test_a_module_that_spawns_on_import_is_refused_and_does_not_recurse(monkeypatch, tmp_path):
+    (tmp_path / "eager.py").write_text(
+        "import rankwise\ndef f(): pass\nrankwise.spawn(f, ranks=1, device='cpu')"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RuntimeError, match="must not call spawn on import"):
+        importlib.import_module("eager")

@@ -12,6 +12,7 @@ import logging
 import os
 import sys
 import threading
+import traceback
 import weakref
 from typing import Any, NoReturn
 
@@ -48,8 +49,22 @@ def flush_open_files() -> None:
                 candidate.flush()
 
 
-def leave(status: int) -> NoReturn:
-    run_exit_handlers()
+def leave_fork(error: BaseException | None, *, with_handlers: bool = False) -> NoReturn:
+    """End a child of `os.fork` that has run out of the user's code, with the status that Python gives."""
+    code = error.code if isinstance(error, SystemExit) else int(error is not None)
+    if error is not None and not isinstance(error, SystemExit):
+        traceback.print_exception(error)
+    elif not isinstance(code, int | None):
+        print(code, file=sys.stderr)
+        code = 1
+    if with_handlers:
+        join_threads()
+    leave(int(code or 0), with_handlers=with_handlers)
+
+
+def leave(status: int, *, with_handlers: bool = True) -> NoReturn:
+    if with_handlers:
+        run_exit_handlers()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()

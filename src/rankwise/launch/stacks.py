@@ -32,6 +32,7 @@ def dump_to(descriptor: int) -> None:
         if signal.getsignal(number) == signal.SIG_DFL:
             faulthandler.unregister(number)
             faulthandler.register(number, descriptor, chain=True)
+    os.register_at_fork(after_in_child=_stop_dumping)
     rank = os.getpid()
 
     def dumping(function: Callable[..., Any], is_fatal: Callable[..., bool]) -> Callable[..., Any]:
@@ -47,6 +48,15 @@ def dump_to(descriptor: int) -> None:
     os._exit = dumping(os._exit, lambda *_: True)
     os.kill = dumping(os.kill, lambda *target: target == (rank, signal.SIGKILL))
     signal.raise_signal = dumping(signal.raise_signal, lambda *number: number == (signal.SIGKILL,))
+
+
+def _stop_dumping() -> None:
+    """In a rank's workers. Their stacks would be taken for the rank's, and block once the pipe is full."""
+    faulthandler.enable(2)
+    for number in _ENDING_SIGNALS:
+        handler = signal.getsignal(number)
+        if faulthandler.unregister(number) and handler is not None:
+            signal.signal(number, handler)  # The program may have set it since.
 
 
 class Frame(NamedTuple):

@@ -39,6 +39,7 @@ class Template:
     def __init__(self, link: socket.socket, wait: Callable[[], object]) -> None:
         self._link = link
         self._wait = wait
+        self._owner = os.getpid()
         self._writer = FrameWriter(link.fileno())
         self._statuses: dict[int, int] = {}
         self._scratch: Path | None = None
@@ -105,7 +106,7 @@ class Template:
             timeout = 0
 
     def close(self) -> None:
-        if self._link.fileno() < 0:
+        if self._link.fileno() < 0 or os.getpid() != self._owner:  # A fork inherits exit handlers.
             return
         self.alive = False
         with self._link:

@@ -3,6 +3,7 @@
 import os
 import struct
 import threading
+from os import write  # By name, since tests patch `os`.
 
 _LENGTH = struct.Struct("<Q")
 _CHUNK_BYTES = 2**20
@@ -22,9 +23,9 @@ class FrameWriter:
     def write(self, payload: bytes) -> None:
         frame = framed(payload)
         with self._lock:
-            written = os.write(self._descriptor, frame)
+            written = write(self._descriptor, frame)
             while written < len(frame):
-                written += os.write(self._descriptor, memoryview(frame)[written:])
+                written += write(self._descriptor, memoryview(frame)[written:])
 
 
 class FrameSplitter:

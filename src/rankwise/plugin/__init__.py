@@ -1,7 +1,9 @@
 """The pytest plugin. Loading it imports no torch, so a suite without `ranks` tests pays nothing."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
+from types import ModuleType
 
 import pytest
 
@@ -18,6 +20,10 @@ from rankwise.session.world import World
 
 pytest_plugins = extensions.module_names()
 
+_IMPORTED_ONLY_ONCE = ("rankwise", "torch", "numpy")
+_from_earlier_sessions: dict[str, ModuleType] = {}
+"""pytester forgets what an in-process run imported, but these packages cannot be imported a second time."""
+
 
 @contextlib.contextmanager
 def _as_pytest_usage_error() -> Iterator[None]:
@@ -33,6 +39,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """A virtual device that is the only one named is there for the user's imports and skip marks too."""
+    for name, module in _from_earlier_sessions.items():
+        sys.modules.setdefault(name, module)
     early_config.stash[THREADS_AT_START] = python_threads()
     with _as_pytest_usage_error():
         chosen = options.read_options(early_config)
@@ -56,6 +64,12 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(RankRunner(config, chosen), "rankwise-runner")
         if not hasattr(config, "workerinput") and not (chosen.torchrun and chosen.torchrun.machine):
             config.pluginmanager.register(Recorder(config), "rankwise-recorder")
+
+
+def pytest_unconfigure() -> None:
+    for name, module in sys.modules.copy().items():
+        if name.partition(".")[0] in _IMPORTED_ONLY_ONCE:
+            _from_earlier_sessions[name] = module
 
 
 @pytest.fixture(scope="session")

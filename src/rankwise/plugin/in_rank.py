@@ -2,6 +2,7 @@
 
 import atexit
 import sys
+import traceback
 import unittest
 import warnings
 from collections.abc import Generator
@@ -11,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import pytest
 
+from rankwise.launch import shutdown
 from rankwise.plugin import internals
 from rankwise.plugin.state import IN_RANK
+from rankwise.plugin.variants import by_key
 from rankwise.records.errors import UsageError
 from rankwise.records.finding import Location
 from rankwise.records.text import cut_middle
@@ -41,7 +44,7 @@ class RankSession:
         self._session = session
         self._config = config = session.config
         self._rank = config.stash[IN_RANK] = rank
-        self._items = {item.nodeid: item for item in session.items}
+        self._items = by_key(session.items)
         self._failure: Failure | None = None
         self._failed_subtests: list[Failure] = []
         self._collection_errors: list[str] = []
@@ -52,26 +55,27 @@ class RankSession:
         self._item: pytest.Item | None = None
         config.pluginmanager.register(self, "rankwise-rank")
         internals.keep_only(config, self, _REPORTING_HOOKS)
-        atexit.register(internals.tear_down_for, session, None)
+        internals.keep_standard_protocol(config)
+        atexit.register(self._tear_down_at_exit)
 
-    def collect(self, node_id: str, path: Path) -> None:
-        if node_id not in self._items:
+    def collect(self, key: str, path: Path) -> None:
+        if key not in self._items:
             self._session.perform_collect([str(path)])
-            self._items |= {item.nodeid: item for item in self._session.items}
-        if node_id not in self._items:
+            self._items |= by_key(self._session.items)
+        if key not in self._items:
             why = (
                 "\n".join(self._collection_errors) or "Test ids must not depend on chance or on the process."
             )
-            raise UsageError(f"the rank did not find {node_id} when it imported {path.name} itself.\n{why}")
+            raise UsageError(f"the rank did not find {key} when it imported {path.name} itself.\n{why}")
 
-    def run(self, rank: "Rank", node_id: str, next_node_id: str | None, base_temp: Path) -> None:
+    def run(self, rank: "Rank", key: str, next_key: str | None, base_temp: Path) -> None:
         self._rank = self._config.stash[IN_RANK] = rank
-        self._item = item = self._items[node_id]
+        self._item = item = self._items[key]
         self._failed_subtests.clear()
         internals.set_base_temp(self._config, base_temp)
         internals.tear_down_for(self._session, item)
         try:
-            item.ihook.pytest_runtest_protocol(item=item, nextitem=self._items.get(next_node_id or ""))
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=self._items.get(next_key or ""))
         except pytest.exit.Exception as request:
             rank.send(EXIT, request.msg)
             if not rank.has_concluded:
@@ -99,6 +103,8 @@ class RankSession:
     def pytest_runtest_makereport(
         self, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if self._rank.is_forked_child():
+            shutdown.leave_fork(call.excinfo and call.excinfo.value)
         report = yield
         self._failure = None
         if call.excinfo is not None and (report.failed or hasattr(report, "wasxfail")):
@@ -131,7 +137,7 @@ class RankSession:
             )
 
     def pytest_exception_interact(self, call: pytest.CallInfo[Any], report: pytest.TestReport) -> None:
-        if not self._config.getoption("usepdb") or call.excinfo is None or self._item is None:
+        if not self._config.getoption("usepdb", False) or call.excinfo is None or self._item is None:
             return
         if not self._rank.describe(call.excinfo.value, "").lost_peer:
             self._rank.take_terminal()
@@ -145,10 +151,19 @@ class RankSession:
         if sys.gettrace() is None:  # Otherwise a breakpoint is set, and the debugger will be back.
             self._rank.give_back_terminal()
 
-    def _fail_at_once(self, error: BaseException, traceback: str) -> None:
+    def _tear_down_at_exit(self) -> None:
+        """Fixtures were kept for a next test that has not come. Python would only print their errors."""
+        try:
+            internals.tear_down_for(self._session, None)
+        except BaseException:
+            traceback.print_exc()
+            shutdown.leave(1, with_handlers=False)
+
+    def _fail_at_once(self, error: BaseException, text: str) -> None:
         """A tearDown that communicates may never return, now that the ranks are out of step."""
-        if not isinstance(error, pytest.skip.Exception | pytest.xfail.Exception):
-            self._rank.fail(self._rank.describe(error, traceback))
+        is_failure = not isinstance(error, pytest.skip.Exception | pytest.xfail.Exception)
+        if is_failure and not self._rank.is_forked_child():
+            self._rank.fail(self._rank.describe(error, text))
 
     def _fail_for_subtests(self) -> None:
         own = [failure for failure in self._failed_subtests if not failure.lost_peer]
@@ -165,7 +180,14 @@ class RankSession:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         if failure is not None:
             data["longrepr"] = failure.traceback
-        self._rank.send(REPORT, {"report": data, "failure": msgspec.to_builtins(failure)})
+        self._rank.send(REPORT, {"report": _with_text_keys(data), "failure": msgspec.to_builtins(failure)})
+
+
+def _with_text_keys(value: object) -> object:
+    """Properties, and what plugins add to a report, may hold dictionaries that JSON cannot."""
+    if isinstance(value, dict):
+        return {str(key): _with_text_keys(item) for key, item in value.items()}
+    return [_with_text_keys(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _passed_unexpectedly(report: pytest.TestReport) -> bool:

@@ -4,13 +4,14 @@ import contextlib
 import dataclasses
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
 import pytest
-from _pytest import debugging, junitxml, python, skipping
+from _pytest import debugging, junitxml, python, runner, skipping
 from _pytest._code.code import ReprExceptionInfo, ReprFileLocation, ReprTracebackNative
 from _pytest.config import _prepareconfig
 from _pytest.unittest import TestCaseFunction
@@ -63,7 +64,7 @@ def skip_reason(item: pytest.Item) -> str | None:
 
 def any_failure_is_expected(item: pytest.Item) -> str | None:
     """The reason of an xfail mark that does not ask for a certain exception."""
-    xfail = None if item.config.getoption("runxfail") else skipping.evaluate_xfail_marks(item)
+    xfail = None if item.config.getoption("runxfail", True) else skipping.evaluate_xfail_marks(item)
     return xfail.reason if xfail is not None and xfail.raises is None else None
 
 
@@ -87,6 +88,24 @@ def keep_only(config: pytest.Config, plugin: object, hooks: Iterable[str]) -> No
         caller = getattr(config.hook, name)
         for other in {implementation.plugin for implementation in caller.get_hookimpls()} - {plugin}:
             caller._remove_plugin(other)
+
+
+def keep_standard_protocol(config: pytest.Config) -> None:
+    """A plugin that reruns or forks a test would do so on one rank alone."""
+    caller = config.hook.pytest_runtest_protocol
+    replacing = {hook.plugin for hook in caller.get_hookimpls() if not (hook.wrapper or hook.hookwrapper)}
+    for plugin in replacing - {runner}:
+        caller._remove_plugin(plugin)
+
+
+def threads_of_plugins(config: pytest.Config) -> set[int]:
+    """Installed plugins serve the parent with these, as pytest-rerunfailures does. Ranks do not miss them."""
+    modules = {getattr(plugin, "__name__", "") for plugin, _ in config.pluginmanager.list_plugin_distinfo()}
+    return {
+        thread.ident
+        for thread in threading.enumerate()
+        if thread.ident and getattr(getattr(thread, "_target", None), "__module__", None) in modules
+    }
 
 
 def send_output_to_standard_streams(config: pytest.Config) -> None:

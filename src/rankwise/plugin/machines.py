@@ -8,6 +8,7 @@ import pytest
 from rankwise.plugin import internals
 from rankwise.plugin.options import Options
 from rankwise.plugin.task import TestTask
+from rankwise.plugin.variants import by_key
 from rankwise.records.errors import UsageError
 from rankwise.session.device_choice import choose
 from rankwise.session.job import Task
@@ -41,21 +42,19 @@ def lead_or_serve(
 
 def _describe(task: Task) -> tuple[str, str | None]:
     assert isinstance(task, TestTask)
-    return task.node_id, task.next_node_id
+    return task.key, task.next_key
 
 
 def _serve(
     agent: "Agent", session: pytest.Session, pool: "Pool", options: Options, make_task: MakeTask
 ) -> NoReturn:
-    items = {item.nodeid: item for item in session.items}
+    items = by_key(session.items)
 
     def rebuild(description: Any) -> Task:
-        node_id, next_node_id = description
-        if node_id not in items:
-            raise UsageError(
-                f"it has not collected {node_id}; every machine needs the same tests and options"
-            )
-        return make_task(items[node_id], items.get(next_node_id))
+        key, next_key = description
+        if key not in items:
+            raise UsageError(f"it has not collected {key}; every machine needs the same tests and options")
+        return make_task(items[key], items.get(next_key))
 
     internals.switch_off_junit(session.config)  # It may be the very file that the first machine writes.
     goodbye = agent.serve(

@@ -52,8 +52,8 @@ def plan(item: pytest.Item, options: Options) -> Plan | Refusal:
 def _plan(item: pytest.Item, options: Options) -> Plan | Refusal:
     marker = read_marker(item)
     if marker is None or VARIANT not in item.stash:
-        raise UsageError("@pytest.mark.ranks works on test functions, and must be there when collection ends")
-    sizes, name = item.stash[VARIANT]
+        raise UsageError("@pytest.mark.ranks must be on the test when collection ends")
+    sizes, name, _ = item.stash[VARIANT]
     if options.ranks is not None:
         sizes = SizeRange(options.ranks, options.ranks)
     if options.devices_are_from_option and not {name, AUTO} & set(options.devices):

@@ -28,9 +28,9 @@ def open_pool(config: pytest.Config, jobs: int, preload: Callable[[], object] = 
 
 def dismiss_idle_ranks(pool: "Pool", session: pytest.Session) -> None:
     pool.dismiss_idle_ranks()
-    for exited in pool.unclean_exits[:1]:
+    for reason in pool.unclean_exits[:1]:
         session.testsfailed += 1
-        session.shouldfail = f"reused rank {exited.rank} exited with status {exited.status}"
+        session.shouldfail = f"reused {reason}"
         raise session.Failed(session.shouldfail)
 
 
@@ -39,6 +39,10 @@ def closing_notes(pool: "Pool", choice: Choice) -> list[str]:
     if why := pool.why_not_forked:
         notes.append(f"each rank imports the tests itself, which is slower: on import, {why}")
     return notes
+
+
+def shows_output_live(config: pytest.Config) -> bool:
+    return config.getoption("capture", "no") in ("no", "tee-sys") or config.getoption("setupshow", False)
 
 
 def echo(stream: Stream, text: str) -> None:

@@ -13,6 +13,9 @@ from rankwise.plugin.state import IN_RANK
 if TYPE_CHECKING:
     from rankwise.session.rank import Rank
 
+# A rank has imported some plugins before pytest starts, which `-W error` would make fatal.
+_ALLOW_IMPORTED_PLUGINS = "-Wignore:Module already imported:pytest.PytestAssertRewriteWarning"
+
 # The parent has done the selecting, and does the distributing and the reporting.
 _OVERRIDES: dict[str, object] = {
     "keyword": "",
@@ -58,7 +61,9 @@ class Invocation:
 
     def start_session(self, rank: "Rank") -> pytest.Session:
         os.chdir(self.directory)
-        config = internals.parse_config(list(self.arguments), list(self.plugins))
+        arguments = list(self.arguments)
+        arguments.insert([*arguments, "--"].index("--"), _ALLOW_IMPORTED_PLUGINS)
+        config = internals.parse_config(arguments, list(self.plugins))
         internals.stop_capturing(config)
         config.stash[IN_RANK] = rank
         for name, value in _OVERRIDES.items():

@@ -13,7 +13,7 @@ from rankwise.plugin.machines import lead_or_serve
 from rankwise.plugin.options import Options
 from rankwise.plugin.planning import Plan, Refusal, plan
 from rankwise.plugin.reports import MergedReports, local_report, replay_warnings
-from rankwise.plugin.state import THREADS_AT_START, uncaptured
+from rankwise.plugin.state import harmless_threads, uncaptured
 from rankwise.session.job import Job
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ class RankRunner:
         if self._options.settings.warm_start:
             with task.inherited_by_forks(session, self._random_state):
                 devices = dict.fromkeys(entry.choice.device for entry in plans)
-                self._pool.fork_templates(devices, self._config.stash[THREADS_AT_START])
+                self._pool.fork_templates(devices, harmless_threads(self._config))
         if torchrun := self._options.torchrun:
             self._pool.cluster = lead_or_serve(torchrun, session, self._pool, self._options, self._task)
 
@@ -130,7 +130,7 @@ class RankRunner:
             shares_ranks = next_job.reuse and next_job.crew_key == job.crew_key
         if shares_ranks:
             job = self._job(item, entry, next_item)
-        is_live = self._config.getoption("capture") == "no"
+        is_live = pools.shows_output_live(self._config)
         result = self._pool.run(job, pools.echo if is_live else None, keep_devices=shares_ranks)
         self._coverage.add(result)
         replay_warnings(item, result)

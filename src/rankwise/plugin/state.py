@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from rankwise.config.settings import Project, load_project
+from rankwise.plugin.internals import threads_of_plugins
 from rankwise.records.run import Run
 
 if TYPE_CHECKING:
@@ -27,6 +28,11 @@ def project(config: pytest.Config) -> Project:
     if _PROJECT not in config.stash:
         config.stash[_PROJECT] = load_project(config.rootpath)
     return config.stash[_PROJECT]
+
+
+def harmless_threads(config: pytest.Config) -> frozenset[int]:
+    """Those that a fork may lose."""
+    return config.stash[THREADS_AT_START] | threads_of_plugins(config)
 
 
 def wants_outcomes(config: pytest.Config) -> bool:

@@ -13,6 +13,7 @@ from rankwise.plugin import internals
 from rankwise.plugin.coverage_data import CoverageSettings, measuring
 from rankwise.plugin.in_rank import EXIT, RankSession
 from rankwise.plugin.recollect import Invocation
+from rankwise.plugin.variants import VARIANT
 
 if TYPE_CHECKING:
     from rankwise.session.rank import Rank
@@ -58,9 +59,9 @@ def inherited_by_forks(session: pytest.Session, random_state: RandomState) -> It
 class TestTask:
     __test__ = False
 
-    node_id: str
+    key: str
     path: Path
-    next_node_id: str | None
+    next_key: str | None
     """Set when these ranks run that test next, so that fixtures of wide scope can stay."""
     base_temp: Path | None
     invocation: Invocation
@@ -72,9 +73,9 @@ class TestTask:
     ) -> "TestTask":
         uses_temp = "tmp_path_factory" in getattr(item, "fixturenames", ())
         return cls(
-            item.nodeid,
+            item.stash[VARIANT].key,
             item.path,
-            next_item.nodeid if next_item is not None else None,
+            next_item.stash[VARIANT].key if next_item is not None else None,
             internals.base_temp(item.config) if uses_temp else None,
             Invocation.of(item.config),
             coverage,
@@ -89,11 +90,11 @@ class TestTask:
                 random.setstate(random_state)
         elif _session is None:
             _session = RankSession(self.invocation.start_session(rank), rank)
-        _session.collect(self.node_id, self.path)
+        _session.collect(self.key, self.path)
 
     def run(self, rank: "Rank") -> None:
         assert _session is not None
         folder = (self.base_temp or rank.scratch) / f"rank{rank.world.rank}"
         folder.mkdir(exist_ok=True)
         with measuring(self.coverage, rank):
-            _session.run(rank, self.node_id, self.next_node_id, folder)
+            _session.run(rank, self.key, self.next_key, folder)

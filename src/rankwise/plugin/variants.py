@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import os
+from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
@@ -18,6 +20,8 @@ Node = TypeVar("Node", bound=pytest.Item | pytest.Collector)
 class Variant(NamedTuple):
     sizes: SizeRange
     device: str
+    key: str
+    """Finds the test in another process. Node ids can repeat, and plugins rewrite them."""
 
 
 VARIANT = pytest.StashKey[Variant]()
@@ -40,11 +44,12 @@ class Expander:
         items[:] = self._expand_all(items)
 
     def _expand_all(self, nodes: Iterable[Node]) -> Iterator[Node | pytest.Item]:
+        seen: Counter[str] = Counter()
         for node in nodes:
-            yield from self._expand(node) or [node]
+            yield from self._expand(node, seen) or [node]
 
-    def _expand(self, node: pytest.Item | pytest.Collector) -> list[pytest.Item]:
-        if not isinstance(node, pytest.Function) or VARIANT in node.stash:
+    def _expand(self, node: pytest.Item | pytest.Collector, seen: Counter[str]) -> list[pytest.Item]:
+        if not isinstance(node, pytest.Item) or VARIANT in node.stash:
             return []
         marker = None
         if node.get_closest_marker("ranks"):
@@ -55,14 +60,27 @@ class Expander:
         items: list[pytest.Item] = []
         for (size_id, sizes), (device_id, device) in itertools.product(_sizes(marker), self._devices(marker)):
             name = "-".join(filter(None, (device_id, size_id)))
-            item = with_parameter_id(node, name) if name else node
-            item.stash[VARIANT] = Variant(sizes, device)
+            item = with_parameter_id(node, name) if name and isinstance(node, pytest.Function) else node
+            item.stash[VARIANT] = Variant(sizes, device, _key(item, seen))
             items.append(item)
+            if item is node:  # A doctest, say, cannot be copied.
+                break
         return items
 
     def _devices(self, marker: RanksMarker) -> list[tuple[str, str]]:
         devices = marker.devices or self._options.devices
         return [(name if len(devices) > 1 else "", name) for name in devices]
+
+
+def _key(item: pytest.Item, seen: Counter[str]) -> str:
+    names = [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
+    key = "::".join([os.path.relpath(item.path, item.config.rootpath), *names])
+    seen[key] += 1
+    return key if seen[key] == 1 else f"{key} #{seen[key]}"
+
+
+def by_key(items: Iterable[pytest.Item]) -> dict[str, pytest.Item]:
+    return {item.stash[VARIANT].key: item for item in items if VARIANT in item.stash}
 
 
 def _sizes(marker: RanksMarker) -> list[tuple[str, SizeRange]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankwise.devices.accelerator import Accelerator
-from rankwise.launch.crew import Exited, Terminal
+from rankwise.launch.crew import Terminal
 from rankwise.launch.leases import Lease
 from rankwise.launch.network import LOOPBACK
 from rankwise.launch.output import Echo
@@ -42,7 +42,7 @@ class Pool:
         self._preload = preload
         self.cluster: Cluster | None = None
         self.why_not_forked = ""
-        self.unclean_exits: list[Exited] = []
+        self.unclean_exits: list[str] = []
         self._terminal = terminal
         self._lease_folder = lease_folder
         self._has_many_jobs = jobs >= templates.MANY_JOBS

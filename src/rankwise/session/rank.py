@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import threading
+from os import getpid  # By name, since tests patch `os`.
 
 import msgspec
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 from rankwise._torch import groups
 from rankwise._torch.forking import reseed_unless_seeded
-from rankwise.launch import children
+from rankwise.launch import children, shutdown
 from rankwise.launch.rank_process import Uplink
 from rankwise.records.errors import FindingError
 from rankwise.records.frames import locate, raising_line
@@ -56,6 +57,7 @@ class Rank:
         self._is_first = previous is None
         self._instruments = Instruments()
         self._has_terminal = False
+        self._pid = getpid()
         # One object for the process, because a fixture of wide scope may hold it from test to test.
         self.world: World = previous.world if previous else self._new_world()
         self.world.tmp_path = assignment.tmp_path
@@ -72,9 +74,15 @@ class Rank:
                 self.end_instruments()
                 reusable = self.job.reuse and _tidy_up(before)
             except BaseException as error:
+                if self.is_forked_child():
+                    shutdown.leave_fork(error)
                 self.fail(error)
                 self.end_instruments()
         self._send(Finished(reusable))
+
+    def is_forked_child(self) -> bool:
+        """The user's code has forked, and this is the child. It must not speak for the rank."""
+        return getpid() != self._pid
 
     def probe(self, part: str = "") -> RankProbe:
         """For reporting findings and attachments from inside this rank."""

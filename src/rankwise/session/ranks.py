@@ -1,15 +1,14 @@
 """All the ranks of a job, on whichever machines, with their store."""
 
 import contextlib
-import signal
 import time
 import uuid
 from collections.abc import Sequence
 
 from rankwise._torch.groups import host_store
-from rankwise.launch.crew import Exited, Terminal
+from rankwise.launch.crew import Exited, Printed, Terminal
 from rankwise.launch.network import LOOPBACK, listen
-from rankwise.launch.output import Echo
+from rankwise.launch.output import Echo, Transcript
 from rankwise.launch.stacks import Stack
 from rankwise.launch.template import Template
 from rankwise.session.job import Job, Placement
@@ -31,7 +30,8 @@ class Ranks:
         self._site_of = {rank: site for site in sites for rank in site.running}
         self._store: object = None
         self._port = 0
-        self._unclean_exits: list[Exited] = []
+        self._exit_statuses: dict[int, int] = {}
+        self._said_when_idle = Transcript()
 
     def run(self, job: Job, echo: Echo | None = None) -> Result:
         if not self._port or not job.init:
@@ -70,14 +70,17 @@ class Ranks:
         self._note_exits(0)
         return len(self.running) == len(self._site_of)
 
-    def dismiss(self) -> list[Exited]:
-        """Let idle ranks exit, and return those that have not done so cleanly."""
+    def dismiss(self) -> list[str]:
+        """Let idle ranks exit, and describe those that have not done so cleanly."""
         for rank in self.running:
             self.tell(rank, Order.EXIT)
         deadline = time.monotonic() + _EXIT_SECONDS
         while self.running and time.monotonic() < deadline:
             self._note_exits(0.05)
-        return [*self._unclean_exits, *(Exited(rank, -signal.SIGKILL, Stack()) for rank in self.running)]
+        faults = {rank: f"exited with status {code}" for rank, code in self._exit_statuses.items() if code}
+        faults |= dict.fromkeys(self.running, f"did not exit within {_EXIT_SECONDS} s")
+        said = self._said_when_idle.text("stderr")
+        return [f"rank {rank} {fault}\n{said}".strip() for rank, fault in faults.items()]
 
     def close(self) -> None:
         for site in self._sites:
@@ -85,9 +88,11 @@ class Ranks:
         self._store = None
 
     def _note_exits(self, timeout: float) -> None:
-        self._unclean_exits += [
-            news for news in self.poll(timeout) if isinstance(news, Exited) and news.status
-        ]
+        for news in self.poll(timeout):
+            if isinstance(news, Exited):
+                self._exit_statuses[news.rank] = news.status
+            elif isinstance(news, Printed):
+                self._said_when_idle.add(*news)
 
 
 def run_once(template: Template, job: Job, echo: Echo | None = None) -> Result:

@@ -28,15 +28,24 @@ class ScriptTask:
     def run(self, rank: "Rank") -> None:
         try:
             self.program.run()
-        except SystemExit as request:
-            if request.code not in (0, None):
-                rank.fail(replace(rank.describe(request), message=f"sys.exit({request.code!r})"))
         except BaseException as error:
-            rank.fail(error)
+            _conclude(rank, error)
+        else:
+            _conclude(rank, None)
         shutdown.join_threads()
         shutdown.run_exit_handlers()
         rank.end_instruments()
         _finalize_main()
+
+
+def _conclude(rank: "Rank", error: BaseException | None) -> None:
+    if rank.is_forked_child():
+        shutdown.leave_fork(error, with_handlers=True)
+    if isinstance(error, SystemExit):
+        if error.code not in (0, None):
+            rank.fail(replace(rank.describe(error), message=f"sys.exit({error.code!r})"))
+    elif error is not None:
+        rank.fail(error)
 
 
 def debug_on_terminal(rank: "Rank") -> None:

@@ -20,6 +20,7 @@ import cloudpickle
 import torch
 
 from rankwise.config.settings import load_project
+from rankwise.launch import shutdown
 from rankwise.launch.crew import Stream
 from rankwise.launch.output import Echo
 from rankwise.launch.template import Template
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 Value = TypeVar("Value")
 
+_is_importing = False
 _lock = threading.Lock()
 _templates: dict[tuple[int, Device], Template] = {}
 _jobs: dict[tuple[int, Device], int] = {}
@@ -49,6 +51,8 @@ def spawn(fn: Callable[..., Value], *args: object, ranks: int = 2, device: str =
     `fn` gets a `World` before `args` if it has a parameter left for it. Tensors in the results come back on
     the CPU. A failure raises a `RuntimeError` that names the rank and its line; warnings are warnings.
     """
+    if _is_importing:
+        raise UsageError("each rank imports the function's module, so that must not call spawn on import")
     settings = load_project(Path.cwd()).settings
     chosen = choose(one_device_name(device), check_world_size(ranks), settings).device
     ignored = known_codes(settings.ignore) | ignored_codes()
@@ -67,6 +71,8 @@ def run_on_fresh_ranks(job: Job, echo: Echo | None = None) -> Result:
     """From a template that is a new interpreter, so that this process may be in any state."""
     with _lock:
         key = (os.getpid(), job.device)
+        if key in _templates:
+            _templates[key].collect_exits()
         if key not in _templates or not _templates[key].alive:
             template = Template.start()
             atexit.register(template.close)
@@ -110,8 +116,13 @@ class FunctionTask:
         debug_on_terminal(rank)
 
     def run(self, rank: "Rank") -> None:
+        global _is_importing
+        _is_importing = True
         function, arguments, takes_world = pickle.loads(self.call)
+        _is_importing = False
         value = function(rank.world, *arguments) if takes_world else function(*arguments)
+        if rank.is_forked_child():
+            shutdown.leave_fork(None)
         rank.end_instruments()
         rank.send("return", _dumps(value))
 

@@ -1,6 +1,5 @@
 """`rankwise run`."""
 
-import os
 import signal
 import sys
 from pathlib import Path
@@ -12,7 +11,6 @@ from rankwise.cli.machine_options import machine_options
 from rankwise.cli.output import Output, json_option
 from rankwise.config.settings import Settings, load_project
 from rankwise.launch.program import Program
-from rankwise.records.errors import UsageError
 from rankwise.records.files import reserve
 from rankwise.records.ignoring import known_codes
 from rankwise.records.record_file import write_record
@@ -62,8 +60,8 @@ def command(
     """Run a script on several ranks, as torchrun does, and say why it failed."""
     settings = load_project(Path.cwd()).settings
     ignored = known_codes([*settings.ignore, *(code for codes in ignore for code in codes.split(","))])
-    if not is_module and not os.path.exists(script):
-        raise UsageError(f"there is no script {script}")
+    program = Program(script, arguments, is_module)
+    program.check_exists()
     rendezvous = Rendezvous.from_flags(**machine_flags)
     output.check_writable()
     if record:
@@ -77,7 +75,7 @@ def command(
     from rankwise.session.script import ScriptTask
 
     job = Job(
-        ScriptTask(Program(script, arguments, is_module)),
+        ScriptTask(program),
         choice.device,
         size,
         init=False,
