@@ -1,10 +1,12 @@
 """Buffers and handles of asynchronous calls, and threads that share a group."""
 
 import gc
+import io
 import threading
 import time
 import weakref
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -32,6 +34,32 @@ def test_a_read_that_runs_no_operator(world, fixed):
     if fixed:
         work.wait()
     counts[:2].tolist()  # fault
+    work.wait()
+
+
+@faulty("buffer-race", devices=BOTH, says="read by pickling")
+def test_a_result_is_saved_early(world, fixed):
+    counts = torch.ones(4, device=world.device)
+    work = dist.all_reduce(counts, async_op=True)
+    if fixed:
+        work.wait()
+    torch.save({"counts": counts}, io.BytesIO())  # fault
+    work.wait()
+
+
+@faulty("buffer-race", says="found changed here")
+def test_a_send_buffer_is_refilled_through_numpy(world, fixed):
+    array, plain = np.ones(4), torch.ones(4)
+    if world.rank == 1:
+        dist.recv(plain, 0)
+        dist.recv(torch.from_numpy(array), 0)
+        return
+    work = dist.isend(plain, 1)
+    assert plain.numpy().sum() == 4
+    work.wait()
+    work = dist.isend(torch.from_numpy(array), 1)  # fault
+    if not fixed:
+        array[3] = 0
     work.wait()
 
 
@@ -203,7 +231,7 @@ def test_the_watch_leaves_no_trace(world):
     assert counter.get_total_flops() == 16
     with torch.inference_mode():
         work.wait()
-    dist.all_reduce(tensor + 0, async_op=True).wait()
+    dist.all_reduce(tensor.clone(), async_op=True).wait()
     assert _get_current_dispatch_mode_stack() == []
     assert "tolist" not in vars(torch.Tensor)
 

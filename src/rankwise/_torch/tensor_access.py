@@ -1,7 +1,9 @@
 """Shows which tensors each operator reads and writes, for as long as someone wants to know."""
 
+import ctypes
 import functools
 import threading
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -15,8 +17,9 @@ from rankwise._torch.patching import never_compiled
 __tracebackhide__ = True
 
 _NO_ACCESS = {"record_stream", "is_pinned", "is_same_size", "is_set_to", "_unsafe_view", "set_", "resize_as_"}
+_MOST_CHECKSUM_BYTES = 1 << 20
 _PARTIAL = ("index", "_index", "_unsafe_index", "scatter", "masked_", "gather", "take", "put", "embedding")
-_HOST_READS = ("tolist", "numpy", "__repr__")
+_HOST_READS = {"tolist": "tolist", "numpy": "numpy", "__repr__": "repr", "__reduce_ex__": "pickling"}
 """These read memory without running an operator."""
 
 
@@ -25,6 +28,14 @@ class Use(NamedTuple):
     writes: bool
     partial: bool = False
     """Which elements it touches depends on the data."""
+
+
+class Version(NamedTuple):
+    count: int
+    checksum: int | None
+
+    def differs_from(self, earlier: "Version") -> bool:
+        return self.count != earlier.count or earlier.checksum not in (None, self.checksum)
 
 
 OnAccess = Callable[[torch.Tensor, Use], None]
@@ -48,8 +59,8 @@ class AccessWatch:
         """For this thread. It has no effect on operators during backward, which restores the modes."""
         if threading.get_ident() not in self._threads and not in_backward() and self._restack(add=True):
             self._threads.add(threading.get_ident())
-        for name in _HOST_READS:
-            self._shadow(torch.Tensor, name, self._host_read)
+        for name, label in _HOST_READS.items():
+            self._shadow(torch.Tensor, name, functools.partial(self._host_read, label))
         for owner in _synchronizers(device_types):
             self._shadow(owner, "synchronize", self._synchronize)
 
@@ -82,9 +93,9 @@ class AccessWatch:
             self._shadowed[owner, name] = vars(owner).get(name)
             setattr(owner, name, wrap(getattr(owner, name)))
 
-    def _host_read(self, original: Any) -> Any:
+    def _host_read(self, label: str, original: Any) -> Any:
         def read(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-            self._on_access(tensor, Use(original.__name__.strip("_"), writes=False))
+            self._on_access(tensor, Use(label, writes=False))
             return original(tensor, *args, **kwargs)
 
         return read
@@ -108,9 +119,16 @@ def _is_wrapper(kind: type[torch.Tensor]) -> bool:
     return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def version_of(tensor: torch.Tensor) -> int | None:
-    """Counts the in-place operators on a tensor and its views. Collectives are not among them."""
-    return None if tensor.is_inference() else tensor._version
+def version_of(tensor: torch.Tensor) -> Version | None:
+    """Changes with each in-place operator on a tensor or its views. Collectives are not among them."""
+    if tensor.is_inference():
+        return None
+    storage = tensor.untyped_storage()
+    # Memory that is shared with NumPy cannot be resized, and writes through NumPy are not counted.
+    if tensor.is_cpu and not storage.resizable() and storage.data_ptr():
+        start = ctypes.string_at(storage.data_ptr(), min(storage.nbytes(), _MOST_CHECKSUM_BYTES))
+        return Version(tensor._version, zlib.crc32(start))
+    return Version(tensor._version, None)
 
 
 def _synchronizers(device_types: Sequence[str]) -> list[ModuleType]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rankwise._torch.tensor_access import AccessWatch, Use, storage_of, version_of
+from rankwise._torch.tensor_access import AccessWatch, Use, Version, storage_of, version_of
 from rankwise.records.frames import calling_line
 from rankwise.records.ignoring import ignored_codes
 from rankwise.sanitize.capture.calls import Call, info
@@ -35,7 +35,11 @@ class _Buffer:
 class _Pending:
     ignored: frozenset[str]
     buffers: list[tuple[int, _Buffer]] = field(default_factory=list)
-    versions: list[tuple[weakref.ref[torch.Tensor], int]] = field(default_factory=list)
+    versions: list[tuple[weakref.ref[torch.Tensor], Version]] = field(default_factory=list)
+
+
+def _has_changed(tensor: torch.Tensor | None, old: Version) -> bool:
+    return tensor is not None and (now := version_of(tensor)) is not None and now.differs_from(old)
 
 
 class PendingWork:
@@ -72,13 +76,11 @@ class PendingWork:
                     self._by_storage[key].remove(buffer)
                     if not self._by_storage[key]:
                         del self._by_storage[key]
-                if any(
-                    (now := ref()) is not None and version_of(now) != old for ref, old in pending.versions
-                ):
+                if any(_has_changed(ref(), old) for ref, old in pending.versions):
                     changed = call
         self.update_watch()
         if changed is not None:
-            # Written where no dispatch mode of ours looks: on another thread, or in the same backward pass.
+            # Written where no dispatch mode of ours looks: on another thread, in backward, or through NumPy.
             message = f"a tensor was written while {changed.name} was still reading it"
             places = [(changed.line, "started here"), (calling_line(), "found changed here")]
             self._outlet.stop_at(self._outlet.finding("buffer-race", message, _RACE_HINT, places))
