@@ -140,6 +140,15 @@ def test_groups_are_split_from_one_that_is_bound_to_a_device(backend):
     dist.destroy_process_group()
 
 
+@passes_on(1)
+def test_the_profiler_shows_each_collective():
+    total = of_rank(2, 3)
+    with torch.autograd.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(total)
+    shapes = [event.input_shapes for event in profile.function_events if event.name == "vccl:all_reduce"]
+    assert shapes == [[[2, 3]]]
+
+
 @passes_on(2)
 def test_p2p_can_be_polled():
     message = of_rank(2)

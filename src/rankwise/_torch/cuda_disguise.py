@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import zlib
 from collections.abc import Callable
 from datetime import timedelta
 from types import ModuleType, SimpleNamespace
@@ -83,7 +84,7 @@ def replace_cuda_storages(resize: Callable[[torch.UntypedStorage, int], None]) -
 def replace_nccl(make: MakeBackend) -> None:
     class IsNccl(type):
         def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, torch._C._distributed_c10d.Backend) and instance.name() == "nccl"  # type: ignore[attr-defined]
+            return isinstance(instance, torch._C._distributed_c10d.Backend) and instance.name() == "nccl"
 
     class ProcessGroupNCCL(metaclass=IsNccl):
         class Options:
@@ -102,6 +103,12 @@ def replace_nccl(make: MakeBackend) -> None:
     vars(dist)["ProcessGroupNCCL"] = ProcessGroupNCCL
     major, minor, patch = _NCCL_VERSION
     vars(torch._C).update(_nccl_version=lambda: major << 32 | minor << 16 | patch, _nccl_version_suffix=bytes)
+    vars(torch._C._distributed_c10d).setdefault("_hash_tensors", _hash_tensors)
     # DDP's logger insists on a CUDA timer, which is compiled out.
     logger: Any = dist.Logger
     logger.set_runtime_stats_and_log = lambda self: None
+
+
+def _hash_tensors(tensors: list[torch.Tensor]) -> int:
+    """Object collectives log this in debug mode, wherever there is NCCL."""
+    return zlib.crc32(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors))

@@ -64,16 +64,15 @@ class Fault(ctypes.Structure):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Equal for the same fault in every turn of a loop, and for each operator of one line."""
-        return self.kind, self.earlier.file, self.earlier.line, self.later.file, self.later.line
+        """Equal in every turn of a loop, and for all that follows from not waiting for one line."""
+        return self.kind, self.earlier.file, self.earlier.line
 
 
 listener: Callable[[Fault], None] | None = None
 """With none, a fault is raised from the operator, or is a warning where nothing can be raised."""
 
 
-@FaultHandler
-def on_fault(address: int, can_raise: int) -> None:
+def _on_fault(address: int, can_raise: int) -> None:
     fault = Fault.from_address(address)
     if listener is not None:
         listener(fault)
@@ -85,6 +84,9 @@ def on_fault(address: int, can_raise: int) -> None:
         native().rankwise_raise(str(finding).encode(errors="replace"))
     else:
         warnings.warn(str(finding), RuntimeWarning, stacklevel=2)
+
+
+HANDLER = FaultHandler(_on_fault)
 
 
 def describe(fault: Fault, rank: int | None) -> Finding:

@@ -66,8 +66,8 @@ def register(devices: int, capacity: int, *, as_cuda: bool) -> None:
     custom_device.allow_splitting()
     # Saving reads a storage without any operator, but first asks each tagger where the storage is.
     torch.serialization.register_package(1, _check_saved_storage, lambda storage, location: None)
-    native.rankwise_set_owner_of_file(_owner_of_file)
-    native.rankwise_set_fault_handler(faults.on_fault)
+    native.rankwise_set_owner_of_file(_OWNER_OF_FILE)
+    native.rankwise_set_fault_handler(faults.HANDLER)
     atexit.register(_stop_calling_python)
 
 
@@ -76,12 +76,14 @@ def _stop_calling_python() -> None:
     library.native().rankwise_set_fault_handler(None)
 
 
-@library.OwnerOfFile
 def _owner_of_file(filename: bytes) -> int:
     return _OWNERS.index(owner_of(os.fsdecode(filename)))
 
 
-def _check_saved_storage(storage: torch.UntypedStorage) -> None:
+_OWNER_OF_FILE = library.OwnerOfFile(_owner_of_file)
+
+
+def _check_saved_storage(storage: object) -> None:
     if isinstance(storage, torch.UntypedStorage) and storage.device.type == "cpu":
         library.native().rankwise_check_storage_read(custom_device.storage_address(storage))
 

@@ -134,13 +134,15 @@ def _dump_snapshot(filename: str | os.PathLike[str] = "dump_snapshot.pickle") ->
 def _attach_out_of_memory_observer(observer: Callable[[int, int, int, int], None]) -> None:
     """`observer(device, size, capacity, free)` is called just before the error is raised."""
     _observers.append(observer)
-    native().rankwise_set_out_of_memory_observer(_on_out_of_memory)
+    native().rankwise_set_out_of_memory_observer(_NATIVE_OBSERVER)
 
 
-@OutOfMemoryObserver
 def _on_out_of_memory(device: int, size: int, capacity: int, free: int) -> None:
     for observer in _observers:
         observer(device, size, capacity, free)
+
+
+_NATIVE_OBSERVER = OutOfMemoryObserver(_on_out_of_memory)
 
 
 def _frames_of(stack: int, known: dict[int, Frames]) -> Frames:

@@ -1,5 +1,7 @@
 #include "communicator.h"
 
+#include <ATen/record_function.h>
+
 #include <cstdlib>
 #include <sstream>
 
@@ -32,6 +34,16 @@ c10::DeviceIndex device_of(const Operation& operation) {
 const char* machine() {
   const char* number = std::getenv("GROUP_RANK");
   return number ? number : "0";
+}
+
+// Under the name that NCCL gives it, such as `nccl:all_reduce`.
+void show_in_profiler(at::RecordFunction& record, const Operation& operation) {
+  if (!record.isActive()) return;
+  const Tensors& tensors = operation.reads.empty() ? operation.writes : operation.reads;
+  std::vector<c10::IValue> inputs(tensors.begin(), tensors.end());
+  record._setAsync();
+  record.before(c10::str(kDeviceType == c10::kCUDA ? "nccl:" : "vccl:", operation.name),
+                c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
 }
 
 }  // namespace
@@ -80,6 +92,8 @@ void Communicator::claim_device(const Operation& operation, c10::DeviceIndex dev
 
 WorkPtr Communicator::run(const Operation& operation, const std::function<Started()>& start) {
   c10::DeviceIndex device = device_of(operation);
+  at::RecordFunction record(at::RecordScope::USER_SCOPE);
+  show_in_profiler(record, operation);
   if (!operation.is_device_guessed) claim_device(operation, device);
   c10::Stream stream = stream_for(operation, device);
   make_wait(stream, clock_of(current_stream(device)));
