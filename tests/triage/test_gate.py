@@ -212,3 +212,25 @@ def test_long_lines_and_long_output_are_not_held_in_memory():
 def test_an_endless_tag_is_refused():
     Path("a.xml").write_text(f'<testsuite name="{"x" * 40 * 2**20}"/>')
     assert "tag longer than" in rankwise("triage", "a.xml").words
+
+
+KNOWN_CASE = f'<testcase classname="t.T" name="test_a"><failure message="{OOM}"/></testcase>'
+
+
+@pytest.mark.parametrize(
+    ("failures", "rest", "status"),
+    [
+        (1, "", 0),
+        (2, "", 1),
+        (1, '<testcase time="0.000"/>', 1),
+        (1, '<testcase name="b" status="fail"/>', 1),
+        (1, '<error message="set-up broke"/>', 1),
+        (1, '<testcase name="b"><flakyFailure/></testcase><testcase name="b"><failure/></testcase>', 1),
+        (1, '<testcase name="b"><failure/><testcase name="c"/></testcase>', 2),
+    ],
+    ids=["known", "only counted", "interrupted", "status", "of the suite", "failed again", "nested"],
+)
+def test_no_failure_in_junit_hides_behind_a_known_one(failures, rest, status):
+    ledger()
+    path = write("a.xml", f'<testsuite failures="{failures}">{KNOWN_CASE}{rest}</testsuite>')
+    assert rankwise("triage", path).status == status

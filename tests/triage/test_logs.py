@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rankwise.triage.readers.log import read_log
 from rankwise.triage.results import Results
-from tests.triage.support import triage_log
+from tests.triage.support import triage_log, write
 
 EXIT = "##[error]Process completed with exit code 1.\n"
 NOISE = "copying a file\n" * 60
@@ -57,6 +57,10 @@ def summary(**errors):
         ("ERROR: No matching distribution found for torch==9\n" + EXIT, "No matching distribution"),
         ("##[error]The action 'Test' has timed out after 30 minutes.\n", "timed out"),
         ("curl: (6) Could not resolve host: a.example\n" + NOISE + EXIT, "exit code 1"),
+        ("checking\n3 files are not formatted\ndone\n+ exit 1\n" + EXIT, "3 files are not formatted"),
+        ("Segmentation fault from GPU at 0xff00\nFatal Python error: Aborted\n", "from GPU"),
+        (traceback("torch._dynamo.exc.Unsupported: x").replace("  ", ""), "Unsupported: x"),
+        (prefixed("1: ", traceback("KeyError: 'a'")) + "srun: error: task 1: Exited\n", "KeyError"),
         ('+ echo "No space left on device"\n' + EXIT, "exit code 1"),
         (traceback("ImportError: libx.so") + "##[error]No space left on device\n", "libx.so"),
         (traceback("RuntimeError: backend='inductor' raised:\nKeyError: 'buf0'"), "raised: KeyError: 'buf0'"),
@@ -83,6 +87,25 @@ def test_infrastructure_is_a_warning_unless_strict(log):
     said = triage_log(log)
     assert (said.status, said.statuses, said.codes) == (0, ["infrastructure"], ["infrastructure"])
     assert triage_log(log, "--strict").status == 1
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "Fatal Python error: Aborted\n" + EXIT,
+        "Command took >30min, returning 124\n" + EXIT,
+        "test_nn 1/1 failed!\n" + EXIT,
+        traceback("RuntimeError: Timed out waiting for recv") + EXIT,
+        NOISE + "ERROR: No matching distribution found for x\n",
+    ],
+)
+def test_trouble_with_the_network_does_not_excuse_what_fails_later(later):
+    assert triage_log("curl: (6) Could not resolve host: a.example\n" + later).statuses == ["new"]
+
+
+def test_cleaning_up_a_container_does_not_excuse_a_failure():
+    said = triage_log("ERROR: bad style\nError response from daemon: No such container: a\n" + EXIT)
+    assert (said.statuses, said.group["cause"]) == (["new"], "ERROR: bad style")
 
 
 def test_a_test_that_gets_a_server_error_is_not_the_infrastructure():
@@ -132,6 +155,30 @@ def test_the_error_beneath_a_wrapper_is_found_in_the_output():
     uncaptured = f"t.py::test_a \n{engine}FAILED\n" + report("test_a", f"E   {WRAPPER}\n")
     for log in (captured, uncaptured):
         assert triage_log(log + summary(test_a=WRAPPER)).group["cause"] == "OSError: no weights"
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [
+        "RuntimeError: Server exited unexpectedly.",
+        "RuntimeError: Server failed to start in time.",
+        "RuntimeError: Worker failed, please check the stack trace above",
+        "InternalServerError: 500. See stack trace (above) for the root cause.",
+        "Exception: WorkerProc initialization failed. See stack trace for root cause.",
+    ],
+)
+def test_tests_whose_server_died_join_its_error(wrapper):
+    server = prefixed("(Worker pid=7) ", traceback("OSError: no weights"))
+    group = triage_log(server + summary(test_a=wrapper, test_b=wrapper)).group
+    assert (group["cause"], len(group["tests"])) == ("OSError: no weights", 2)
+
+
+def test_a_crashed_xdist_worker_is_one_failure_of_its_test():
+    crash = "worker 'gw0' crashed while running 't.py::test_a'"
+    group = triage_log(
+        report("t.py", f"[gw0] linux -- Python 3.10\n{crash}\n") + summary(test_a="w...")
+    ).group
+    assert (group["cause"], group["tests"]) == (crash, ["t.py::test_a"])
 
 
 def test_a_log_that_starts_in_the_middle_of_a_run():
@@ -219,9 +266,57 @@ def test_an_error_that_a_passing_test_logged_is_no_failure():
     assert (said.codes, said["groups"]) == (["incomplete-run"], [])
 
 
-@pytest.mark.parametrize("later", [traceback("KeyError: 'x'"), EXIT, "Segmentation fault (core dumped)\n"])
+STOPS = [
+    "Command took >30min, returning 124\n",
+    "[  FAILED  ] Tensor.Add (0 ms)\n",
+    "ERROR: file or directory not found: t2.py\n",
+    "FAIL Required test coverage of 90% not reached.\n",
+    "##[error]The operation was canceled.\n",
+    "##[error]Process completed with exit code 139.\n",
+]
+COMPLAINTS = ["test_nn 1/1 failed!\n", "make: *** [test] Error 1\n", "srun: error: task 0: Exited\n"]
+
+
+@pytest.mark.parametrize(
+    "later",
+    [traceback("KeyError: 'x'"), EXIT, "Segmentation fault (core dumped)\n", "ImportError: a.so\n"],
+)
 def test_a_failure_after_passing_tests_is_not_lost(later):
     assert triage_log(PASSING_RUN + later).statuses == ["new"]
+
+
+@pytest.mark.parametrize("line", STOPS + COMPLAINTS)
+def test_a_failed_command_beside_passing_tests_is_not_lost(line):
+    assert triage_log(PASSING_RUN + line).statuses == triage_log(line + PASSING_RUN).statuses == ["new"]
+
+
+def test_what_a_passing_test_prints_is_no_failed_command():
+    printed = "".join(COMPLAINTS)
+    assert triage_log(PASSING_RUN.replace("t.py::", printed + "t.py::")).status == 0
+
+
+def know(match):
+    write("known-failures.toml", f'[[failure]]\ntests = ["test_a"]\nissue = "#1"\nmatch = "{match}"')
+
+
+@pytest.mark.parametrize("later", [*STOPS, traceback("TimeoutError: timed out")])
+def test_a_known_failure_does_not_cover_for_the_rest_of_the_job(later):
+    know("KeyError")
+    assert triage_log(FAILING_RUN + "".join(COMPLAINTS) + EXIT).status == 0
+    said = triage_log(FAILING_RUN + later)
+    assert (said.status, said.statuses, said.codes) == (1, ["known"], ["incomplete-run"])
+
+
+def test_a_known_error_in_teardown_does_not_cover_for_the_test():
+    know("KeyError")
+    log = "FAILED t.py::test_a - OSError: x\nERROR t.py::test_a - KeyError: 'x'\n1 failed, 1 error in 1.0s"
+    assert triage_log(log).statuses == ["new", "known"]
+
+
+@pytest.mark.parametrize(("match", "status"), [("[Errno 28]", "new"), ("[Kk]eyError", "known")])
+def test_words_in_brackets_are_not_a_set_of_characters(match, status):
+    know(match)
+    assert triage_log(FAILING_RUN).statuses == [status]
 
 
 FRAGMENTS = f"""{FAILING_RUN}{RETRY}{EXIT}{report("T.test_a (i=1)", traceback(WRAPPER))}

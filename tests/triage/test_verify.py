@@ -76,6 +76,7 @@ def test_a_crash_fails_its_test_and_the_others_still_run():
     ("arguments", "words"),
     [
         (["--base", "nowhere"], "git knows no commit 'nowhere'"),
+        (["--base", "HEAD", "tests", "tests/typo"], "no test tests/typo"),
         (["--base", "HEAD", "../test_x.py"], "outside the repository"),
         (
             ["--base", "HEAD", "tests/test_shapes.py::test_half", "tests/test_shapes.py::test_typo"],
@@ -86,6 +87,14 @@ def test_a_crash_fails_its_test_and_the_others_still_run():
 def test_wrong_usage(arguments, words):
     said = rankwise("verify", *arguments)
     assert (said.status, words in said.words) == (2, True)
+
+
+@pytest.mark.usefixtures("_repository")
+def test_a_run_that_a_hook_fails_is_no_fix():
+    write("src/shapes.py", FIXED)
+    write("conftest.py", "def pytest_sessionfinish(session): session.exitstatus = 1")
+    said = rankwise("verify", "--base", "HEAD")
+    assert (said.status, "though no test failed" in said.words) == (2, True)
 
 
 def outcomes(statuses):
@@ -107,6 +116,8 @@ def outcomes(statuses):
     ("before", "mixed", "after", "verdict"),
     [
         ("a=xfailed", "", "a=passed", "fixed"),
+        ("a=xfailed", "", "a=xpassed", "fixed"),
+        ("a=failed", "", "a=xpassed", "hidden"),
         ("file=error", "", "a=passed", "fixed"),
         ("a=failed b=xfailed c=skipped", "", "a=passed b=xfailed c=skipped", "fixed"),
         ("a=passed", "a=failed", "a=passed", "fixed"),

@@ -15,6 +15,7 @@ from rankwise.records.run import Outcome
 from rankwise.triage.readers.scanner import Scanner
 
 _FINISHED = (0, 1, 5)
+_FAILED = 1
 _USAGE_ERROR = 4
 _KEPT_OUTPUT_BYTES = 2**18
 _MAX_CRASHES = 20
@@ -35,6 +36,10 @@ class Pytest:
         outcomes = list(attempt.outcomes)
         if not attempt.has_ended:
             self._go_on_after_crashes(tests, attempt, outcomes)
+        elif attempt.status == _FAILED and not any(one.status in ("failed", "error") for one in outcomes):
+            raise UsageError(
+                "pytest ended with status 1, though no test failed; a plugin or a hook failed it"
+            )
         elif attempt.status not in _FINISHED:
             raise UsageError(f"pytest stopped with status {attempt.status}: {attempt.last_error}")
         return outcomes

@@ -37,6 +37,7 @@ def verify(
         repository.copy_commit(commit, old)
         repository.copy_commit(commit, mixed)
         repository.copy_working_tree(new)
+        _check_that_paths_exist(selection, [copy / here.relative_to(repository.top) for copy in (old, new)])
         before = run_in(old, f"the tests at {commit[:10]}")
         after = run_in(new, "the tests of the working tree")
         changed = list(_changed_test_files(repository, mixed, after))
@@ -65,6 +66,13 @@ def _changed_test_files(repository: Repository, old: Path, after: Sequence[Outco
 
 def _differs(new: Path, old: Path) -> bool:
     return new.is_file() and not (old.is_file() and filecmp.cmp(new, old, shallow=False))
+
+
+def _check_that_paths_exist(selection: Sequence[str], folders: Sequence[Path]) -> None:
+    for test in selection:
+        path = test.partition("::")[0]
+        if not any(Path(os.path.normpath(folder / path)).exists() for folder in folders):
+            raise UsageError(f"pytest finds no test {test.removeprefix('./')}, before or after")
 
 
 def _check_that_tests_ran(selection: Sequence[str], outcomes: Sequence[Outcome]) -> None:

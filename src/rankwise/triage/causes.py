@@ -86,13 +86,15 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 
 _GENERIC_WEIGHTS = frozenset({Weight.WRAPPER, Weight.LOST_PEER, Weight.ABORT, Weight.TIMEOUT, Weight.CRASH})
 _POINTS_ABOVE = _any_of(
-    r"[Ss]ee (?:the )?(?:root cause|stack ?trace|errors?|logs?|output)[\w ()]{0,30} above"
+    r"(?:[Ss]ee|[Cc]heck) (?:the )?(?:root cause|stack ?trace|errors?|logs?|output)[\w ()]{0,30}\babove",
+    r"stack ?trace for (?:the )?root cause|Engine core initialization failed|EngineDeadError",
+    r"Server (?:exited unexpectedly|failed to start)",
 )
 _WRAPPER = _any_of(
     _POINTS_ABOVE.pattern,
     r"(?:[Pp]rocess|Thread) \d+ (?:exited with (?:error code|exception)|terminated with (?:exit code|the ))",
-    r"ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError|RayTaskError|EngineDeadError",
-    r"Engine core initialization failed|Exception in worker process|Server exited unexpectedly",
+    r"ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError|RayTaskError",
+    r"Exception in worker process|[Ss]ubprocess (?:\S+ )?failed \((?:exit code|killed)",
     r"Caught \w+ in (?:DataLoader worker|replica|pin memory)|ExceptionGroup: ",
     r"Expected (?:zero )?exit code|returned non-zero exit status|Error (?:compiling objects|building ext)",
     r"C\+\+ compile error$|^RuntimeError: \S+(?: \d+/\d+)? failed!|worker '\w+' crashed while running",
@@ -112,7 +114,8 @@ BROKEN_MACHINE = _any_of(
 INFRASTRUCTURE = _any_of(
     BROKEN_MACHINE.pattern,
     r"pod failed to come online|ImagePullBackOff|ErrImagePull|Pod \S+ (?:is unhealthy|was evicted)",
-    r"manifest unknown|pull access denied|toomanyrequests|Error response from daemon",
+    r"manifest unknown|pull access denied|toomanyrequests",
+    r"Error response from daemon(?!.*(?:No such container|is not running|executable file not found))",
     r"Cannot connect to the Docker daemon|TLS handshake timeout|Job failed \(system failure\)",
     r"runner has received a shutdown signal|lost communication with the server|[Aa]gent (?:was )?lost",
     r"Could not resolve host|curl: \((?:6|7|28|35|52|56)\)|fatal: unable to access|RPC failed; ",

@@ -139,7 +139,11 @@ def _judge(before: State, after: State) -> Verdict | None:
 def _shrunk(before: _Seen, after: _Seen) -> str:
     """A test can also be hidden by moving it away from where it fails."""
     old, new = before.outcome, after.outcome
-    if old is None or new is None or not old.ranks:
+    if old is None or new is None:
+        return ""
+    if new.status == "xpassed" and before.state == "failed":
+        return "it passed, but is now marked as expected to fail"
+    if not old.ranks:
         return ""
     if new.device != old.device:
         return f"it failed on {old.device} and now runs on {new.device or 'no ranks'}"

@@ -102,7 +102,8 @@ def _as_pattern(match: str) -> re.Pattern[str] | None:
             pattern = re.compile(match)
     except (re.error, RecursionError, OverflowError):
         return None
-    return None if pattern.search("") and match != ".*" else pattern
+    is_bracketed_text = match.startswith("[") and pattern.search(match[1])  # Such as `[Errno 28]`.
+    return None if is_bracketed_text or (pattern.search("") and match != ".*") else pattern
 
 
 @functools.lru_cache(maxsize=1024)

@@ -7,6 +7,7 @@ from xml.parsers import expat
 
 from rankwise.records.errors import UsageError
 from rankwise.records.run import Status
+from rankwise.triage.causes import cause_from
 from rankwise.triage.names import from_class_name
 from rankwise.triage.readers.scanner import causes_in
 from rankwise.triage.results import Failure, Results
@@ -20,7 +21,11 @@ _KEPT_CHARACTERS = 2**18
 _PROBLEMS: dict[str, Status] = {"failure": "failed", "error": "error"}
 _EARLIER_ATTEMPTS = ("flakyFailure", "flakyError", "rerunFailure", "rerunError", "rerun")
 _OUTPUTS = ("system-out", "system-err")
-_STATUS_ATTRIBUTES: dict[str, Status] = {"notrun": "skipped", "disabled": "skipped", "skipped": "skipped"}
+_SUITES = ("testsuites", "testsuite")
+_STATUS_ATTRIBUTES: dict[str, Status] = {
+    **dict.fromkeys(("notrun", "disabled", "skipped"), "skipped"),
+    **dict.fromkeys(("fail", "failed", "failure", "error"), "failed"),
+}
 _COLLECTION_FAILURE = "collection failure"
 _SUBTEST = re.compile(r"(\w+) ([\[(].*[\])])")
 
@@ -60,7 +65,8 @@ class _Reader:
         self._case: _Case | None = None
         self._text: _Text | None = None
         self._text_depth = 0
-        self._declared_failures = 0
+        self._awaited_failures: list[int] = []
+        """For each open suite, how many failures must have been found by its end."""
         self._found_failures = 0
 
     def read(self, file: IO[bytes]) -> None:
@@ -82,8 +88,10 @@ class _Reader:
         except (expat.ExpatError, LookupError) as error:
             raise self._error(f"is not well-formed XML: {error}") from error
         self._results.has_test_run = True
-        if self._declared_failures and not self._found_failures:
-            self._results.add_gap("the suite counts failures, but none of its cases shows one")
+        statuses = self._results.statuses
+        self._results.passed_on_retry = {
+            test for test in self._results.passed_on_retry if statuses[test] not in _PROBLEMS.values()
+        }
 
     def _error(self, what: str) -> UsageError:
         return UsageError(f"{self._results.source} {what}")
@@ -93,17 +101,22 @@ class _Reader:
 
     def _start(self, tag: str, attributes: dict[str, str]) -> None:
         self._depth += 1
-        if self._depth == 1 and tag not in ("testsuites", "testsuite"):
+        if self._depth == 1 and tag not in _SUITES:
             raise self._error(f"is not JUnit XML: it starts with <{tag[:50]}>, not <testsuites>")
         if self._depth > MAX_DEPTH:
             raise self._error(f"is nested more deeply than the limit of {MAX_DEPTH}")
         if tag == "testcase":
+            if self._case is not None:
+                raise self._error("is not JUnit XML: it has a <testcase> inside another")
             self._case = _Case(attributes)
         elif self._case is not None:
             self._start_in_case(self._case, tag, attributes)
-        elif tag in ("testsuites", "testsuite"):
-            counts = (attributes.get("failures", "0"), attributes.get("errors", "0"))
-            self._declared_failures += any(count.strip("0 ") for count in counts)
+        elif tag in _SUITES:
+            declared = sum(_number(attributes.get(name, "")) for name in ("failures", "errors"))
+            self._awaited_failures.append(self._found_failures + declared)
+        elif tag in _PROBLEMS:
+            self._found_failures += 1
+            self._results.add_failure(Failure(test="", cause=cause_from(_message(attributes))))
 
     def _start_in_case(self, case: _Case, tag: str, attributes: dict[str, str]) -> None:
         if self._text is not None:
@@ -129,20 +142,27 @@ class _Reader:
         if tag == "testcase" and self._case is not None:
             self._add(self._case)
             self._case = None
+        elif tag in _SUITES and self._case is None and self._awaited_failures.pop() > self._found_failures:
+            self._results.add_gap("a suite counts more failures than its cases show")
 
     def _add(self, case: _Case) -> None:
         results = self._results
         test, subtest = _name(case)
         final = [problem for problem in case.problems if problem[0] in _PROBLEMS]
         if final:
-            self._found_failures += 1
+            self._found_failures += len(final)
             results.add_status(test, _PROBLEMS[final[0][0]])
+        elif not case.attributes.get("name"):
+            results.add_gap("a case has no name, which is how pytest leaves a test that was interrupted")
+            return
         elif case.skipped is not None and "xfail" in case.skipped.get("type", "").lower():
             results.add_expected_failure(test, case.skipped.get("message", ""), subtest)
         elif case.skipped is not None:
             results.add_status(test, "skipped")
         else:
-            results.add_status(test, _STATUS_ATTRIBUTES.get(case.attributes.get("status", ""), "passed"))
+            status = _STATUS_ATTRIBUTES.get(case.attributes.get("status", "").lower(), "passed")
+            self._found_failures += status == "failed"
+            results.add_status(test, status)
             if case.problems:
                 results.passed_on_retry.add(test)
         for _, message, text in final or case.problems:
@@ -151,6 +171,11 @@ class _Reader:
                 results.add_failure(
                     Failure(test=test, subtest=subtest, cause=cause, in_collection=in_collection)
                 )
+
+
+def _number(text: str) -> int:
+    found = re.search(r"\d{1,9}", text)
+    return int(found[0]) if found else 0
 
 
 def _message(attributes: dict[str, str]) -> str:

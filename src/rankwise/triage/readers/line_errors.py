@@ -39,6 +39,7 @@ _RULES = tuple(
             r"(?:^|\d )(?P<message>Segmentation fault|Bus error|Illegal instruction|Killed)(?: [ (]|$)",
             Weight.CRASH,
         ),
+        (r"^Segmentation fault from GPU|^Memory access fault by GPU", Weight.CRASH),
         (r"Out of memory: Killed process|oom[-_]kill event|OOMKilled", Weight.CRASH),
         (
             r"^Command took >|has timed out|exceeded the maximum execution time|DUE TO TIME LIMIT",
@@ -49,6 +50,8 @@ _RULES = tuple(
             r"^(?:g?make(?:\[\d+\])?: \*\*\* |ninja: build stopped|FAILED: |\*\*\* .{0,40}failed)",
             Weight.WRAPPER,
         ),
+        (r"^The following tests FAILED", Weight.WRAPPER),
+        (r"^FAIL Required test coverage|^An error occurred \(\w+\)", Weight.HINT),
         (r"^error: (?:subprocess-exited|command '.{1,200}' failed)|^\S+ \d+/\d+ failed!", Weight.WRAPPER),
         (
             r"^(?:[\w.+-]{1,40}: )?(?:ERROR|[Ee]rror|FATAL|[Ff]atal(?: error)?|E): "

@@ -19,6 +19,7 @@ _PREFIX = re.compile(
     rf"\[?[IWEF]\d{{3,4}} {_CLOCK} +(?:\d+ )?\S{{1,200}}:\d+\] ?"
     rf"|(?:ERROR|WARNING|INFO|CRITICAL) \d\d-\d\d {_CLOCK} \[?\S{{1,200}}:\d+\] ?)"
     r"|\((?P<process>[\w:. -]{1,60} pid=\d+)[^)]{0,40}\) ?"
+    r"|(?P<task>\d{1,4}):(?: |$)"  # From `srun --label` or `ctest -V`.
     r"|#\d{1,4} \d{1,6}\.\d{1,3} "  # A step of `docker build`.
 )
 _RUN_ON = re.compile(r"(?<=[^\s:])(?=\[rank\d+\]:)|(?<= )(?=\[rank\d+\]:(?:[EW]\d{4} | Traceback))")
@@ -59,6 +60,6 @@ def _without_prefixes(text: str) -> Line:
             rank = int(prefix["rank"])
         elif prefix["logger"]:
             writer += "logger"
-        elif prefix["process"]:
-            writer += prefix["process"]
+        else:
+            writer += prefix["process"] or prefix["task"] or ""
     return Line(text[start:], rank, writer)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from rankwise.triage.causes import Cause, Weight
+from rankwise.triage.causes import Cause, Weight, cause_from
 from rankwise.triage.names import function_of, title_of
 from rankwise.triage.readers import events
 from rankwise.triage.readers.lines import Line, clean
@@ -22,6 +22,17 @@ _STEP_FAILED = re.compile(
     r"Process completed with exit code [1-9]|The command exited with status -?[1-9]"
     r"|Job failed: exit (?:code|status) [1-9]|^Exited with code exit status [1-9]"
     r"|script returned exit code [1-9]"
+)
+_JOB_STOPPED = re.compile(
+    r"^Command took >|has timed out after|exceeded the maximum execution time|DUE TO TIME LIMIT"
+    r"|The operation was canceled|(?:with exit code|exited with status) (?:124|13[0-9]|143)\b"
+    r"|^\[  FAILED  \] |^The following tests FAILED|^FAIL Required test coverage"
+    r"|^ERROR: (?:file or directory not found|not found|usage):"
+)
+"""Failures that a failed Python test does not account for."""
+_COMMAND_FAILED = re.compile(
+    r"^\S+ \d+/\d+ failed!|^g?make(?:\[\d+\])?: \*\*\* |^ninja: build stopped|^srun: error: "
+    r"|failed \(exitcode: |Watchdog caught collective"
 )
 _RETRY = re.compile(r"retrying \(retries left|Retrying single test|^run-last-failure: rerun previous")
 _PLATFORM = re.compile(r"platform (\w+) -- Python ([\w.]+)")
@@ -48,6 +59,10 @@ class _Log:
         self._outputs: dict[str, tuple[str, Scanner]] = {}
         """By title or function, the test and its earlier loose output, if there were errors in it."""
         self._step_has_failed_tests = False
+        self._complaint = ""
+        """The step's last line that says, outside any test run, that something failed."""
+        self._stop = ""
+        """Its first line that matches `_JOB_STOPPED`."""
         self._job_failures = 0
         self._is_retry = False
 
@@ -80,7 +95,16 @@ class _Log:
             self._results.add_gap("pytest stopped with an internal error")
             self._loose_test, self._loose.job_failed = "", True
             line = line._replace(text=text.removeprefix("INTERNALERROR> "))
+        last = self._loose.errors[-1:]
         self._loose.feed(line)
+        if not self._runs and self._loose.errors[-1:] != last:
+            self._note_complaint(text.strip())
+
+    def _note_complaint(self, words: str) -> None:
+        if _JOB_STOPPED.search(words):
+            self._stop = self._stop or words
+        elif _COMMAND_FAILED.search(words):
+            self._complaint = words
 
     def _run_of(self, line: Line) -> SuiteRun:
         lane = line.rank if len(self._runs) < _MAX_LANES else None
@@ -177,6 +201,7 @@ class _Log:
         self._loose.feed(line._replace(text=words))
         if words.strip():
             self._loose.note_job_failed(words.strip())
+            self._note_complaint(words.strip())
         if _STEP_FAILED.search(words):
             self._end_step(at_end_of_log=False)
 
@@ -184,8 +209,25 @@ class _Log:
         for lane in list(self._runs):
             self._end_run(lane, None)
         has_failed = self._loose.job_failed or (at_end_of_log and not self._results.counts)
-        self._report_loose_errors(must_explain=has_failed and not self._step_has_failed_tests)
-        self._step_has_failed_tests = False
+        complaint = self._stop or self._complaint or (self._last_words() if at_end_of_log else "")
+        if self._step_has_failed_tests:
+            self._check_that_tests_explain_it()
+        must_explain = (has_failed or bool(complaint)) and not self._step_has_failed_tests
+        self._report_loose_errors(must_explain=must_explain)
+        if must_explain and complaint and not self._job_failures:
+            self._add_job_failure("", cause_from(complaint))
+        self._step_has_failed_tests, self._stop, self._complaint = False, "", ""
+
+    def _last_words(self) -> str:
+        """An exception after the last run counts even without its traceback."""
+        return next((cause.headline for cause in self._loose.causes() if cause.weight is Weight.MENTION), "")
+
+    def _check_that_tests_explain_it(self) -> None:
+        """The failed tests may all be known, and must not cover for what went wrong after them."""
+        waits = (cause for cause in self._loose.causes() if cause.weight is Weight.TIMEOUT)
+        words = self._stop or next((one.headline for one in waits if not self._results.has_cause(one)), "")
+        if words:
+            self._results.add_gap(f"the job also failed outside its tests: {words[:200]}")
 
     def _report_loose_errors(self, *, must_explain: bool) -> None:
         """Errors outside any finished test run. Light ones count only if nothing else explains a failure."""

@@ -2,13 +2,13 @@
 
 import re
 import signal
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 
 import msgspec
 
 from rankwise.records.finding import name_ranks
-from rankwise.triage.causes import MAX_HEADLINE, Cause, Weight, cause_from
+from rankwise.triage.causes import BROKEN_MACHINE, MAX_HEADLINE, Cause, Weight, cause_from
 from rankwise.triage.readers.findings import (
     FINDING_START,
     MAX_FINDING_LINES,
@@ -25,7 +25,13 @@ _MAX_WRITERS = 4096
 _MAX_CAUSES = 8
 _RETRY_DISTANCE = 40
 """An infrastructure error with more lines than this before the job fails was overcome, by a retry."""
+_LAST_LINES = 20
 
+_NO_OUTPUT = ("+", "##[", "::", "^^^ +++")
+_BAD_NEWS = re.compile(
+    r"error|fail|regress|conflict|denied|invalid|dirty|missing|cannot|\bnot\b", re.IGNORECASE
+)
+_FROM_THE_TESTS = re.compile(r"^Command took >|^Watchdog caught|^\S+ \d+/\d+ failed!")
 _NEXT_ERROR_IS_FROM = re.compile(
     r"(?:Process|Thread) (\d{1,6}) (?:exited with (?:error code \d+ and )?exception|terminated with the f)"
     r"|^\s*rank +: (\d{1,6}) \(local_rank"
@@ -56,6 +62,7 @@ class Scanner:
         self._ranks_by_pid: dict[str, int] = {}
         self._size = 0
         self._lines_since_infrastructure = 0
+        self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._local_exit: Error | None = None
         self._finding: list[str] | None = None
         """The lines so far of one of our own findings."""
@@ -65,7 +72,8 @@ class Scanner:
         if (self._finding or line.text.startswith("error[")) and self._read_finding(line.text):
             return
         reader = self._readers.get(line[1:]) or self._add_reader(line)
-        text = line.text
+        if text := line.text:
+            self._last_lines.append(text)
         if "rocess" in text or "rank" in text or "hread" in text or "exit" in text:
             self._follow_ranks(text[:2000], reader)
         rest = reader.feed(text)
@@ -80,15 +88,16 @@ class Scanner:
         return self
 
     def note_job_failed(self, words: str) -> None:
-        if not self.job_failed and self._lines_since_infrastructure > _RETRY_DISTANCE:
-            self.errors = [error for error in self.errors if error.weight is not Weight.INFRASTRUCTURE]
+        self._drop_overcome_infrastructure()
         self.job_failed = True
-        is_exit_status = re.search(r"exit(?:ed with)? (?:code|status)", words)
-        self._add(Error([words], weight=Weight.WRAPPER if is_exit_status else Weight.HINT))
+        if re.search(r"exit(?:ed with)? (?:code|status)", words):
+            self._add(Error(self._with_last_output(words), weight=Weight.WRAPPER))
+        else:
+            self._add(Error([words], weight=Weight.HINT))
 
     def causes(self) -> list[Cause]:
         """The heaviest errors, each with the ranks that had it."""
-        return self.choose([error.freeze() for error in self._current_errors()])
+        return self.choose(_without_survived([error.freeze() for error in self._current_errors()]))
 
     def choose(self, found: Sequence[Cause]) -> list[Cause]:
         if not found:
@@ -103,6 +112,17 @@ class Scanner:
         elif weight is not Weight.ERROR:
             chosen = [_with_place(next((cause for cause in chosen if cause.ranks), chosen[0]), chosen)]
         return [_in_context(cause, found) for cause in chosen[:_MAX_CAUSES]]
+
+    def _drop_overcome_infrastructure(self) -> None:
+        if not self.job_failed and self._lines_since_infrastructure > _RETRY_DISTANCE:
+            self.errors = [error for error in self.errors if error.weight is not Weight.INFRASTRUCTURE]
+
+    def _with_last_output(self, words: str) -> list[str]:
+        """A script that only prints a complaint and exits has left no other trace."""
+        lines = [text.strip()[:300] for text in self._last_lines if not text.startswith(_NO_OUTPUT)]
+        lines = [text for text in lines if text and text not in words]
+        telling = [text for text in lines if _BAD_NEWS.search(text)][-2:] or lines[-1:]
+        return [f"{words} Before that: {' / '.join(telling)}", *lines] if lines else [words]
 
     def _read_finding(self, text: str) -> bool:
         if FINDING_START.match(text):
@@ -130,6 +150,8 @@ class Scanner:
     def _add(self, error: Error) -> None:
         if error.weight is Weight.INFRASTRUCTURE:
             self._lines_since_infrastructure = 0
+        elif error.weight is Weight.HINT:
+            self._drop_overcome_infrastructure()
         if len(self.errors) >= _MAX_ERRORS:
             self.errors = _thinned(self._current_errors())
         self.errors.append(error)
@@ -205,6 +227,21 @@ def causes_of(report: Scanner, read_output: Callable[[], Scanner], summary: str)
         return output.choose(own + [cause for cause in output.causes() if cause.ranks or cause.note])
     beneath = [error.freeze() for error in output.errors if not error.is_replaced]
     return output.choose(own + [cause for cause in beneath if cause.weight is not Weight.HINT])
+
+
+def _without_survived(found: Sequence[Cause]) -> list[Cause]:
+    """If the tests went on to hang or die after trouble with the network, that trouble was not the cause."""
+    last = max((index for index, cause in enumerate(found) if _is_of_the_tests(cause)), default=-1)
+    return [
+        cause
+        for index, cause in enumerate(found)
+        if index > last or cause.weight is not Weight.INFRASTRUCTURE or BROKEN_MACHINE.search(cause.headline)
+    ]
+
+
+def _is_of_the_tests(cause: Cause) -> bool:
+    has_waited = cause.weight in (Weight.LOST_PEER, Weight.TIMEOUT) and bool(cause.stack)
+    return has_waited or cause.weight is Weight.ABORT or bool(_FROM_THE_TESTS.match(cause.headline))
 
 
 def _thinned(errors: Sequence[Error]) -> list[Error]:

@@ -16,6 +16,7 @@ from rankwise.triage.results import Failure, Results
 _REPORT_PARTS = ("FAILURES", "ERRORS", "RERUNS")
 _QUIET_PARTS = ("PASSES", "XFAILURES", "XPASSES", "warnings summary")
 _OTHER_PART = re.compile(r"summary|durations|coverage|^totals$|^rankwise", re.IGNORECASE)
+_WORKER_CRASHED = re.compile(r"worker '\w+' crashed while running ['\"](.+)['\"]$")
 _BAD: tuple[Status, ...] = ("failed", "error")
 
 
@@ -49,6 +50,8 @@ class SuiteRun:
         self._reports: list[_Report] = []
         self._statuses: dict[str, Status] = {}
         self._summaries: dict[tuple[str, str], str] = {}
+        self._later_summaries: list[tuple[str, str, str]] = []
+        """Of a test that has one already, as when its teardown fails too."""
         self._summary_lines = 0
         self._rerun: set[str] = set()
 
@@ -65,7 +68,10 @@ class SuiteRun:
         opened = self._open
         if opened is None:
             return self._part in _QUIET_PARTS
-        if opened.output is None and not opened.first_line and line.text.strip("-= "):
+        if opened.output is None and (crash := _WORKER_CRASHED.match(line.text)):
+            # xdist heads this report with the file only.
+            opened.heading, opened.first_line = Heading(crash[1], is_node_id=True), line.text
+        elif opened.output is None and not opened.first_line and line.text.strip("-= "):
             opened.first_line = line.text.strip()
         (opened.output or opened.report).feed(line)
         return True
@@ -112,8 +118,10 @@ class SuiteRun:
             self._results.add_expected_failure(test, verdict.message, verdict.subtest)
         elif verdict.status in _BAD:
             self._summary_lines += verdict.in_summary
-            if verdict.message or (test, verdict.subtest) not in self._summaries:
+            if not self._summaries.get((test, verdict.subtest)):
                 self._summaries[test, verdict.subtest] = verdict.message
+            elif verdict.message:
+                self._later_summaries.append((test, verdict.subtest, verdict.message))
 
     def finish(self, totals: Counter[str] | None, *, is_retry: bool) -> None:
         self.close_report()
@@ -160,7 +168,8 @@ class SuiteRun:
                 self._results.passed_on_retry.add(test)
             explained.add(test)
             yield from self._from_report(test, report)
-        for (test, subtest), message in self._summaries.items():
+        first_summaries = [(*key, message) for key, message in self._summaries.items()]
+        for test, subtest, message in first_summaries + self._later_summaries:
             if test not in explained:
                 for cause in self._from_summary(test, message):
                     yield Failure(test=test, subtest=subtest, cause=cause, in_collection="::" not in test)

@@ -18,6 +18,7 @@ _PYTEST_FRAME = re.compile(r"([^\s:>]{1,500}\.\w{1,5}):(\d{1,9}):(?: in (\S+)| [
 _PYTEST_ERROR = re.compile(r"E(?: {3,}(?![ =])|$)")
 _EXCEPTION = re.compile(r"(?:(?:[\w<>]+\.)+\w+|_?[A-Z]\w*[a-z]\w*)(?:\(\w+\))?(?::(?: |$)|$)")
 _SURE_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception)(?:: |:$)")
+_DOTTED_EXCEPTION = re.compile(r"(?:\w+\.)+[A-Z]\w*: ")
 _GROUP_MARGIN = re.compile(r" {2,12}[|+] ")
 _REPEAT_COMMAND = re.compile(r"python (\S+\.py) (?:-k )?(\w+)\.(test\w*)$")
 _MACHINERY = re.compile(
@@ -132,7 +133,7 @@ class TracebackReader:
             self._read_frame(frame)
         elif text.endswith(("following exception:", "another exception occurred:")):
             self._growing, self._link = None, "cause" if "direct cause" in text else "context"
-        elif text.startswith("Exception ignored "):
+        elif text.startswith(("Exception ignored ", "--- Logging error ---")):
             self._growing, self._is_ignored = None, True
         else:
             return False
@@ -153,7 +154,7 @@ class TracebackReader:
 
     def _read_in_traceback(self, text: str, frame_indent: int) -> str | None:
         stripped = text.strip()
-        if _indent(text) >= frame_indent and not _SURE_EXCEPTION.match(text):
+        if _indent(text) >= frame_indent and not (is_exception(text) or _DOTTED_EXCEPTION.match(text)):
             if self._frames and not self._frames[-1].source:
                 self._frames[-1].source = stripped[:200]
         elif _EXCEPTION.match(stripped):
