@@ -61,6 +61,13 @@ def summary(**errors):
         ("Segmentation fault from GPU at 0xff00\nFatal Python error: Aborted\n", "from GPU"),
         (traceback("torch._dynamo.exc.Unsupported: x").replace("  ", ""), "Unsupported: x"),
         (prefixed("1: ", traceback("KeyError: 'a'")) + "srun: error: task 1: Exited\n", "KeyError"),
+        (
+            traceback("Unsupported: x") + 'from user code:\n  File "a.py", line 1, in f\n    g()\nDone\n',
+            ": x",
+        ),
+        (traceback("ValidationError: 1 validation error for Config\n  too long"), "too long"),
+        (traceback("DistBackendError: NCCL error\nncclSystemError: x\nLast error:\nno shm"), "no shm"),
+        ("Got exit code -11 (SIGSEGV)\n" + EXIT, "SIGSEGV"),
         ('+ echo "No space left on device"\n' + EXIT, "exit code 1"),
         (traceback("ImportError: libx.so") + "##[error]No space left on device\n", "libx.so"),
         (traceback("RuntimeError: backend='inductor' raised:\nKeyError: 'buf0'"), "raised: KeyError: 'buf0'"),
@@ -268,13 +275,14 @@ def test_an_error_that_a_passing_test_logged_is_no_failure():
 
 STOPS = [
     "Command took >30min, returning 124\n",
+    "test_other 1/1 failed!\n",
     "[  FAILED  ] Tensor.Add (0 ms)\n",
     "ERROR: file or directory not found: t2.py\n",
     "FAIL Required test coverage of 90% not reached.\n",
     "##[error]The operation was canceled.\n",
     "##[error]Process completed with exit code 139.\n",
 ]
-COMPLAINTS = ["test_nn 1/1 failed!\n", "make: *** [test] Error 1\n", "srun: error: task 0: Exited\n"]
+COMPLAINTS = ["a/t 1/1 failed!\n", "make: *** [test] Error 1\n", "srun: error: task 0: Exited\n"]
 
 
 @pytest.mark.parametrize(
@@ -305,6 +313,15 @@ def test_a_known_failure_does_not_cover_for_the_rest_of_the_job(later):
     assert triage_log(FAILING_RUN + "".join(COMPLAINTS) + EXIT).status == 0
     said = triage_log(FAILING_RUN + later)
     assert (said.status, said.statuses, said.codes) == (1, ["known"], ["incomplete-run"])
+
+
+@pytest.mark.parametrize(
+    ("collected", "later", "status"), [(4, "", 0), (9, "", 1), (9, RETRY + PASSING_RUN, 0)]
+)
+def test_a_known_failure_that_stops_the_run_hides_the_tests_after_it(collected, later, status):
+    know("KeyError")
+    log = FAILING_RUN.replace("=== 1 failed", "!!! stopping after 1 failures !!!\n=== 1 failed")
+    assert triage_log(log.replace("===\n", f"===\ncollected {collected} items\n", 1) + later).status == status
 
 
 def test_a_known_error_in_teardown_does_not_cover_for_the_test():

@@ -93,7 +93,7 @@ _POINTS_ABOVE = _any_of(
 _WRAPPER = _any_of(
     _POINTS_ABOVE.pattern,
     r"(?:[Pp]rocess|Thread) \d+ (?:exited with (?:error code|exception)|terminated with (?:exit code|the ))",
-    r"ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError|RayTaskError",
+    r"ChildFailedError|Process(?:Raised|Exited)Exception|CalledProcessError|RayTaskError|ActorDiedError",
     r"Exception in worker process|[Ss]ubprocess (?:\S+ )?failed \((?:exit code|killed)",
     r"Caught \w+ in (?:DataLoader worker|replica|pin memory)|ExceptionGroup: ",
     r"Expected (?:zero )?exit code|returned non-zero exit status|Error (?:compiling objects|building ext)",
@@ -136,6 +136,7 @@ _VARYING = re.compile(
     r"|\branks? \d+(?:(?:-|, )\d+)*"
     r"|(?<![A-Za-z_\d])-?\d+(?:\.\d+)*(?:e[-+]?\d+)?(?: ?(?:[KMGT]i?B|bytes)\b)?"
 )
+_LEADS_UP = re.compile(r":$|validation errors? for \w+$")
 _OUT_OF_MEMORY = re.compile(r"(?<=out of memory)[.,].*")
 
 
@@ -174,9 +175,13 @@ def _is_stock_message(headline: str) -> bool:
 
 
 def headline_of(message: str) -> str:
-    """The first line, and the next one too if the first only leads up to it."""
+    """The first line, and the next one too if the first only leads up to it, or NCCL's last error."""
     lines = [line.strip() for line in message[:MAX_MESSAGE].splitlines() if line.strip()]
-    leads_up = bool(lines) and lines[0].endswith(":") and not _WRAPPER.search(lines[0][:MAX_HEADLINE])
+    first = lines[0][:MAX_HEADLINE] if lines else ""
+    if "Last error:" in lines[1:4] and "NCCL" in first:
+        start = lines.index("Last error:")
+        return " ".join([first, *lines[start : start + 2]])[:MAX_HEADLINE]
+    leads_up = _LEADS_UP.search(first) and not _WRAPPER.search(first)
     return " ".join(lines[: 2 if leads_up else 1])[:MAX_HEADLINE]
 
 

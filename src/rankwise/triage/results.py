@@ -11,7 +11,7 @@ from rankwise.records.errors import UsageError
 from rankwise.records.finding import Finding, Location
 from rankwise.records.run import Environment, Outcome, Status
 from rankwise.triage.causes import Cause, cause_from
-from rankwise.triage.names import title_of
+from rankwise.triage.names import file_of, title_of
 
 MAX_TESTS = 2_000_000
 UNEXPECTED_PASS = "unexpected-pass"
@@ -62,6 +62,7 @@ class Results:
         self._failures: dict[tuple[object, ...], Failure] = {}
         self._shapes: set[str] = set()
         self._titles: set[str] = set()
+        self._file_names: set[str] = set()
         self._stacks: dict[tuple[str, Location | None], str] = {}
         self._causes: dict[Cause, Cause] = {}
 
@@ -87,6 +88,10 @@ class Results:
     def has_failure_of(self, test: str) -> bool:
         return title_of(test) in self._titles
 
+    def may_have_failed(self, file_name: str) -> bool:
+        """Whether a failure is in a file of this name, or does not say where it is."""
+        return not self._file_names.isdisjoint((file_name, ""))
+
     def has_cause(self, cause: Cause) -> bool:
         return cause.shape in self._shapes
 
@@ -111,6 +116,7 @@ class Results:
         if key not in self._failures:
             self._shapes.add(cause.shape)
             self._titles.add(title_of(failure.test))
+            self._file_names.add(file_of(failure.test).rpartition("/")[2])
             self._failures[key] = replace(failure, cause=self._shared(cause))
         self._check_size()
 
@@ -120,10 +126,9 @@ class Results:
             excuse, cause = Excuse(match[2], flaky=match[1] == "flaky"), cause_from(match[3])
             self.add_failure(Failure(test=test, subtest=subtest, device=device, cause=cause, excuse=excuse))
 
-    def add_gap(self, what: str, *, is_error: bool = True) -> None:
+    def add_gap(self, what: str) -> None:
         finding = Finding(
             code="incomplete-run",
-            severity="error" if is_error else "warning",
             message=f"{self.source}: {what}",
             hint="tests that did not run or are not shown may fail too. Run the job again to its end.",
         )

@@ -11,7 +11,7 @@ _CLUES = (
     "timeout", "time limit", "execution time", "what()", "undefined", "could not", "cannot ", "not found",
     "unable to", "denied", "no space", "quota", " lost", "signal", "the bus", "rate limit", "curl:", "pod ",
     "imagepull", "mismatch", "toomany", "too many", "gateway", "unavailable", "due to", "lint for", "unknown",
-    "took >", "multiple def", "illegal",
+    "took >", "multiple def", "illegal", "(sig",
 )  # fmt: skip
 _ECHOED_SCRIPT = re.compile(r"\s*(?:\++ |echo |printf |# )")
 _DIAGNOSTIC = re.compile(
@@ -29,6 +29,7 @@ _RULES = tuple(
         (r"^what\(\): +(?P<message>.+)", None),
         (r'^C\+\+ exception with description "(?P<message>.+)', None),
         (r"(?P<message>Received signal: SIG(?!TERM|INT)[A-Z]+)", Weight.CRASH),
+        (r"(?P<message>Got exit code -\d+ \(SIG(?:SEGV|BUS|ILL|FPE|KILL)\))", Weight.CRASH),
         (r"(?P<message>Watchdog caught collective operation timeout.*)", Weight.TIMEOUT),
         (r"ERROR: \w+Sanitizer: |symbol lookup error: |error while loading shared libraries", Weight.ERROR),
         (r"^\[  FAILED  \] \w+[./]|Assertion [`'].{1,300}' failed|^>>> Lint for ", Weight.MENTION),

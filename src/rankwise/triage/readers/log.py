@@ -29,11 +29,11 @@ _JOB_STOPPED = re.compile(
     r"|^\[  FAILED  \] |^The following tests FAILED|^FAIL Required test coverage"
     r"|^ERROR: (?:file or directory not found|not found|usage):"
 )
-"""Failures that a failed Python test does not account for."""
 _COMMAND_FAILED = re.compile(
     r"^\S+ \d+/\d+ failed!|^g?make(?:\[\d+\])?: \*\*\* |^ninja: build stopped|^srun: error: "
     r"|failed \(exitcode: |Watchdog caught collective"
 )
+_FILE_FAILED = re.compile(r"(?:\S*/)?(\S+) \d+/\d+ failed!")
 _RETRY = re.compile(r"retrying \(retries left|Retrying single test|^run-last-failure: rerun previous")
 _PLATFORM = re.compile(r"platform (\w+) -- Python ([\w.]+)")
 _CI_ERROR = "##[error]"
@@ -62,9 +62,12 @@ class _Log:
         self._complaint = ""
         """The step's last line that says, outside any test run, that something failed."""
         self._stop = ""
-        """Its first line that matches `_JOB_STOPPED`."""
+        """Its first line about a failure that failed tests do not account for."""
         self._job_failures = 0
         self._is_retry = False
+        self._is_at_limit = False
+        self._left_tests_out = False
+        """pytest stopped at its limit of failures, and no runner has taken the run up again."""
 
     def feed(self, line: Line) -> None:
         text = line.text
@@ -79,13 +82,15 @@ class _Log:
 
     def finish(self) -> None:
         self._end_step(at_end_of_log=True)
+        if self._left_tests_out:
+            self._results.add_gap("pytest stopped at its limit of failures")
 
     def _feed_loose(self, line: Line) -> None:
         text = line.text
         if "Started process 0 " in text:
             self._begin_test(self._loose_test if not self._loose.errors else "")
         elif ("etrying" in text or "rerun" in text) and _RETRY.search(text):
-            self._is_retry = True
+            self._is_retry, self._left_tests_out = True, False
         elif text.startswith("platform ") and (found := _PLATFORM.match(text)):
             environment = self._results.environment
             self._results.environment = msgspec.structs.replace(
@@ -101,7 +106,8 @@ class _Log:
             self._note_complaint(text.strip())
 
     def _note_complaint(self, words: str) -> None:
-        if _JOB_STOPPED.search(words):
+        found = _FILE_FAILED.match(words)
+        if _JOB_STOPPED.search(words) or (found and not self._results.may_have_failed(f"{found[1]}.py")):
             self._stop = self._stop or words
         elif _COMMAND_FAILED.search(words):
             self._complaint = words
@@ -135,7 +141,7 @@ class _Log:
 
     def _note_stop(self, reason: str) -> None:
         if "stopping after" in reason:
-            self._results.add_gap("pytest stopped at its limit of failures", is_error=False)
+            self._is_at_limit = True
         elif re.search(r"Interrupt|Exit", reason) and "during collection" not in reason:
             self._results.add_gap(f"pytest was interrupted ({reason[:200]})")
 
@@ -183,7 +189,9 @@ class _Log:
         run.finish(totals, is_retry=self._is_retry)
         self._step_has_failed_tests |= run.has_failures
         if totals is not None:
-            self._is_retry = False
+            has_run_all = run.collected is not None and totals.total() >= run.collected
+            self._left_tests_out |= self._is_at_limit and not has_run_all
+            self._is_retry = self._is_at_limit = False
             self._forget_output(keep_unnamed=run.lacks_a_cause or self._loose.job_failed)
         elif run.is_cut_off:
             during = f" during {run.running}" if run.running else ""

@@ -25,7 +25,8 @@ _MAX_WRITERS = 4096
 _MAX_CAUSES = 8
 _RETRY_DISTANCE = 40
 """An infrastructure error with more lines than this before the job fails was overcome, by a retry."""
-_LAST_LINES = 20
+_LAST_LINES = 150
+_MAX_QUOTE = 200
 
 _NO_OUTPUT = ("+", "##[", "::", "^^^ +++")
 _BAD_NEWS = re.compile(
@@ -73,7 +74,7 @@ class Scanner:
             return
         reader = self._readers.get(line[1:]) or self._add_reader(line)
         if text := line.text:
-            self._last_lines.append(text)
+            self._last_lines.append(text[:_MAX_QUOTE])
         if "rocess" in text or "rank" in text or "hread" in text or "exit" in text:
             self._follow_ranks(text[:2000], reader)
         rest = reader.feed(text)
@@ -119,10 +120,10 @@ class Scanner:
 
     def _with_last_output(self, words: str) -> list[str]:
         """A script that only prints a complaint and exits has left no other trace."""
-        lines = [text.strip()[:300] for text in self._last_lines if not text.startswith(_NO_OUTPUT)]
+        lines = [text.strip() for text in self._last_lines if not text.startswith(_NO_OUTPUT)]
         lines = [text for text in lines if text and text not in words]
         telling = [text for text in lines if _BAD_NEWS.search(text)][-2:] or lines[-1:]
-        return [f"{words} Before that: {' / '.join(telling)}", *lines] if lines else [words]
+        return [f"{words} Before that: {' / '.join(telling)}", *lines[-10:]] if lines else [words]
 
     def _read_finding(self, text: str) -> bool:
         if FINDING_START.match(text):

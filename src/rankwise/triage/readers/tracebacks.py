@@ -19,6 +19,7 @@ _PYTEST_ERROR = re.compile(r"E(?: {3,}(?![ =])|$)")
 _EXCEPTION = re.compile(r"(?:(?:[\w<>]+\.)+\w+|_?[A-Z]\w*[a-z]\w*)(?:\(\w+\))?(?::(?: |$)|$)")
 _SURE_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception)(?:: |:$)")
 _DOTTED_EXCEPTION = re.compile(r"(?:\w+\.)+[A-Z]\w*: ")
+_LIKELY_EXCEPTION = re.compile(r"\w+\.|\w*(?:Error|Exception|Interrupt|Exit|Failed)\b")
 _GROUP_MARGIN = re.compile(r" {2,12}[|+] ")
 _REPEAT_COMMAND = re.compile(r"python (\S+\.py) (?:-k )?(\w+)\.(test\w*)$")
 _MACHINERY = re.compile(
@@ -78,6 +79,8 @@ class TracebackReader:
         self._frames: deque[Frame] = deque(maxlen=_MAX_FRAMES)
         self._frame_indent: int | None = None
         """Set while inside one of Python's tracebacks."""
+        self._has_heading = False
+        """Frames without "Traceback" above them may be only a stack, as after Dynamo's "from user code"."""
         self._stray_lines = 0
         self._growing: Error | None = None
         self._unplaced: Error | None = None
@@ -119,7 +122,7 @@ class TracebackReader:
         margin = _GROUP_MARGIN.match(text)
         self._in_group = text.lstrip().startswith(("|", "+"))
         if self._in_group and not margin:
-            starts_member = any(character.isdigit() for character in text[:80])
+            starts_member = self._has_heading = any(character.isdigit() for character in text[:80])
             self._growing, self._frame_indent = None, 1 if starts_member else None
             return " "
         return text[margin.end() :] if margin else text
@@ -127,7 +130,7 @@ class TracebackReader:
     def _read_structure(self, text: str) -> bool:
         if text.endswith("(most recent call last):"):
             self._frames.clear()
-            self._growing, self._stray_lines = None, 0
+            self._growing, self._stray_lines, self._has_heading = None, 0, True
             self._frame_indent = _indent(text) + 2 if "traceback :" not in text else 4
         elif 'File "' in text and (frame := _FRAME.match(text)):
             self._read_frame(frame)
@@ -149,6 +152,7 @@ class TracebackReader:
             return
         if self._frame_indent is None:
             self._frames.clear()
+            self._has_heading = False
         self._frames.append(frame)
         self._growing, self._frame_indent, self._stray_lines = None, len(indent), 0
 
@@ -157,7 +161,7 @@ class TracebackReader:
         if _indent(text) >= frame_indent and not (is_exception(text) or _DOTTED_EXCEPTION.match(text)):
             if self._frames and not self._frames[-1].source:
                 self._frames[-1].source = stripped[:200]
-        elif _EXCEPTION.match(stripped):
+        elif _EXCEPTION.match(stripped) and (self._has_heading or _LIKELY_EXCEPTION.match(stripped)):
             self._raise(stripped)
         elif stripped:
             self._stray_lines += 1
