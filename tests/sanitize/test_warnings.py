@@ -60,7 +60,7 @@ def test_a_batch_that_receives_into_a_copy(world, fixed):
         dist.P2POp(dist.isend, grid[:, 0].contiguous(), 1 - world.rank),
         dist.P2POp(dist.isend, torch.ones(2), 1 - world.rank),
         dist.P2POp(dist.irecv, grid[:, 1].contiguous(), 1 - world.rank),  # fault
-        dist.P2POp(dist.irecv, row, 1 - world.rank),
+        dist.P2POp(op=dist.irecv, tensor=row, peer=1 - world.rank),
     ]
     for work in dist.batch_isend_irecv(ops):
         work.wait()

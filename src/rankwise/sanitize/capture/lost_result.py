@@ -120,27 +120,38 @@ def _may_read_through_handle(source: CallSource) -> bool:
 
 def _suspect_in_batch(source: CallSource) -> _Suspect | None:
     """As in `P2POp(irecv, edge.contiguous(), peer)`."""
-    buffers = []
-    for node in source.scope:
-        match node:
-            case ast.Attribute(value=owner, attr="tensor") if "torch" not in names_in(owner):
-                return None
-            case ast.Call(args=[op, buffer, *_]) if callee(node) == "P2POp":
-                if not ast.unparse(op).endswith("isend"):
-                    buffers.append(buffer)
-    copy = next((buffer for buffer in buffers if _root(buffer) is not buffer), None)
-    # The variables are read when the batch starts, so they must still mean what they meant in the list.
-    stores = (
-        node for buffer in buffers for name in names_in(_root(buffer)) for node in source.mentions(name)
-    )
-    set_at = [node.lineno for node in stores if isinstance(node.ctx, ast.Store)]
-    loops = (node for node in source.scope if isinstance(node, Loop) and node not in source.enclosing)
-    looped = {name for loop in loops for name in names_in(loop.target)}
-    if copy is None or any(looped & names_in(_root(buffer)) for buffer in buffers):
-        return None
-    if any(min(buffer.lineno for buffer in buffers) <= line <= source.call.lineno for line in set_at):
+    buffers = _receive_buffers(source)
+    copy = next((node for node in buffers if isinstance(node, ast.Call) and callee(node) in _MAY_COPY), None)
+    if copy is None or _rebound_before_the_call(buffers, source):
         return None
     return _Suspect(copy, in_batch=tuple(buffers))
+
+
+def _receive_buffers(source: CallSource) -> list[ast.expr]:
+    """Empty if they are not all known, or if the program reads one back from its `P2POp`."""
+    buffers = []
+    for node in source.scope:
+        if isinstance(node, ast.Attribute) and node.attr == "tensor" and "torch" not in names_in(node):
+            return []
+        if isinstance(node, ast.Call) and callee(node) == "P2POp":
+            listed = CallSource(node, ())
+            op, buffer = listed.argument(0, "op"), listed.argument(1, "tensor")
+            if op is None or buffer is None:
+                return []
+            if not ast.unparse(op).endswith("isend"):
+                buffers.append(buffer)
+    return buffers
+
+
+def _rebound_before_the_call(buffers: Sequence[ast.expr], source: CallSource) -> bool:
+    """Variables are read when the batch starts, so they must still mean what they meant in its list."""
+    names = {name for buffer in buffers for name in names_in(_root(buffer))}
+    loops = (node for node in source.scope if isinstance(node, Loop) and node not in source.enclosing)
+    lines = range(min(buffer.lineno for buffer in buffers), source.call.lineno + 1)
+    stores = (node for name in names for node in source.mentions(name) if isinstance(node.ctx, ast.Store))
+    return any(names & names_in(loop.target) for loop in loops) or any(
+        node.lineno in lines for node in stores
+    )
 
 
 def _unread_variable(name: str, source: CallSource, caller: CallSource | None) -> _Suspect | None:
