@@ -54,8 +54,8 @@ def _stop_dumping() -> None:
     """In a rank's workers. Their stacks would be taken for the rank's, and block once the pipe is full."""
     faulthandler.enable(2)
     for number in _ENDING_SIGNALS:
-        handler = signal.getsignal(number)
-        if faulthandler.unregister(number) and handler is not None:
+        faulthandler.unregister(number)
+        if (handler := signal.getsignal(number)) is not None:
             signal.signal(number, handler)  # The program may have set it since.
 
 
