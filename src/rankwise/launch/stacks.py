@@ -19,6 +19,7 @@ DUMP_SIGNAL = signal.SIGRTMIN + 5 if sys.platform == "linux" else signal.SIGUSR2
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM)
 _PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+_RUNNER = tuple(os.path.join(_PACKAGE, part, "") for part in ("launch", "session", "plugin", "records"))
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\x([0-9a-f]{2})|\\u([0-9a-f]{4})|\\U([0-9a-f]{8})")
 _THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+")
@@ -88,12 +89,13 @@ class Stack(NamedTuple):
         return user_line((frame.path, frame.line) for thread in self.threads for frame in thread)
 
     @property
+    def waits(self) -> set[tuple[Frame, ...]]:
+        """The threads inside torch.distributed, or inside an instrument's wrapper around one of its calls."""
+        return {thread for thread in self.threads if _communicates(thread[0].path)}
+
+    @property
     def is_communicating(self) -> bool:
-        """Inside torch.distributed, or inside an instrument's wrapper around one of its calls."""
-        innermost = (thread[0].path for thread in self.threads)
-        return any(
-            "/torch/distributed/" in path or (_is_ours(path) and path != __file__) for path in innermost
-        )
+        return bool(self.waits)
 
     def __str__(self) -> str:
         return "\nanother thread:\n".join(_format(thread) for thread in self.threads)
@@ -101,6 +103,10 @@ class Stack(NamedTuple):
 
 def _is_ours(path: str) -> bool:
     return path.startswith(_PACKAGE)
+
+
+def _communicates(path: str) -> bool:
+    return "/torch/distributed/" in path or (_is_ours(path) and not path.startswith(_RUNNER))
 
 
 def _is_our_own(thread: list[Frame]) -> bool:

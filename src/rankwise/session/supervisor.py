@@ -213,8 +213,16 @@ class Supervisor:
             and not all(state.has_concluded for state in unknown)
         ):
             return
-        if all(stack.is_communicating for stack in self._crew.stacks([s.rank for s in unknown]).values()):
+        if self._are_blocked([state.rank for state in unknown]):
             self._stop(busy)
+
+    def _are_blocked(self, ranks: list[int]) -> bool:
+        """One look would also catch a rank that only passes through torch.distributed on its way to fail."""
+        stacks = self._crew.stacks(ranks)
+        if not all(rank in stacks and stacks[rank].is_communicating for rank in ranks):
+            return False
+        again = self._crew.stacks(ranks)
+        return all(rank in again and again[rank].waits == stacks[rank].waits for rank in ranks)
 
     def _time_out(self, late: list[RankState], what: str) -> None:
         self._stop(late)
