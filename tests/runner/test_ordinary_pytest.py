@@ -136,6 +136,7 @@ def run(request, tmp_path_factory):
         f"[tool.rankwise]\nwarm-start = {str(request.param != 'fresh').lower()}"
     )
     options = ["--junitxml=junit.xml", "--cov=library", "--cov-report=json", "--rankwise-json=out.json"]
+    options += ["-o", "junit_family=xunit1"]  # pytest warns of record_property in the other family.
     return run_suite(folder, SUITE, *options, *(["-n", "2"] if request.param == "xdist" else []))
 
 
