@@ -5,12 +5,11 @@ import random
 from tests.virtual.helpers import on_virtual
 
 # Listed, with their causes, in docs/virtual-device.md.
-EXCEPTIONS = ("linalg.lstsq", "nn.functional.linear_cross_entropy")
+EXCEPTIONS = ("linalg.lstsq", "nn.functional.linear_cross_entropy", "sparse.mm")
 ALWAYS = (
     "nn.functional.conv2d",
     "nn.functional.scaled_dot_product_attention",
     "sgn",
-    "sparse.mm",
     "to_sparse",
 )
 

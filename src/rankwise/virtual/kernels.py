@@ -23,12 +23,21 @@ def register(*, as_cuda: bool) -> None:
         warnings.simplefilter("ignore")  # Some of these replace the native part's general kernel.
         for name, kernel in kernels.items():
             aten.impl(name, kernel, key, allow_override=True)
+    aten.impl("_sparse_mm_reduce_impl", _refuse_sparse_reduction, f"SparseCsr{key}")
     # Above autograd too, which then differentiates their parts.
     for level in (key, f"Autograd{key}"):
         aten.impl("_thnn_fused_lstm_cell", _lstm_cell, level)
         aten.impl("_thnn_fused_gru_cell", _gru_cell, level)
         if not as_cuda:
             aten.impl("_has_compatible_shallow_copy_type", _has_compatible_type, level)
+
+
+def _refuse_sparse_reduction(*arguments: object) -> None:
+    """Its CPU kernel saves what backward needs only if it sees requires_grad, which host aliases lack."""
+    raise NotImplementedError(
+        "torch.sparse.mm with a reduction, which CUDA lacks too, is not supported on the virtual device; "
+        "run this with --device cpu"
+    )
 
 
 def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
