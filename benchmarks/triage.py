@@ -14,7 +14,7 @@ from pathlib import Path
 STAMP = "2026-07-30T10:55:18.2467887Z "
 TRACEBACK = (
     "Traceback (most recent call last):\n"
-    + '  File "/work/model.py", line 70, in forward\n    return self.layers(x)\n' * 6
+    + '  File "/app/model.py", line 70, in forward\n    return self.layers(x)\n' * 6
     + "RuntimeError: shape {number} is invalid for input {kind}"
 )
 SEARCH_LINES = (

@@ -31,11 +31,11 @@ class Use(NamedTuple):
 
 
 class Version(NamedTuple):
-    count: int
+    writes: int
     checksum: int | None
 
     def differs_from(self, earlier: "Version") -> bool:
-        return self.count != earlier.count or earlier.checksum not in (None, self.checksum)
+        return self.writes != earlier.writes or earlier.checksum not in (None, self.checksum)
 
 
 OnAccess = Callable[[torch.Tensor, Use], None]
