@@ -149,3 +149,10 @@ def test_a_forked_child_ends_as_it_would_under_python():
     )
     assert not ran.findings
     assert ran.stdout.split()[2::3] == ["3", "1", "1", "0"]
+
+
+def test_ranks_do_not_all_hash_strings_alike(tmp_path):
+    (tmp_path / "it.py").write_text("print(hash('loss'))")
+    environment = {**outside_environment(), "PYTHONHASHSEED": "random"}
+    printed = run_command("run", "--device=cpu", "it.py", cwd=tmp_path, env=environment).stdout
+    assert len({line.split()[-1] for line in printed.splitlines()}) == 2

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import resource
 import select
@@ -60,6 +61,7 @@ class Terminal(NamedTuple):
 class _Member:
     def __init__(self, rank: int, template: Template, entry: Entry, terminal: Terminal) -> None:
         self.rank = rank
+        self.template = template
         self.control, their_control = (end.detach() for end in socket.socketpair())
         pipes = [os.pipe() for _ in range(4)]
         self.events, self.stacks, self.stdout, self.stderr = (reader for reader, _ in pipes)
@@ -113,12 +115,15 @@ class _Member:
 
 
 class Crew:
-    def __init__(self, template: Template, ranks: Sequence[int], entry: Entry, terminal: Terminal) -> None:
-        self.template = template
+    def __init__(
+        self, templates: Sequence[Template], ranks: Sequence[int], entry: Entry, terminal: Terminal
+    ) -> None:
+        """The templates take turns to fork a rank."""
+        self._templates = templates
         self._members: dict[int, _Member] = {}
         _allow_descriptors(len(ranks) * len(Descriptors._fields))
         try:
-            for rank in ranks:
+            for rank, template in zip(ranks, itertools.cycle(templates)):
                 self._members[rank] = _Member(rank, template, entry, terminal)
         except BaseException:
             self.close()
@@ -142,12 +147,13 @@ class Crew:
             for member in self._members.values()
             for descriptor in member.open & {member.control, member.stdout, member.stderr}
         ]
-        if self.template.alive:
-            _ready([*waking, self.template.fileno()], timeout)
-        self.template.collect_exits()
+        if exits := [template.fileno() for template in self._templates if template.alive]:
+            _ready([*waking, *exits], timeout)
+        for template in self._templates:
+            template.collect_exits()
         news: list[News] = []
         for member in list(self._members.values()):
-            status = self.template.exit_status(member.pid)
+            status = member.template.exit_status(member.pid)
             news += member.news(last=status is not None)
             if status is not None:
                 news.append(Exited(member.rank, status, member.read_stack()))

@@ -22,7 +22,7 @@ Value = TypeVar("Value")
 
 _ANSWER_SECONDS = 600
 _BOOT = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
+    "import sys; sys.path[:] = sys.argv[3:]; __import__(sys.argv[2]); "
     "from rankwise.launch.template_server import serve; serve(int(sys.argv[1]))"
 )
 
@@ -64,13 +64,21 @@ class Template:
             os._exit(1)
 
     @classmethod
-    def start(cls) -> "Template":
+    def start(cls, first_import: str = "rankwise") -> "Template":
         """A new interpreter, which has none of this process's state."""
         ours, theirs = socket.socketpair()
         with theirs:
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             process = subprocess.Popen(
-                [sys.executable, *flags, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
+                [
+                    sys.executable,
+                    *flags,
+                    "-c",
+                    _BOOT,
+                    str(theirs.fileno()),
+                    first_import,
+                    *map(str, sys.path),
+                ],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,

@@ -80,7 +80,7 @@ class Pool:
         return result
 
     def open_site(self, device: Device, ranks: range, address: str = LOOPBACK) -> LocalSite:
-        return LocalSite(self._template(device), ranks, self._terminal, address=address)
+        return LocalSite([self._template(device)], ranks, self._terminal, address=address)
 
     def dismiss_idle_ranks(self) -> None:
         for key in list(self._idle):
@@ -110,7 +110,7 @@ class Pool:
         lease = Lease(self._lease_folder, wanted, accelerator.devices)
         try:
             environment = accelerator.environment_for(lease.indices)
-            return _Held(Ranks([LocalSite(template, range(job.size), self._terminal, environment)]), lease)
+            return _Held(Ranks([LocalSite([template], range(job.size), self._terminal, environment)]), lease)
         except BaseException:
             lease.release()
             raise

@@ -96,5 +96,5 @@ class Ranks:
 
 
 def run_once(template: Template, job: Job, echo: Echo | None = None) -> Result:
-    with contextlib.closing(Ranks([LocalSite(template, range(job.size), Terminal())])) as ranks:
+    with contextlib.closing(Ranks([LocalSite([template], range(job.size), Terminal())])) as ranks:
         return ranks.run(job, echo)

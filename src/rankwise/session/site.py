@@ -48,17 +48,17 @@ class Site(Protocol):
 class LocalSite(Crew):
     def __init__(
         self,
-        template: Template,
+        templates: Sequence[Template],
         ranks: range,
         terminal: Terminal,
         environment: Mapping[str, str] | None = None,
         address: str = LOOPBACK,
     ) -> None:
-        self._scratch = template.scratch
+        self._scratch = templates[0].scratch
         self._folder: Path | None = None
         self._environment = environment or {}
         self._interface = interface_of(address)
-        super().__init__(template, ranks, serve, terminal)
+        super().__init__(templates, ranks, serve, terminal)
 
     def assign(self, job: Job, placement: Placement) -> None:
         self._remove_folder()

@@ -11,6 +11,7 @@ from rankwise.cli.machine_options import machine_options
 from rankwise.cli.output import Output, json_option
 from rankwise.config.settings import Settings, load_project
 from rankwise.launch.program import Program
+from rankwise.launch.template import Template
 from rankwise.records.files import reserve
 from rankwise.records.ignoring import known_codes
 from rankwise.records.record_file import write_record
@@ -67,6 +68,9 @@ def command(
     if record:
         reserve(record)
     name = one_device_name(device) if device is not None else device_names(settings.device or AUTO)[0]
+    # Forks of one interpreter hash strings alike, which would hide a loop over a set. A second one is
+    # started now, so that it imports torch while this one does.
+    others = [] if ranks == "1" else [Template.start("rankwise.session.rank")]
     size, choice = _fit(ranks, name, settings)
     if choice.reason:
         click.echo(f"rankwise: using {choice}", err=True)
@@ -85,7 +89,7 @@ def command(
         is_script=True,
     )
     environment = describe_environment(["rankwise", *sys.argv[1:]])
-    outcome, status, reported_on = launch(script, job, output.echo_ranks, rendezvous, settings)
+    outcome, status, reported_on = launch(script, job, output.echo_ranks, rendezvous, settings, others)
     if reported_on:
         click.echo(
             f"rankwise: the run {'failed' if status else 'passed'}; its report is on {reported_on}", err=True
