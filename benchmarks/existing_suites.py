@@ -1,6 +1,6 @@
 """The suite in torch's wheel, unchanged.
 
-`speed` runs a sample on torch's runner and on ours, with gloo on the CPU: about three minutes.
+`speed` runs a sample on torch's runner and on ours, with gloo on the CPU: about five minutes.
 `nccl` runs all of it on virtual-cuda, and lists what does not pass: about three minutes.
 """
 
@@ -70,9 +70,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["speed", "nccl"], nargs="?", default="speed")
     parser.add_argument("--ranks", type=int, help="default: 3 for speed and 2 for nccl")
-    parser.add_argument("--every", type=int, help="take every Nth test; default: 8 for speed and 1 for nccl")
+    parser.add_argument("--every", type=int, help="take every Nth test; default: 10 for speed and 1 for nccl")
     given = parser.parse_args()
     if given.what == "speed":
-        speed(given.ranks or 3, given.every or 8)
+        speed(given.ranks or 3, given.every or 10)
     else:
         nccl(given.ranks or 2, given.every or 1)
