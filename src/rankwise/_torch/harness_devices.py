@@ -182,7 +182,7 @@ def enter_rank() -> None:
 
 def _selecting_device(entry: Test) -> object:
     @functools.wraps(entry)
-    def wrapper(owner: type, rank: int, *arguments: object, **keywords: object) -> object:
+    def wrapper(owner: Any, /, rank: int, *arguments: object, **keywords: object) -> object:
         torch.accelerator.set_device_index(rank % torch.accelerator.device_count())
         return entry(owner, rank, *arguments, **keywords)
 
@@ -199,4 +199,5 @@ def _admits(names: Sequence[str], name: str) -> bool:
 
 
 def _world_size(case: object) -> int:
-    return int(os.environ["WORLD_SIZE"] if "WORLD_SIZE" in os.environ else getattr(case, "world_size", 1))
+    size: int | str = getattr(case, "world_size", 1)
+    return int(os.environ.get("WORLD_SIZE", size))

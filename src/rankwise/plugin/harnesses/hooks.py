@@ -138,7 +138,7 @@ class Harnesses:
             raise UsageError("this test's class starts ranks by itself, so it cannot have a ranks marker")
         launcher = self._launcher or self._open(1)
         launcher.outer_timeout = self._outer_timeout
-        launcher.budget = self._item and self._item.get_closest_marker("memory_budget")
+        launcher.budget = self._item.get_closest_marker("memory_budget") if self._item else None
         if self._outer_timeout:  # The supervisor keeps pytest-timeout's limit, and shows every rank's stack.
             self._config.hook.pytest_timeout_cancel_timer(item=self._item)
         return launcher

@@ -16,7 +16,7 @@ from rankwise.plugin import pools
 from rankwise.plugin.coverage_data import CoverageCollector
 from rankwise.plugin.harnesses import task, torch_modules
 from rankwise.plugin.options import Options
-from rankwise.plugin.state import THREADS_AT_START
+from rankwise.plugin.state import harmless_threads
 from rankwise.records.errors import FindingError
 from rankwise.records.finding import Finding, name_ranks
 from rankwise.records.run import Outcome
@@ -49,7 +49,7 @@ class Launcher:
     def fork_template(self) -> None:
         if self._options.settings.warm_start:
             with task.inherited_by_forks(self._config):
-                self._pool.fork_templates([self.device], self._config.stash[THREADS_AT_START])
+                self._pool.fork_templates([self.device], harmless_threads(self._config))
 
     def notes(self) -> list[str]:
         notes = pools.closing_notes(self._pool, self._choice)
