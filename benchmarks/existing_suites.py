@@ -1,7 +1,7 @@
 """The suite in torch's wheel, unchanged.
 
 `speed` runs a sample on torch's runner and on ours, with gloo on the CPU: about five minutes.
-`nccl` runs all of it on virtual-cuda, and lists what does not pass: about three minutes.
+`nccl` runs all of it on virtual-cuda, and lists what does not pass: about nine minutes, as one test times out.
 """
 
 import argparse
