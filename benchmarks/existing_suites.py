@@ -1,7 +1,7 @@
 """The suite in torch's wheel, unchanged.
 
 `speed` runs a sample on torch's runner and on ours, with gloo on the CPU: about five minutes.
-`nccl` runs all of it on virtual-cuda, and lists what does not pass: about nine minutes, as one test times out.
+`nccl` runs all of it on virtual-cuda, and lists what does not pass: about five minutes.
 """
 
 import argparse
@@ -29,7 +29,7 @@ def run(backend, size, device, every):
         folder = Path(name)
         shutil.copy(SUITE, folder / "test_wheel.py")
         (folder / "conftest.py").write_text(SAMPLE.format(every=every))
-        (folder / "pyproject.toml").write_text(f"[tool.rankwise]\nvirtual-devices = {size}\n")
+        (folder / "pyproject.toml").write_text(f"[tool.rankwise]\nvirtual-devices = {size}\ntimeout = 150\n")
         command = [sys.executable, "-m", "pytest", "--rankwise-record=record.jsonl"]
         command += [f"--rankwise-device={device}"] if device else []
         environment = {"BACKEND": backend, "WORLD_SIZE": str(size), "GLOO_SOCKET_IFNAME": "lo"}
