@@ -2,16 +2,20 @@
 
     python benchmarks/sanitizer.py [speed] [matching] [memory] [--rounds N] [--calls N]
 
-`speed` runs the same two gloo ranks under each launcher in turn and takes the median of the rounds.
+`speed` keeps two gloo ranks alive under each launcher and lets them take turns, so that a machine whose
+speed drifts slows all alike. A figure is the median of the turns' ratios to torchrun.
 `matching` replays recorded events as 1,024 ranks. `memory` makes a million calls, which takes minutes.
 """
 
 import argparse
+import contextlib
+import functools
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -25,13 +29,18 @@ TORCHRUN = [
     sys.executable,
     "-m",
     "torch.distributed.run",
-    "--nproc-per-node",
-    "2",
-    "--local-addr",
-    "127.0.0.1",
+    "--standalone",
+    "--nproc-per-node=2",
+    "--local-addr=127.0.0.1",
 ]
 RANKWISE = [sys.executable, "-m", "rankwise", "run", "-n", "2", "--device", "cpu"]
-WARM_UP = 10
+CONTENDERS = {
+    "torchrun": (TORCHRUN, {}),
+    "rankwise run": (RANKWISE, {}),
+    "with --no-sanitize": ([*RANKWISE, "--no-sanitize"], {}),
+    "DETAIL": (TORCHRUN, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}),
+}
+WARM_UP, TURNS = 3, 20
 MARK = "result: "
 
 
@@ -68,20 +77,17 @@ def tell(result):
         print(MARK + json.dumps(result), flush=True)
 
 
-def time_workloads():
-    for workload in WORKLOADS:
-        step, samples = make_step(workload), []
-        repeats = 100 if workload == "all_reduce" else 1
-        for _ in range(WARM_UP + 20):
-            wall, cpu = time.perf_counter(), time.process_time()
+def take_turns():
+    """Time each workload that is named on this rank's FIFO."""
+    step_of = functools.cache(make_step)
+    with Path(os.environ["TURNS"], os.environ["RANK"]).open() as turns:
+        for workload in map(str.strip, turns):
+            step, repeats = step_of(workload), 100 if workload == "all_reduce" else 3
+            step()
+            started = time.perf_counter()
             for _ in range(repeats):
                 step()
-            samples.append((time.perf_counter() - wall, time.process_time() - cpu))
-        tell({workload: [seconds / repeats for seconds in medians(samples[WARM_UP:])]})
-
-
-def medians(samples):
-    return [statistics.median(column) for column in zip(*samples, strict=True)]
+            tell({workload: (time.perf_counter() - started) / repeats})
 
 
 def resident_mebibytes(pid):
@@ -123,35 +129,73 @@ def as_rank(job, calls):
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
-    {"speed": time_workloads, "memory": lambda: watch_memory(calls), "record": record_events}[job]()
+    {"speed": take_turns, "memory": lambda: watch_memory(calls), "record": record_events}[job]()
     dist.barrier()
     dist.destroy_process_group()
 
 
-def launch(launcher, *arguments, **variables):
+def start(launcher, *arguments, **variables):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
     command = [*launcher, __file__, "--as-rank", *arguments]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    if (done.returncode and not variables) or "instrument-crashed" in done.stdout + done.stderr:
-        sys.exit(done.stdout + done.stderr)
-    told = [json.loads(line.partition(MARK)[2]) for line in done.stdout.splitlines() if MARK in line]
-    return {name: value for result in told for name, value in result.items()}
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def results(job):
+    for line in job.stdout:
+        if "instrument-crashed" in line:
+            sys.exit(line)
+        if MARK in line:
+            yield json.loads(line.partition(MARK)[2])
+    if job.wait():
+        sys.exit(f"{job.args} failed")
+
+
+def launch(launcher, *arguments):
+    with start(launcher, *arguments) as job:
+        return {name: value for result in results(job) for name, value in result.items()}
+
+
+@contextlib.contextmanager
+def timer(launcher, variables):
+    """A function that gives the seconds of a workload on the launcher's waiting ranks."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        fifos = [Path(folder, rank) for rank in "01"]
+        for fifo in fifos:
+            os.mkfifo(fifo)
+        told = results(stack.enter_context(start(launcher, "speed", TURNS=folder, **variables)))
+        ranks = [stack.enter_context(fifo.open("w")) for fifo in fifos]
+
+        def seconds(workload):
+            for rank in ranks:
+                print(workload, file=rank, flush=True)
+            return next(told)[workload]
+
+        yield seconds
+        for rank in ranks:
+            rank.close()
+        list(told)
+
+
+def one_round():
+    with contextlib.ExitStack() as stack:
+        timers = {name: stack.enter_context(timer(*how)) for name, how in CONTENDERS.items()}
+        for workload in WORKLOADS:
+            # Under DETAIL, torch 2.13's DDP ends in a segmentation fault on gloo.
+            names = [name for name in timers if name != "DETAIL" or workload == "all_reduce"]
+            turns = [{name: timers[name](workload) for name in names} for _ in range(WARM_UP + TURNS)]
+            yield workload, turns[WARM_UP:]
 
 
 def speed(options):
-    runs = {"torchrun": [], "rankwise run": [], "DETAIL": []}
-    for round_number in range(options.rounds):
-        runs["torchrun"].append(launch(TORCHRUN, "speed"))
-        runs["rankwise run"].append(launch(RANKWISE, "speed"))
-        if round_number == 0:
-            runs["DETAIL"].append(launch(TORCHRUN, "speed", TORCH_DISTRIBUTED_DEBUG="DETAIL"))
+    rounds = [dict(one_round()) for _ in range(options.rounds)]
     for workload in WORKLOADS:
-        wall, cpu = medians(run[workload] for run in runs["torchrun"])
-        print(f"{workload}: torchrun takes {wall * 1e3:.3f} ms ({cpu * 1e3:.3f} ms of a rank's CPU time)")
-        for name in ("rankwise run", "DETAIL"):
-            found = medians(run[workload] for run in runs[name] if workload in run)
-            ratios = f"{found[0] / wall:.2f}× ({found[1] / cpu:.2f}×)" if found else "crashed"
-            print(f"  {name:13} {ratios}")
+        turns = [turn for one in rounds for turn in one[workload]]
+        print(
+            f"{workload}: torchrun takes {statistics.median(turn['torchrun'] for turn in turns) * 1e3:.2f} ms"
+        )
+        for name in list(turns[0])[1:]:
+            low, middle, high = statistics.quantiles(turn[name] / turn["torchrun"] for turn in turns)
+            print(f"  {name:20} {middle:.2f}× (quartiles {low:.2f} and {high:.2f})")
 
 
 def matching(_options, ranks=1024):
