@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from rankwise.session.ranks import Ranks
 
 _TICK_SECONDS = 0.02
+_CALM_TICK_SECONDS = 0.1
+_CALM_AFTER_SECONDS = 2
+_MOST_CALM_EVENTS = 200
+"""About what the smallest pipe holds."""
 _START_SECONDS = 300
 """For imports and for making the group, which the job's own time-out does not cover."""
 _GRACE_SECONDS = 1.0
@@ -54,8 +58,10 @@ class Supervisor:
 
     def run(self) -> Result:
         began = last = time.monotonic()
+        heard: list[SiteNews] = []
         while not self._is_over():
-            for news in self._crew.poll(_TICK_SECONDS):
+            heard = self._crew.poll(_CALM_TICK_SECONDS if self._is_calm(heard) else _TICK_SECONDS)
+            for news in heard:
                 self._hear(news)
             now = time.monotonic()
             self._clock += 0 if self._debuggers else now - last
@@ -72,6 +78,12 @@ class Supervisor:
 
     def _is_over(self) -> bool:
         return self._result.reusable or not self._crew.running
+
+    def _is_calm(self, heard: list[SiteNews]) -> bool:
+        """Each look takes a core from a rank, so a long job in which little happens gets fewer."""
+        events = sum(len(news.frames) for news in heard if isinstance(news, Published))
+        is_training = self._clock > self._started_at + _CALM_AFTER_SECONDS and self._stop_at == math.inf
+        return is_training and events < _MOST_CALM_EVENTS
 
     def _hear(self, news: SiteNews) -> None:
         state = self._ranks[news.rank]
