@@ -10,7 +10,7 @@ from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 
 from rankwise.staging import Stager
 
-ROUNDS = 7
+ROUNDS = 21
 
 
 def seconds(action):
