@@ -216,3 +216,22 @@ def test_a_program_may_share_out_the_devices_its_own_way(devices, communicates):
 
     ran = on_virtual(program, init=False)
     assert not ran.findings, ran
+
+
+@pytest.mark.parametrize("backend", [None, "vccl", "cpu:gloo,virtual:vccl", "virtual:vccl,cpu:gloo"])
+def test_ddp_trains_quietly_however_the_backend_is_named(backend):
+    def program(world):
+        torch.accelerator.set_device_index(world.rank)
+        dist.init_process_group(backend)
+        gradients = []
+        for group in (None, dist.new_group()):
+            layer = torch.nn.Linear(1, 1, device=DEVICE)
+            model = torch.nn.parallel.DistributedDataParallel(layer, process_group=group)
+            model(of_rank(1)).sum().backward()
+            gradients.append(layer.weight.grad.item())
+        dist.destroy_process_group()
+        return gradients
+
+    ran = on_virtual(program, init=False)
+    assert (ran.codes, ran.values) == ([], [[1.5, 1.5]] * 2), ran
+    assert "No backend" not in ran.result.transcript.text("stderr")

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rankwise._torch.patching import wrap_method
+
 UNCLAIMED = "privateuseone"
 INDUCTOR_ASKS_FOR = ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen")
 
@@ -40,6 +42,20 @@ def forget_accelerator() -> None:
 def storage_address(storage: torch.UntypedStorage) -> int:
     """The address of the C++ object, not of its data."""
     return int(storage._cdata)
+
+
+def make_default_in_groups(device_type: str) -> None:
+    """A group's backend for this device is its default, as NCCL is. Torch picks one that the group lacks."""
+
+    def registers(original: Any) -> Any:
+        def method(self: Any, device: torch.device, backend_type: Any, backend: Any = None) -> None:
+            original(self, device, backend_type, backend)
+            if device.type == device_type:
+                self._set_default_backend(backend_type)
+
+        return method
+
+    wrap_method(dist.ProcessGroup, "_register_backend", registers)
 
 
 def allow_splitting() -> None:

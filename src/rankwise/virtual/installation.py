@@ -62,6 +62,7 @@ def register(devices: int, capacity: int, *, as_cuda: bool) -> None:
     else:
         custom_device.register_device(state.kind, device_module)
         dist.Backend.register_backend("vccl", _make_backend, devices=[state.kind])
+        custom_device.make_default_in_groups(state.kind)
     kernels.register(as_cuda=as_cuda)
     custom_device.allow_splitting()
     # Saving reads a storage without any operator, but first asks each tagger where the storage is.
