@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from rankwise._torch.custom_device import can_swap_data
-from rankwise.virtual import batch_norm, state
+from rankwise.virtual import attention, batch_norm, state
 
 _libraries: list[torch.library.Library] = []
 
 
 def register(*, as_cuda: bool) -> None:
     key = "CUDA" if as_cuda else "PrivateUse1"
-    kernels = {"native_dropout": _dropout, **batch_norm.KERNELS, **(_softmax_kernels() if as_cuda else {})}
+    kernels = {"native_dropout": _dropout, **attention.KERNELS, **batch_norm.KERNELS}
+    kernels |= _softmax_kernels() if as_cuda else {}
     kernels["_lazy_clone"] = torch.clone  # Copy-on-write cannot share this allocator's blocks.
     aten = torch.library.Library("aten", "IMPL")
     _libraries.append(aten)

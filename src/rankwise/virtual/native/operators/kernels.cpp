@@ -78,12 +78,13 @@ void refuse_quantized(const c10::OperatorHandle& op, torch::jit::Stack*) {
                               kUnsupported);
 }
 
-int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                         const Maybe<at::Tensor>& mask, double dropout, bool is_causal, Maybe<double> scale,
-                         bool gqa) {
-  constexpr int64_t kMathAttention = 0;
-  // Any other choice would lead torch to the kernels that only CUDA has.
-  if (kDeviceType == c10::kCUDA) return kMathAttention;
+constexpr int64_t kMathAttention = 0;
+constexpr int64_t kFlashAttention = 1;
+constexpr int64_t kCudnnAttention = 3;
+
+int64_t cpu_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                      const Maybe<at::Tensor>& mask, double dropout, bool is_causal, Maybe<double> scale,
+                      bool gqa) {
   torch::jit::Stack stack;
   for (const at::Tensor& tensor : {query, key, value, mask.value_or(at::Tensor())}) {
     // Fake, traced and other wrapped tensors have no memory to alias, so the choice is made on a stand-in.
@@ -103,6 +104,19 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
   static const auto choice = c10::Dispatcher::singleton().findSchemaOrThrow("aten::_fused_sdp_choice", "");
   choice.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
   return stack[0].toInt();
+}
+
+int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         const Maybe<at::Tensor>& mask, double dropout, bool is_causal, Maybe<double> scale,
+                         bool gqa) {
+  bool is_subclass = query.key_set().has(c10::DispatchKey::Python);
+  // For "cuda", flash attention would lead torch to a kernel that only CUDA has.
+  if (kDeviceType == c10::kCUDA && !(is_subclass && at::globalContext().userEnabledFlashSDP()))
+    return kMathAttention;
+  int64_t choice = cpu_attention(query, key, value, mask, dropout, is_causal, scale, gqa);
+  if (!is_subclass || choice != kFlashAttention) return choice;
+  // DTensor shards cuDNN's operator, unless it has a mask. See attention.py.
+  return mask && mask->defined() ? kMathAttention : kCudnnAttention;
 }
 
 void get_default_generator(const c10::OperatorHandle&, torch::jit::Stack* stack) {
