@@ -15,6 +15,7 @@ from rankwise.session import probing
 from rankwise.session.device_choice import find
 from rankwise.session.spawn import run_on_fresh_ranks
 from tests.devices import faulty_probes
+from tests.runner.suite import run_suite
 from tests.support import run_command
 
 CPU = find("cpu", Settings())
@@ -51,6 +52,19 @@ def test_only_what_is_asked_for_is_probed_and_only_once(monkeypatch):
     assert missing == {"streams": "unsupported: the CPU is not an accelerator"}
     assert probing.missing_capabilities(CPU, ["all_reduce", "p2p"], run=run) == {}
     assert asked == ["all_reduce", "streams", "p2p"]
+
+
+def test_a_project_s_defaults_do_not_make_a_capability_go_missing(tmp_path):
+    source = """
+    torch.set_default_dtype(torch.float64)
+    torch.set_default_device("meta")
+
+    @pytest.mark.ranks(2, requires=["all_gather", "p2p", "float16", "sparse_all_reduce"])
+    def test_it():
+        assert torch.get_default_dtype() == torch.float64
+    """
+    run = run_suite(tmp_path, source)
+    assert run.statuses == {"test_it": "passed"}, run
 
 
 def test_ranks_that_cannot_start_are_an_error_and_not_a_reason_to_skip():

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -129,6 +130,10 @@ class _ProbeTask:
 
     def prepare(self, rank: "Rank") -> None:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # It ends a rank even in a call that holds the GIL.
+        # A fork of pytest has the project's defaults, under which a sound device could fail a probe.
+        warnings.simplefilter("ignore")
+        torch.set_default_dtype(torch.float32)
+        torch.set_default_device(None)
 
     def run(self, rank: "Rank") -> None:
         world = rank.world

@@ -141,6 +141,10 @@ def subgroups(place: Place) -> None:
     tensor = place.values()
     dist.all_reduce(tensor, group=groups[place.rank % 2])
     expect(tensor, place.everyone()[place.rank % 2 :: 2].sum(0))
+    # Of two ranks each was alone in its group, and nothing has travelled yet.
+    tensor = place.values()
+    dist.all_reduce(tensor, group=dist.new_group(list(range(place.size))))
+    expect(tensor, place.everyone().sum(0))
 
 
 PROBES = by_name(
