@@ -12,7 +12,7 @@ def run(tmp_path_factory):
 
 def test_verdicts(run):
     others = {name: status for name, status in run.statuses.items() if status != "passed"}
-    assert len(run.statuses) == 16
+    assert len(run.statuses) == 22
     assert others == {
         "TestBasics::test_fails": "failed",
         "TestBasics::test_deadlock": "failed",
@@ -20,13 +20,19 @@ def test_verdicts(run):
         "TestBasics::test_expects_failure": "xfailed",
         "TestBasics::test_no_sizes": "failed",
         "TestBasics::test_marked_too": "failed",
+        "TestBasics::test_sizes_not_in_a_list": "failed",
+        "TestOwnRun::test_it": "failed",
+        "test_hangs_after_the_ranks": "failed",
     }
     assert run["TestBasics::test_skips"].message == "not today"
     assert "cannot have a ranks marker" in run["TestBasics::test_marked_too"].message
+    assert "one size or one list" in run["TestBasics::test_sizes_not_in_a_list"].message
+    assert "Timeout" in run["test_hangs_after_the_ranks"].message
 
 
 def test_failures_are_diagnosed(run):
     assert blame(run["TestBasics::test_fails"]) == ("rank-failed", (1,))
+    assert blame(run["TestOwnRun::test_it"]) == ("rank-failed", (1,))
     assert "at world size 2" in run["TestBasics::test_fails"].traceback
     assert blame(run["TestBasics::test_deadlock"]) == ("deadlock", (0, 1))
 

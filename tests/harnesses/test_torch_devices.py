@@ -21,6 +21,7 @@ def test_the_harness_sees_the_device(run):
         "Tensors::test_lazy": "passed",
         "Tensors::test_eager": "passed",
         "FourRanks::test_it": "passed",
+        "MoreRanksThanDevices::test_it": "passed",
         "Continuous::test_sum": "passed",
         "GenericVIRTUAL::test_sum_virtual": "passed",
     }

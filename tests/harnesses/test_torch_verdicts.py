@@ -5,7 +5,10 @@ from tests.harnesses.samples import blame, journal, run_sample
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return run_sample(tmp_path_factory.mktemp("verdicts"), files={"test_it.py": "torch_verdicts.py"})
+    folder = tmp_path_factory.mktemp("verdicts")
+    return run_sample(
+        folder, "-W", "error:an error in pytest's process", files={"test_it.py": "torch_verdicts.py"}
+    )
 
 
 @pytest.mark.parametrize(
@@ -18,6 +21,11 @@ def run(tmp_path_factory):
         ("Isolated::test_expected_failure", "xfailed", ""),
         ("Isolated::test_known_failure", "xfailed", ""),
         ("Isolated::test_coroutine", "failed", "never runs"),
+        ("Isolated::test_warns", "passed", ""),
+        ("Isolated::test_forks", "passed", ""),
+        ("SkipsOnAnError::test_it", "skipped", "not available"),
+        ("Forked::test_it", "failed", ""),
+        ("TestOfAnotherHarness::test_it", "failed", "SystemExit"),
         ("NeverSpawns::test_it", "failed", "_spawn_processes"),
         ("Swallows::test_it", "failed", "swallowed"),
         ("Exits::test_right", "passed", ""),

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from rankwise._torch import harness_devices
@@ -28,9 +29,14 @@ class IsolatedTest:
     name: str
     file_name: str
     fake_pg: bool
+    world_size: object
+    devices: int
+    """How many pytest's process saw when it read `world_size`."""
 
     def set_up(self, rank: int, size: int, folder: Path) -> None:
         sys.modules[DISTRIBUTED].MultiProcessTestCase.run_test = _run_test
+        if torch.accelerator.device_count() != self.devices:  # The class may work its size out from them.
+            self.owner.world_size = self.world_size
         harness_devices.enter_rank()
 
     def run(self, rank: int) -> None:
@@ -70,9 +76,9 @@ class Launch:
 Launcher = Callable[[Launch], None]
 
 
-def skip_reason(status: object) -> str | None:
-    """torch's decorators skip by exiting with one of these statuses."""
-    skips = getattr(sys.modules.get(DISTRIBUTED), "TEST_SKIPS", {})
+def skip_reason(test: object, status: object) -> str | None:
+    """torch's decorators skip by exiting with one of these statuses. In another harness they are failures."""
+    skips = sys.modules[DISTRIBUTED].TEST_SKIPS if isinstance(test, IsolatedTest | ContinuousTest) else {}
     return next((skip.message for skip in skips.values() if skip.exit_code == status), None)
 
 
@@ -87,11 +93,19 @@ def _replace_isolated(module: Any, patch: Patch, launch: Launcher) -> None:
     start_own_processes, join_own_processes = base._start_processes, base._join_processes
 
     def start_processes(case: Any, process_class: object) -> None:
-        if _overrides(type(case), base, "join_or_run", "_join_processes", "_check_return_codes"):
+        # A fork has what `setUp` left in memory, and our ranks would not.
+        if process_class is not multiprocessing.get_context("spawn").Process or _overrides(
+            type(case), base, "join_or_run", "_join_processes", "_check_return_codes"
+        ):
             start_own_processes(case, process_class)
             return
         test = IsolatedTest(
-            type(case), case._current_test_name(), case.file_name, getattr(case, "fake_pg", False)
+            type(case),
+            case._current_test_name(),
+            case.file_name,
+            getattr(case, "fake_pg", False),
+            case.world_size,
+            torch.accelerator.device_count(),
         )
         case.processes = []
         setattr(case, PENDING, (test, int(case.world_size), dict(os.environ)))

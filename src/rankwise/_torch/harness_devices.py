@@ -178,6 +178,11 @@ def enter_rank() -> None:
         module: Any = sys.modules.get(name)
         if module is not None and module.DEVICE_TYPE != "cpu":
             module.DEVICE_COUNT = torch.accelerator.device_count()
+    # The fake backend touches no tensor, but is registered only for the devices that torch knows.
+    served = dist.Backend.backend_capability.get("fake")
+    device = torch.accelerator.current_accelerator()
+    if served is not None and device is not None and device.type not in served:
+        dist.Backend.backend_capability["fake"] = [*served, device.type]
 
 
 def _selecting_device(entry: Test) -> object:

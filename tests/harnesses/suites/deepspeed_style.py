@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 import torch
@@ -15,6 +16,9 @@ class Harness:
 
 class DistributedTest(Harness):
     is_dist_test = True
+
+    def run(self, **arguments):
+        self._current_test(**arguments)
 
 
 class DistributedFixture(Harness):
@@ -37,6 +41,22 @@ class checkpoint(DistributedFixture):
 
     def run(self, tmp_path, value):
         (tmp_path / str(dist.get_rank())).write_text(str(value))
+
+
+@pytest.fixture
+def chosen():
+    return "the fixture's"
+
+
+class large(DistributedFixture):
+    def run(self, chosen=None):
+        assert chosen == "the fixture's"
+        torch.ones(2**21)
+
+
+@pytest.mark.timeout(3)
+def test_hangs_after_the_ranks(large):
+    time.sleep(60)
 
 
 class TestBasics(DistributedTest):
@@ -74,9 +94,36 @@ class TestBasics(DistributedTest):
     def test_no_sizes(self):
         pass
 
+    @pytest.mark.world_size(2, 3)
+    def test_sizes_not_in_a_list(self):
+        pass
+
+    def test_defaults(self, chosen=None, other=5):
+        assert (chosen, other) == ("the fixture's", 5)
+
+    @pytest.mark.memory_budget("1MiB")
+    def test_budget_leaves_out_fixtures(self, large):
+        pass
+
     @pytest.mark.ranks(2)
     def test_marked_too(self):
         pass
+
+
+class TestProperty(DistributedTest):
+    world_size = property(lambda self: 1)
+
+    def test_it(self):
+        assert dist.get_world_size() == 1
+
+
+class TestOwnRun(DistributedTest):
+    def run(self, **arguments):
+        super().run(**arguments)
+        assert self.is_tidy
+
+    def test_it(self):
+        self.is_tidy = dist.get_rank() == 0
 
 
 class TestOwnGroup(DistributedTest):

@@ -60,6 +60,17 @@ class FourRanks(DTensorTestBase):
         Tensors.check(self)
 
 
+class MoreRanksThanDevices(DTensorTestBase):
+    @property
+    def world_size(self):
+        return torch.accelerator.device_count() + 1
+
+    @with_comms(backend="fake")
+    def test_it(self):
+        self.assertEqual(dist.get_world_size(), 3)
+        dist.all_reduce(torch.ones(1, device=self.device_type))
+
+
 class Generic(DistributedTestBase):
     world_size = 2
 

@@ -1,7 +1,9 @@
 import ctypes
+import multiprocessing
 import os
 import sys
 import unittest
+import warnings
 
 import pytest
 import torch
@@ -102,6 +104,14 @@ class Isolated(Base):
             sys.exit(TEST_SKIPS["generic"].exit_code)
         raise KeyError("lost")
 
+    def test_warns(self):
+        warnings.warn("an error in pytest's process", stacklevel=1)
+
+    def test_forks(self):
+        if (child := os.fork()) == 0:
+            sys.exit(77)
+        self.assertEqual(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), 77)
+
     @unittest.expectedFailure
     def test_expected_failure(self):
         self.assertEqual(self.rank, 0)
@@ -147,6 +157,36 @@ class Swallows(Base):
 
     def test_it(self):
         raise KeyError("swallowed")
+
+
+class SkipsOnAnError(Base):
+    def run_test(self, name, pipe):
+        try:
+            getattr(self, name)()
+        except NotImplementedError:
+            sys.exit(TEST_SKIPS["backend_unavailable"].exit_code)
+
+    def test_it(self):
+        raise NotImplementedError
+
+
+class Forked(Base):
+    cases = ()
+
+    def _spawn_processes(self):
+        Forked.cases = ["from setUp"]
+        self._start_processes(multiprocessing.get_context("fork").Process)
+
+    def test_it(self):
+        for case in self.cases:
+            raise KeyError(case)
+
+
+class TestOfAnotherHarness:
+    is_dist_test = True
+
+    def test_it(self):
+        sys.exit(TEST_SKIPS["generic"].exit_code)
 
 
 class Exits(Base):

@@ -1,6 +1,6 @@
 """Classes in the style of DeepSpeed's `DistributedTest` and `DistributedFixture`.
 
-Projects copy and change that harness, so this follows its documented attributes and none of its methods.
+Projects copy and change that harness, so this follows its documented attributes and not its launcher.
 """
 
 import contextlib
@@ -16,9 +16,12 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from rankwise.records.errors import UsageError
+from rankwise.session.job import check_world_size
 
 if TYPE_CHECKING:
     from rankwise.plugin.harnesses.launcher import Launcher
+
+Launching = Callable[[], contextlib.AbstractContextManager["Launcher"]]
 
 _TEST_FLAG = "is_dist_test"
 _FIXTURE_FLAG = "is_dist_fixture"
@@ -31,15 +34,19 @@ class Call:
     arguments: Mapping[str, object]
 
     def set_up(self, rank: int, size: int, folder: Path) -> None:
-        if getattr(self.owner, "set_dist_env", True):
+        if getattr(self.owner(), "set_dist_env", True):
             os.environ["LOCAL_SIZE"] = str(size)
 
     def run(self, rank: int) -> None:
         import torch.distributed as dist
 
+        case = self.owner()
         if dist.is_initialized() and (deepspeed := _harness_global(self.owner, "deepspeed")):
-            deepspeed.init_distributed(dist_backend=self.owner.backend)  # It adopts the default group.
-        getattr(self.owner(), self.name)(**self.arguments)
+            deepspeed.init_distributed(dist_backend=case.backend)  # It adopts the default group.
+        method = getattr(case, self.name)
+        if self.name != "run" and _wraps_its_tests(self.owner):
+            case._current_test, method = method, case.run
+        method(**self.arguments)
 
 
 def is_test_class(candidate: type) -> bool:
@@ -51,20 +58,21 @@ def is_fixture_class(candidate: object) -> bool:
     return is_flagged and hasattr(candidate, "run") and not inspect.isabstract(candidate)
 
 
+def ask_for_request(item: pytest.Function) -> None:
+    if "request" not in item.fixturenames:
+        item.fixturenames.append("request")
+
+
 @contextlib.contextmanager
-def taking_over(item: pytest.Function, launcher: Callable[[], "Launcher"]) -> Iterator[None]:
+def taking_over(item: pytest.Function, launching: Launching) -> Iterator[None]:
     """The project's conftest starts its own processes for a class with the flag, so the flag is lowered."""
 
     def run_test() -> None:
         __tracebackhide__ = True
-        owner, name = item.cls, item.originalname
-        call = Call(owner, name, _arguments(getattr(owner, name), item.funcargs))
-        marker = item.get_closest_marker("world_size")
-        sizes = (
-            marker.args[0] if marker else call.arguments.get("world_size", getattr(owner, "world_size", 2))
-        )
         flag.undo()
-        _launch(call, sizes, launcher())
+        call = _call(item.cls, item.originalname, item.funcargs)
+        with launching() as launcher:
+            _launch(call, _sizes_of_test(call, item.get_closest_marker("world_size")), launcher)
 
     with pytest.MonkeyPatch.context() as flag, pytest.MonkeyPatch.context() as patch:
         flag.setattr(item.cls, _TEST_FLAG, False)
@@ -72,43 +80,68 @@ def taking_over(item: pytest.Function, launcher: Callable[[], "Launcher"]) -> It
         yield
 
 
-def register_fixture(
-    owner: Any, name: str, node: pytest.Collector, launcher: Callable[[], "Launcher"]
-) -> None:
+def register_fixture(owner: Any, name: str, node: pytest.Collector, launching: Launching) -> None:
     """An ordinary fixture that asks for the fixtures that the class's `run` asks for."""
 
-    def fixture(**arguments: object) -> None:
+    def fixture(**fixtures: object) -> None:
         __tracebackhide__ = True
-        _launch(Call(owner, "run", arguments), owner.world_size, launcher())
+        call = _call(owner, "run", fixtures)
+        with launching() as launcher:
+            _launch(call, owner().world_size, launcher)
 
-    wanted = list(inspect.signature(owner.run).parameters.values())[1:]
-    fixture.__signature__ = inspect.Signature(wanted)  # type: ignore[attr-defined]
+    request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    _self, *wanted = inspect.signature(owner.run).parameters.values()
+    others = [parameter for parameter in wanted if parameter.name != request.name]
+    fixture.__signature__ = inspect.Signature([request, *others])  # type: ignore[attr-defined]
     if hasattr(pytest, "register_fixture"):  # From pytest 9.1.
         pytest.register_fixture(name=name, func=fixture, node=node)
 
 
-def _arguments(method: Callable[..., object], fixtures: Mapping[str, object]) -> dict[str, object]:
-    return {name: fixtures[name] for name in inspect.signature(method).parameters if name in fixtures}
+def _call(owner: Any, name: str, fixtures: Mapping[str, Any]) -> Call:
+    """Unlike pytest, the harness also gives a fixture to a parameter that has a default."""
+    arguments = {}
+    for parameter in inspect.signature(getattr(owner, name)).parameters.values():
+        if parameter.name in fixtures:
+            arguments[parameter.name] = fixtures[parameter.name]
+        elif parameter.default is not parameter.empty:
+            with contextlib.suppress(pytest.FixtureLookupError):
+                arguments[parameter.name] = fixtures["request"].getfixturevalue(parameter.name)
+    return Call(owner, name, arguments)
+
+
+def _sizes_of_test(call: Call, marker: pytest.Mark | None) -> object:
+    if marker is None:
+        return call.arguments.get("world_size", getattr(call.owner(), "world_size", 2))
+    if len(marker.args) != 1:
+        raise UsageError("give @pytest.mark.world_size one size or one list, such as world_size([2, 4])")
+    return marker.args[0]
 
 
 def _launch(call: Call, sizes: object, launcher: "Launcher") -> None:
     __tracebackhide__ = True
-    listed = list(sizes) if isinstance(sizes, list | tuple | range) else [sizes]
+    listed = list(map(check_world_size, sizes if isinstance(sizes, list | tuple | range) else [sizes]))
     if not listed:
         raise UsageError("the list of world sizes is empty")
+    case = call.owner()  # Any of the attributes may be a property.
     try:
         for size in listed:
             launcher.run(
                 call,
                 size,
-                timeout=getattr(call.owner, "exec_timeout", None),
-                init=getattr(call.owner, "init_distributed", True),
-                backend=_backend(call.owner, launcher.device.backend),
-                reuse=getattr(call.owner, "reuse_dist_env", False),
-                has_torchrun_variables=getattr(call.owner, "set_dist_env", True),
+                timeout=getattr(case, "exec_timeout", None),
+                init=getattr(case, "init_distributed", True),
+                backend=_backend(case, launcher.device.backend),
+                reuse=getattr(case, "reuse_dist_env", False),
+                has_torchrun_variables=getattr(case, "set_dist_env", True),
             )
     except unittest.SkipTest as request:
         raise pytest.skip.Exception(str(request), _use_item_location=True) from None
+
+
+def _wraps_its_tests(owner: type) -> bool:
+    """The harness reaches each test through `run`, which a test class may extend with checks of its own."""
+    inherited = getattr(_harness_class(owner), "run", None)
+    return inherited is not None and getattr(owner, "run", None) != inherited
 
 
 def _harness_class(owner: type) -> type:
@@ -119,8 +152,9 @@ def _harness_global(owner: type, name: str) -> Any:
     return getattr(sys.modules.get(_harness_class(owner).__module__), name, None)
 
 
-def _backend(owner: type, of_device: str) -> str | None:
+def _backend(case: object, of_device: str) -> str | None:
     """The harness's own default stands for the device's; one that a test class names is kept."""
-    named: str | None = getattr(owner, "backend", None)
+    owner = type(case)
+    named: str | None = getattr(case, "backend", None)
     source = next((base for base in owner.__mro__ if "backend" in vars(base)), object)
     return named if named == of_device or source not in _harness_class(owner).__mro__ else None

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -30,7 +30,8 @@ class Harnesses:
         self._options = options
         self._launcher: Launcher | None = None
         self._item: pytest.Item | None = None
-        self._outer_timeout: float | None = None
+        self._timer: Any = None
+        """pytest-timeout's settings for this test."""
         self._has_fixture_classes = False
         patches = pytest.MonkeyPatch()
         config.add_cleanup(patches.undo)
@@ -42,7 +43,7 @@ class Harnesses:
         """pytest no longer takes a class for a fixture, as these harnesses have it do."""
         if deepspeed.is_fixture_class(obj):
             self._has_fixture_classes = True
-            deepspeed.register_fixture(obj, name, collector, self._launcher_now)
+            deepspeed.register_fixture(obj, name, collector, self._launching)
 
     # Innermost, so that this ends before pytest-cov takes stock.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -67,27 +68,28 @@ class Harnesses:
         try:
             return (yield)
         finally:
-            self._outer_timeout = None
+            self._timer = None
             if self._launcher is not None and IN_RANK not in self._config.stash:
                 self._launcher.dismiss_idle_ranks(unless_of=getattr(nextitem, "cls", None))
 
     @pytest.hookimpl(optionalhook=True, wrapper=True)
     def pytest_timeout_set_timer(self, settings: Any) -> Generator[None, object, object]:
-        self._outer_timeout = settings.timeout
+        self._timer = settings
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        """Without this, the harness would skip for want of the device."""
         if _is_of_a_harness(item) and isinstance(self._choice, UsageError):
-            pytest.fail(str(self._choice), pytrace=False)
+            pytest.fail(str(self._choice), pytrace=False)  # The harness would skip for want of the device.
+        if isinstance(item, pytest.Function) and deepspeed.is_test_class(item.cls):
+            deepspeed.ask_for_request(item)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         if not isinstance(item, pytest.Function) or not deepspeed.is_test_class(item.cls):
             return (yield)
-        with deepspeed.taking_over(item, self._launcher_now):
+        with deepspeed.taking_over(item, self._launching_test):
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -133,18 +135,32 @@ class Harnesses:
         self._launcher = Launcher(self._config, self._options, self._choice, tests)
         return self._launcher
 
-    def _launcher_now(self) -> "Launcher":
-        if IN_RANK in self._config.stash:
-            raise UsageError("this test's class starts ranks by itself, so it cannot have a ranks marker")
-        launcher = self._launcher or self._open(1)
-        launcher.outer_timeout = self._outer_timeout
-        launcher.budget = self._item.get_closest_marker("memory_budget") if self._item else None
-        if self._outer_timeout:  # The supervisor keeps pytest-timeout's limit, and shows every rank's stack.
-            self._config.hook.pytest_timeout_cancel_timer(item=self._item)
-        return launcher
+    @contextlib.contextmanager
+    def _launching(self, budget: pytest.Mark | None = None) -> Iterator["Launcher"]:
+        """Meanwhile the supervisor keeps pytest-timeout's limit, and so can show every rank's stack."""
+        __tracebackhide__ = True
+        timer, hooks = self._timer, self._config.hook
+        if timer is not None:
+            hooks.pytest_timeout_cancel_timer(item=self._item)
+        try:
+            if IN_RANK in self._config.stash:
+                raise UsageError("this test's class starts ranks by itself, so it cannot have a ranks marker")
+            launcher = self._launcher or self._open(1)
+            launcher.outer_timeout, launcher.budget = timer and timer.timeout, budget
+            yield launcher
+        except UsageError as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        finally:
+            if timer is not None:
+                hooks.pytest_timeout_set_timer(item=self._item, settings=timer)
+
+    def _launching_test(self) -> contextlib.AbstractContextManager["Launcher"]:
+        """A budget covers the test, and not its fixtures."""
+        return self._launching(self._item.get_closest_marker("memory_budget") if self._item else None)
 
     def _launch_for_torch(self, launch: "Launch") -> None:
-        self._launcher_now().run_for_torch(launch)
+        with self._launching_test() as launcher:
+            launcher.run_for_torch(launch)
 
 
 def _is_of_a_harness(item: pytest.Item) -> bool:

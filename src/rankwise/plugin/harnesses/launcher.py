@@ -17,7 +17,7 @@ from rankwise.plugin.coverage_data import CoverageCollector
 from rankwise.plugin.harnesses import task, torch_modules
 from rankwise.plugin.options import Options
 from rankwise.plugin.state import harmless_threads
-from rankwise.records.errors import FindingError
+from rankwise.records.errors import FindingError, UsageError
 from rankwise.records.finding import Finding, name_ranks
 from rankwise.records.run import Outcome
 from rankwise.session.blame import Verdict, judge
@@ -137,8 +137,10 @@ class Launcher:
         self._coverage.add(result)
         return result
 
-    def _timeout(self, of_harness: float | None) -> float:
+    def _timeout(self, of_harness: object) -> float:
         """The harness's limit stands unless the project has set one."""
+        if of_harness is not None and not (isinstance(of_harness, int | float) and of_harness >= 0):
+            raise UsageError(f"the harness's time-out must be a number of seconds, not {of_harness!r}")
         of_project = self._options.settings.timeout
         chosen = of_project if of_harness is None or of_project != Settings().timeout else of_harness
         return min(filter(None, (chosen, self.outer_timeout)), default=0)

@@ -10,6 +10,7 @@ import re
 import sys
 import threading
 import unittest
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ import cloudpickle
 import pytest
 
 from rankwise._torch.harness_cases import skip_reason
+from rankwise.launch import shutdown
 from rankwise.plugin import internals
 from rankwise.plugin.coverage_data import CoverageSettings, measuring
 from rankwise.plugin.harnesses.importing import import_test_module
@@ -106,7 +108,8 @@ class BodyTask:
         with _concluding(rank):
             import_test_module(*self.module)
             self._body, self._budget = pickle.loads(self.pickled_body)
-            if is_first:
+        if is_first and not rank.has_concluded:
+            with _concluding(rank, self._body):
                 self._body.set_up(rank.world.rank, rank.world.size, rank.scratch)
 
     def run(self, rank: "Rank") -> None:
@@ -115,7 +118,7 @@ class BodyTask:
             return
         with (
             measuring(self.coverage, rank),
-            _concluding(rank),
+            _concluding(rank, self._body),
             _Witness(rank, self._budget).watching(self._body),
         ):
             self._body.run(rank.world.rank)
@@ -152,6 +155,8 @@ class _Witness:
             except SystemExit as request:
                 if self._error is None and request.code not in (0, None):
                     raise
+                if skip_reason(body, request.code) and not isinstance(self._error, unittest.SkipTest):
+                    raise  # The harness takes this error for a reason to skip.
         if self._error is not None:
             raise self._error
         if not self._has_returned:
@@ -167,12 +172,19 @@ class _Witness:
                 if inspect.isawaitable(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
                     raise TypeError("the test is a coroutine or a generator, which its harness never runs")
             except BaseException as error:
+                self._end_if_forked(error)
                 self._error = error
                 raise
+            self._end_if_forked(None)
             self._has_returned = True
             return value
 
         return witnessed
+
+    def _end_if_forked(self, error: BaseException | None) -> None:
+        """The test has forked, and this is the child. It must not speak for the rank."""
+        if self._rank.is_forked_child():
+            shutdown.leave_fork(error)
 
     def _tracking(self, function: Callable[..., object]) -> contextlib.AbstractContextManager[object]:
         if self._budget is None:
@@ -186,7 +198,7 @@ class _Witness:
 
 
 @contextlib.contextmanager
-def _concluding(rank: "Rank") -> Iterator[None]:
+def _concluding(rank: "Rank", body: Body | None = None) -> Iterator[None]:
     """The ways in which a test of another harness skips. Any other exception is a failure."""
     try:
         yield
@@ -195,7 +207,7 @@ def _concluding(rank: "Rank") -> Iterator[None]:
     except (unittest.SkipTest, pytest.skip.Exception) as request:
         rank.skip(Skip(str(request)))
     except SystemExit as request:
-        if reason := skip_reason(request.code):
+        if reason := skip_reason(body, request.code):
             rank.skip(Skip(reason))
         elif rank.job.may_crash and isinstance(request.code, int | None):
             rank.send(EXITED, int(request.code or 0))
@@ -212,3 +224,8 @@ def _leave_pytest() -> None:
     for handler in list(logging.root.handlers):
         if type(handler).__module__.startswith("_pytest."):
             logging.root.removeHandler(handler)
+    # pytest's `filterwarnings` never reached the harness's processes, which had Python's own.
+    warnings.resetwarnings()
+    for category in (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning):
+        warnings.simplefilter("ignore", category)
+    warnings._processoptions(sys.warnoptions)  # type: ignore[attr-defined]
