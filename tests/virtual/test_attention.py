@@ -82,3 +82,23 @@ def test_compiled(device):
 
     ran = run_on_ranks(program, ranks=1, device=device)
     assert not ran.findings, ran
+
+
+@on_both
+def test_asking_for_a_gpus_kernel(device):
+    def program(world):
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        inputs = [tensor.to(world.device) for tensor in make_inputs()]
+        expected = scaled_dot_product_attention(*make_inputs())
+        for backend in (
+            SDPBackend.FLASH_ATTENTION,
+            SDPBackend.EFFICIENT_ATTENTION,
+            SDPBackend.CUDNN_ATTENTION,
+        ):
+            with sdpa_kernel(backend):
+                assert_close(scaled_dot_product_attention(*inputs).cpu(), expected)
+                assert not scaled_dot_product_attention(*inputs, dropout_p=1.0).any()
+
+    ran = run_on_ranks(program, ranks=1, device=device)
+    assert not ran.findings, ran

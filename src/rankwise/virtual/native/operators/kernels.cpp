@@ -111,8 +111,9 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
                          bool gqa) {
   bool is_subclass = query.key_set().has(c10::DispatchKey::Python);
   // For "cuda", flash attention would lead torch to a kernel that only CUDA has.
-  if (kDeviceType == c10::kCUDA && !(is_subclass && at::globalContext().userEnabledFlashSDP()))
-    return kMathAttention;
+  if (kDeviceType == c10::kCUDA && !is_subclass) return kMathAttention;
+  // A GPU has fused kernels for these, so a program that allows no others must still run.
+  if (dropout > 0 || !at::globalContext().userEnabledFlashSDP()) return kMathAttention;
   int64_t choice = cpu_attention(query, key, value, mask, dropout, is_causal, scale, gqa);
   if (!is_subclass || choice != kFlashAttention) return choice;
   // DTensor shards cuDNN's operator, unless it has a mask. See attention.py.
