@@ -79,6 +79,10 @@ class DeviceView:
 
         for function in (skip_if_lt_x_gpu, requires_world_size, requires_accelerator_dist_backend):
             self.patch(module, function.__name__, function)
+        # Torch asks only whether these were built, and leaves the rest to the count of devices.
+        for name in {"nccl", "xccl"} - {self.backend}:
+            reason = f"it needs {name}, and the backend is {self.backend}"
+            self.patch(module, f"requires_{name}", functools.partial(unittest.skip, reason))
         self.patch(module, "skip_if_no_gpu", self._needing(_world_size))
         self.patch(module, "at_least_x_gpu", lambda x: self._count() >= max(x, 1))
         self.patch(module, "HAS_ACCELERATOR", self.kind != "cpu")
