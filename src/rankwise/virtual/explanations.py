@@ -80,7 +80,10 @@ def explain_error(error: BaseException, rank: int, device: str) -> Finding | Non
     locations = locate(raising_line(error), rank)
     text = _own_text(error)
     kind = device.partition(":")[0]
-    wording = _hard_coded(error, text, kind, locations) or _misplaced(text) or _unsupported(text, kind)
+    if feature := _unsupported_feature(error, text) if kind == "virtual" else None:
+        wording: _Wording | None = _unsupported(feature, text)
+    else:
+        wording = _hard_coded(error, text, kind, locations) or _misplaced(text)
     if wording is None:
         return None
     code, message, hint = wording
@@ -171,10 +174,15 @@ def _misplaced(text: str) -> _Wording | None:
     return None
 
 
-def _unsupported(text: str, kind: str) -> _Wording | None:
-    feature = next((name for name, pattern in _UNSUPPORTED.items() if pattern.search(text)), None)
-    if feature is None or kind != "virtual":
-        return None
+def _unsupported_feature(error: BaseException, text: str) -> str | None:
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    # On torch's CUDA wheel it gets as far as asking for a GPU.
+    if _NO_CUDA.search(text) and any(name.endswith("torch/nn/parallel/scatter_gather.py") for name in files):
+        return "nn.DataParallel"
+    return next((name for name, pattern in _UNSUPPORTED.items() if pattern.search(text)), None)
+
+
+def _unsupported(feature: str, text: str) -> _Wording:
     return (
         "rank-failed",
         f"{feature} is not supported on the virtual device: {text}",
