@@ -18,6 +18,8 @@ Node = cst.CSTNode
 Kind = TypeVar("Kind", bound=Node)
 
 MAX_DEPTH = 150
+_MAX_PARSED_DEPTH = 1000
+"""Some Pythons parse a sum so long that it overflows libcst's stack."""
 MAX_HOPS = 8
 """How many assignments or calls are followed from one name."""
 
@@ -274,15 +276,24 @@ def python_error(text: str) -> SyntaxError | None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            ast.parse(text)
+            parsed = ast.parse(text)
     except SyntaxError as error:
         if "too many" not in error.msg:
             return error
     except (RecursionError, MemoryError):
         pass
     else:
-        return None
+        if not _is_deeper_than(parsed, _MAX_PARSED_DEPTH):
+            return None
     raise SourceError(f"it is nested more than {MAX_DEPTH} levels deep")
+
+
+def _is_deeper_than(root: ast.AST, depth: int) -> bool:
+    level = [root]
+    for _ in range(depth):
+        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
+            return False
+    return True
 
 
 def _parse(text: str) -> cst.Module:
