@@ -55,6 +55,25 @@ def on_unittest_failure(item: pytest.Item, hear: Callable[[BaseException, str], 
     if isinstance(item, TestCaseFunction):
         for name in ("addError", "addFailure"):
             setattr(item, name, hearing(getattr(item, name)))
+        if hasattr(item.instance, "_feedErrorsToResult"):
+            _tell_errors_before_clean_up(item.instance, item)
+
+
+def _tell_errors_before_clean_up(case: Any, result: object) -> None:
+    """Python 3.10's unittest keeps them until the test is over."""
+
+    def after_telling(step: Callable[[], object]) -> Callable[[], object]:
+        def tell_and_step() -> object:
+            errors = case._outcome.errors if case._outcome else []
+            own = [error for error in errors if error[0] is case]
+            errors[:] = [error for error in errors if error[0] is not case]
+            case._feedErrorsToResult(result, own)
+            return step()
+
+        return tell_and_step
+
+    for name in ("_callTearDown", "doCleanups"):
+        setattr(case, name, after_telling(getattr(case, name)))
 
 
 def skip_reason(item: pytest.Item) -> str | None:
