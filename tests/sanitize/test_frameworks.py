@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.sanitize.programs import BOTH, correct, faulty
-from tests.support import run_script
+from tests.support import run_script, wait_until
 
 
 @faulty("missing-rank", devices=BOTH)
@@ -185,6 +185,8 @@ def test_parameters_can_still_be_swapped(world):
     for parameter in model.parameters():
         dist.all_reduce(parameter.grad)
     optimizer.step()
+    # gloo's thread lets go of a tensor a moment after the call has returned.
+    wait_until(lambda: all(parameter.grad._use_count() <= 2 for parameter in model.parameters()))
     assert model.double().weight.dtype == torch.float64
 
 
