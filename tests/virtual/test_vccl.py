@@ -34,6 +34,16 @@ def test_it_refuses_what_nccl_refuses():
             call()
 
 
+@pytest.mark.parametrize("transfer", ["isend", "irecv"])
+def test_a_transfer_to_oneself_names_itself(transfer):
+    def program(world):
+        dist.batch_isend_irecv([dist.P2POp(getattr(dist, transfer), of_rank(2), world.rank)])
+
+    ran = on_virtual(program)
+    assert ran.codes == ["rank-failed"], ran
+    assert "from a rank to itself is not supported" in ran.findings[0].message
+
+
 @passes_on(2, sanitize=False)
 def test_p2p_goes_in_memory_order_and_ignores_tags():
     matrix = torch.arange(4.0, device=DEVICE).view(2, 2)

@@ -64,6 +64,13 @@ void Vccl::check_rank(int64_t rank) const {
   TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "invalid rank ", rank, " in a group of ", size_);
 }
 
+void Vccl::check_peer(int peer) const {
+  check_rank(peer);
+  TORCH_CHECK_NOT_IMPLEMENTED(peer != rank_,
+                              "a transfer from a rank to itself is not supported on the virtual device, "
+                              "nor by gloo on the CPU; copy the tensor instead");
+}
+
 WorkPtr Vccl::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   check_contiguous({only(tensors)});
   check_rank(options.rootRank);
@@ -294,7 +301,7 @@ WorkPtr Vccl::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOp
 
 WorkPtr Vccl::send(Tensors& tensors, int peer, int) {
   check_dense_for_p2p(only(tensors));
-  check_rank(peer);
+  check_peer(peer);
   return communicator_.run({"send", OpType::SEND, tensors, {}, true, peer}, [&] {
     Tensors bytes{pack(tensors)};
     return Started{gloo_->send(bytes, peer, kOnlyTag)};
@@ -303,7 +310,7 @@ WorkPtr Vccl::send(Tensors& tensors, int peer, int) {
 
 WorkPtr Vccl::recv(Tensors& tensors, int peer, int) {
   check_dense_for_p2p(only(tensors));
-  check_rank(peer);
+  check_peer(peer);
   return communicator_.run({"recv", OpType::RECV, {}, tensors, true, peer}, [&] {
     Tensors bytes{byte_buffer(total_bytes(tensors))};
     return Started{gloo_->recv(bytes, peer, kOnlyTag), [=] { unpack(bytes[0], tensors); }};

@@ -67,6 +67,7 @@ class Vccl final : public c10d::Backend {
   std::vector<int64_t> split_bytes(const at::Tensor& tensor, const std::vector<int64_t>& splits) const;
   void check_one_for_each_rank(const Tensors& tensors) const;
   void check_rank(int64_t rank) const;
+  void check_peer(int peer) const;
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
   Communicator communicator_;
