@@ -6,7 +6,7 @@ MiB = 2**20
 TORCH = "/opt/venv/lib/python3.12/site-packages/torch"
 
 
-def python(line, path="/work/train.py", name="main"):
+def python(line, path="/jobs/train.py", name="main"):
     return [{"filename": path, "line": line, "name": name}]
 
 

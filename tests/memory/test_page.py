@@ -3,7 +3,7 @@ from tests.memory.snapshots import MiB, python, training, write
 
 
 def test_a_peak_leads_to_its_lines(memory_command, tmp_path):
-    markup = "/work/<b>bold</b>&.py"
+    markup = "/jobs/<b>bold</b>&.py"
     allocator = training()
     allocator.alloc(MiB, python(30, markup))
     allocator.event("oom", size=900 * MiB, device_free=0, frames=python(31, markup))
@@ -14,12 +14,12 @@ def test_a_peak_leads_to_its_lines(memory_command, tmp_path):
         device = page.locator(".device").first
         shown = device.locator(".moment:visible")
         assert "120.0 MiB at the peak" in shown.inner_text()
-        assert "/work/train.py:10" in shown.inner_text()
-        assert "/work/train.py:20" not in shown.inner_text()
+        assert "/jobs/train.py:10" in shown.inner_text()
+        assert "/jobs/train.py:20" not in shown.inner_text()
 
         device.locator("a.peak:has(title:text('48.0 MiB'))").last.click()
-        assert "/work/train.py:20" in shown.inner_text()
-        assert "/work/train.py:10" not in shown.inner_text()
+        assert "/jobs/train.py:20" in shown.inner_text()
+        assert "/jobs/train.py:10" not in shown.inner_text()
         shown.locator("summary").first.click()
         assert "in main" in shown.locator("pre").first.inner_text()
 

@@ -79,7 +79,7 @@ def test_peak_lines_and_spike(memory_command, tmp_path):
     assert (spike["code"], spike["severity"]) == ("memory-spike", "warning")
     assert "would save 40.0 MiB" in spike["message"]
     assert spike["locations"][0]["line"] == 11
-    assert "/work/train.py:10" in ran.out
+    assert "/jobs/train.py:10" in ran.out
 
 
 def test_memory_that_a_stream_holds_is_active_but_not_allocated(memory_command, tmp_path):
@@ -110,7 +110,7 @@ def test_old_format_with_history_and_no_addresses(memory_command, tmp_path):
         (device,) = ran.document["devices"]
         assert device["peak_bytes"] == 552
         assert device["fragmentation"]["trapped_bytes"] == 1024
-        assert "/work/train.py:5" in ran.out
+        assert "/jobs/train.py:5" in ran.out
         assert "final state" in ran.out
 
 
@@ -184,7 +184,7 @@ def test_native_stacks_in_plain_words(frames, words):
     ],
 )
 def test_the_line_is_the_users_also_from_another_machine(library):
-    assert read_stack(as_stack(python(1, library) + python(7))).line == ("/work/train.py", 7)
+    assert read_stack(as_stack(python(1, library) + python(7))).line == ("/jobs/train.py", 7)
 
 
 def test_backward_is_linked_to_the_only_line_that_ran_its_operator(memory_command, tmp_path):
