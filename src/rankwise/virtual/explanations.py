@@ -80,10 +80,7 @@ def explain_error(error: BaseException, rank: int, device: str) -> Finding | Non
     locations = locate(raising_line(error), rank)
     text = _own_text(error)
     kind = device.partition(":")[0]
-    if feature := _unsupported_feature(error, text) if kind == "virtual" else None:
-        wording: _Wording | None = _unsupported(feature, text)
-    else:
-        wording = _hard_coded(error, text, kind, locations) or _misplaced(text)
+    wording = _unsupported(error, text, kind) or _hard_coded(error, text, kind, locations) or _misplaced(text)
     if wording is None:
         return None
     code, message, hint = wording
@@ -182,7 +179,9 @@ def _unsupported_feature(error: BaseException, text: str) -> str | None:
     return next((name for name, pattern in _UNSUPPORTED.items() if pattern.search(text)), None)
 
 
-def _unsupported(feature: str, text: str) -> _Wording:
+def _unsupported(error: BaseException, text: str, kind: str) -> _Wording | None:
+    if kind != "virtual" or (feature := _unsupported_feature(error, text)) is None:
+        return None
     return (
         "rank-failed",
         f"{feature} is not supported on the virtual device: {text}",
