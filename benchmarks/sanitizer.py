@@ -137,7 +137,9 @@ def as_rank(job, calls):
 def start(launcher, *arguments, **variables):
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", **variables}
     command = [*launcher, __file__, "--as-rank", *arguments]
-    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 def results(job):
@@ -146,6 +148,8 @@ def results(job):
             sys.exit(line)
         if MARK in line:
             yield json.loads(line.partition(MARK)[2])
+        else:
+            sys.stderr.write(line)
     if job.wait():
         sys.exit(f"{job.args} failed")
 
