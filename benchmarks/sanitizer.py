@@ -114,10 +114,10 @@ def record_events():
     import torch
     import torch.distributed as dist
 
-    from rankwise.session.probe import RankProbe
+    from rankwise.instruments.host import RankReporter
 
-    events, publish = [], RankProbe.publish
-    RankProbe.publish = lambda probe, event: (events.append(event), publish(probe, event))
+    events, publish = [], RankReporter.publish
+    RankReporter.publish = lambda probe, event: (events.append(event), publish(probe, event))
     make_step("FSDP2 step")()
     dist.all_gather_object([None, None], "loss")
     dist.broadcast(torch.zeros(3), 0)

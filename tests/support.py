@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankwise.config.settings import Settings
-from rankwise.launch.program import Program
-from rankwise.session.blame import Verdict, judge
+from rankwise.launch.process.program import Program
 from rankwise.session.device_choice import choose
+from rankwise.session.drivers.spawn import FunctionTask, returned_values, run_on_fresh_ranks
 from rankwise.session.job import Job
-from rankwise.session.result import Result
-from rankwise.session.script import ScriptTask
-from rankwise.session.spawn import FunctionTask, returned_values, run_on_fresh_ranks
+from rankwise.session.rank.script import ScriptTask
+from rankwise.session.supervisor.blame import Verdict, judge
+from rankwise.session.supervisor.result import Result
 
 
 @dataclass

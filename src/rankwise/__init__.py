@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rankwise import memory, staging, virtual
     from rankwise.records.ignoring import ignore
-    from rankwise.session.spawn import spawn
+    from rankwise.session.drivers.spawn import spawn
     from rankwise.session.world import World
 
 __all__ = ["World", "ignore", "memory", "spawn", "staging", "virtual"]
 
 # Loaded on first use: pytest imports this package in every suite, and training code only wants `staging`.
-_HOMES = {"World": "session.world", "ignore": "records.ignoring", "spawn": "session.spawn"}
+_HOMES = {"World": "session.world", "ignore": "records.ignoring", "spawn": "session.drivers.spawn"}
 
 
 def __getattr__(name: str) -> object:

@@ -6,8 +6,8 @@ import pytest
 
 from rankwise.config.settings import Settings
 from rankwise.devices.capability_names import CAPABILITY_NAMES, NAMES_BY_TOPIC
+from rankwise.doctor.examination import PROBES, probe
 from rankwise.session.device_choice import AUTO, choose
-from rankwise.session.probing import PROBES, probe
 
 ON_EVERY_DEVICE = {
     *(set(NAMES_BY_TOPIC["collectives"]) - {"all_gather_uneven", "all_to_all"}),

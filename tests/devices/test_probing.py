@@ -8,12 +8,13 @@ import torch
 from rankwise.config.settings import Settings
 from rankwise.devices.capability_names import check_capability_names
 from rankwise.devices.conformance import PROBES
+from rankwise.doctor import examination
 from rankwise.records.capabilities import Capabilities, Capability
-from rankwise.records.errors import FindingError, UsageError
+from rankwise.records.finding import FindingError
 from rankwise.report.capability_table import capability_findings
-from rankwise.session import probing
 from rankwise.session.device_choice import find
-from rankwise.session.spawn import run_on_fresh_ranks
+from rankwise.session.drivers.spawn import run_on_fresh_ranks
+from rankwise.support.errors import UsageError
 from tests.devices import faulty_probes
 from tests.runner.suite import run_suite
 from tests.support import run_command
@@ -35,22 +36,22 @@ CPU = find("cpu", Settings())
 )
 def test_a_fault_is_named_and_kept_to_itself(fault, support, detail):
     probes = {"fault": getattr(faulty_probes, fault), "after": PROBES["all_reduce"]}
-    capabilities = probing.probe(CPU, 2, probes, seconds=2 if fault == "hang" else 60)
+    capabilities = examination.probe(CPU, 2, probes, seconds=2 if fault == "hang" else 60)
     assert [capability.support for capability in capabilities.probed] == [support, "works"]
     assert detail in capabilities["fault"].detail
 
 
 def test_only_what_is_asked_for_is_probed_and_only_once(monkeypatch):
-    monkeypatch.setattr(probing, "_known", {})
+    monkeypatch.setattr(examination, "_known", {})
     asked = []
 
     def run(job):
         asked.extend(job.task.probes)
         return run_on_fresh_ranks(job)
 
-    missing = probing.missing_capabilities(CPU, ["all_reduce", "streams"], run=run)
+    missing = examination.missing_capabilities(CPU, ["all_reduce", "streams"], run=run)
     assert missing == {"streams": "unsupported: the CPU is not an accelerator"}
-    assert probing.missing_capabilities(CPU, ["all_reduce", "p2p"], run=run) == {}
+    assert examination.missing_capabilities(CPU, ["all_reduce", "p2p"], run=run) == {}
     assert asked == ["all_reduce", "streams", "p2p"]
 
 
@@ -69,7 +70,7 @@ def test_a_project_s_defaults_do_not_make_a_capability_go_missing(tmp_path):
 
 def test_ranks_that_cannot_start_are_an_error_and_not_a_reason_to_skip():
     with pytest.raises(FindingError, match=r"(?i)no_such_backend"):
-        probing.missing_capabilities(CPU, ["all_reduce"], backend="no_such_backend")
+        examination.missing_capabilities(CPU, ["all_reduce"], backend="no_such_backend")
 
 
 def test_a_backend_that_cannot_sum_is_an_error():

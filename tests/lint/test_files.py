@@ -7,11 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankwise.lint import Mode, lint_paths, source
+from rankwise.lint import Mode, lint_paths
 from rankwise.lint.analysis import find_sites
+from rankwise.lint.flags import Context
 from rankwise.lint.options import RULES, Options
-from rankwise.lint.sites import Context
-from rankwise.lint.tree import Tree
+from rankwise.lint.syntax import source
+from rankwise.lint.syntax.tree import Tree
 from tests.lint.helpers import CONSTANT, findings, fixed_file, flagged, write
 from tests.lint.test_rewrites import REWRITES
 

@@ -6,10 +6,10 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
 from rankwise.memory import FindingError, fsdp_budget, track
-from rankwise.memory.budget import Budget, Term, Waste
-from rankwise.memory.kind import Kind
-from rankwise.memory.listening import Listener
-from rankwise.records.errors import UsageError
+from rankwise.memory.analysis.budget import Budget, Term, Waste
+from rankwise.memory.analysis.kind import Kind
+from rankwise.memory.live.listening import Listener
+from rankwise.support.errors import UsageError
 from tests.memory.fsdp_training import train, transformer
 from tests.support import run_on_ranks
 
@@ -140,7 +140,9 @@ def test_without_resharding_forward_misses_by_fsdps_stale_all_gather_and_says_so
 )
 def test_known_waste_excuses_only_its_own_kind_and_size(kind, size, severity, monkeypatch):
     heard = []
-    monkeypatch.setattr("rankwise.memory.tracker.listeners", [Listener(heard.append, lambda _curve: None)])
+    monkeypatch.setattr(
+        "rankwise.memory.live.tracker.listeners", [Listener(heard.append, lambda _curve: None)]
+    )
     budget = Budget((Term("x", 1000, Kind.OTHER),), waste=Waste(500, kind, "torch keeps it"))
     with contextlib.suppress(FindingError), track(budget, device="cpu") as tracker:
         _kept = torch.empty(size, dtype=torch.uint8)

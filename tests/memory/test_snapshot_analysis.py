@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankwise.memory.origin import read_stack
-from rankwise.memory.replay import replay_snapshot
-from rankwise.memory.snapshot import analyse_file
+from rankwise.memory.analysis.origin import read_stack
+from rankwise.memory.analysis.replay import replay_snapshot
+from rankwise.memory.snapshots.analysis import analyse_file
 from tests.memory.snapshots import (
     TORCH,
     Allocator,

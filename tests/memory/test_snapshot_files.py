@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwise.memory.snapshot import analyse_file
-from rankwise.records.errors import UsageError
+from rankwise.memory.snapshots.analysis import analyse_file
+from rankwise.support.errors import UsageError
 from tests.memory.snapshots import MiB, training, write
 
 WHOLE = pickle.dumps(training().snapshot())

@@ -11,9 +11,10 @@ import torch
 
 import rankwise
 from rankwise.memory import current, track
-from rankwise.memory.listening import Listener
-from rankwise.records.errors import FindingError, UsageError
-from rankwise.records.units import format_size
+from rankwise.memory.live.listening import Listener
+from rankwise.records.finding import FindingError
+from rankwise.support.errors import UsageError
+from rankwise.support.units import format_size
 
 MiB = 2**20
 
@@ -21,7 +22,7 @@ MiB = 2**20
 @pytest.fixture(autouse=True)
 def _keep_deliberate_warnings_out_of_the_summary(monkeypatch):
     monkeypatch.setattr(
-        "rankwise.memory.tracker.listeners", [Listener(lambda _finding: None, lambda _curve: None)]
+        "rankwise.memory.live.tracker.listeners", [Listener(lambda _finding: None, lambda _curve: None)]
     )
 
 
@@ -197,7 +198,9 @@ def test_a_phase_budget_that_is_never_used_is_an_error():
 
 def test_a_phase_that_only_some_runs_enter_is_a_warning(monkeypatch):
     heard = []
-    monkeypatch.setattr("rankwise.memory.tracker.listeners", [Listener(heard.append, lambda _curve: None)])
+    monkeypatch.setattr(
+        "rankwise.memory.live.tracker.listeners", [Listener(heard.append, lambda _curve: None)]
+    )
     with (
         track(phases={"train": "2MiB", "save": "2MiB"}) as tracker,
         tracker.phase("train"),

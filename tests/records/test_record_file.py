@@ -3,10 +3,10 @@ import io
 
 import pytest
 
-from rankwise.records.errors import UsageError
 from rankwise.records.finding import Finding, Location
 from rankwise.records.record_file import parse_record, read_record, write_record
-from rankwise.records.run import Call, Environment, MemoryCurve, Outcome, RankOutcome, Run, Timeline
+from rankwise.records.run import Environment, MemoryCurve, Outcome, RankOutcome, Run, Timeline, TimelineCall
+from rankwise.support.errors import UsageError
 
 # Users keep records, so this text must open in every later version. Never change it.
 FORMAT_1 = b"""\
@@ -19,7 +19,7 @@ FORMAT_1 = b"""\
 """
 
 FINDING = Finding(code="deadlock", message="m", ranks=(1,), locations=(Location("t.py", 3, 1),))
-TIMELINE = Timeline((Call(rank=1, op="recv", start=0.5),))
+TIMELINE = Timeline((TimelineCall(rank=1, op="recv", start=0.5),))
 CURVE = MemoryCurve(device="cpu", points=((0.0, 1, 2),), peak_bytes=1)
 OUTCOME = Outcome(
     test="t.py::a",

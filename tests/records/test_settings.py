@@ -3,8 +3,8 @@ import codecs
 import pytest
 
 from rankwise.config.settings import Settings, load_project
-from rankwise.records.errors import UsageError
-from rankwise.records.units import parse_size
+from rankwise.support.errors import UsageError
+from rankwise.support.units import parse_size
 
 TEXT = '[tool.rankwise]\ndevice = "virtual"\nvirtual-memory = "2 GB"\n'
 

@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 
 from rankwise.records.finding import Finding, Location
 from rankwise.records.record_file import RecordWriter
-from rankwise.records.run import Call, Environment, MemoryCurve, Outcome, RankOutcome, Timeline
+from rankwise.records.run import Environment, MemoryCurve, Outcome, RankOutcome, Timeline, TimelineCall
 from rankwise.report.run_charts import lay_out_timeline
 from rankwise.report.run_page import MAX_ROWS
 from tests.browser import open_page
@@ -35,9 +35,9 @@ def record(*outcomes, environment=None):
 
 def deadlock(text="dist.recv(weights, peer)"):
     places = [Location("train.py", 13, rank, source=text, note=text) for rank in (0, 1)]
-    calls = [Call(rank=rank, op="all_reduce", start=0.1 + rank / 100, end=0.2) for rank in (0, 1)]
+    calls = [TimelineCall(rank=rank, op="all_reduce", start=0.1 + rank / 100, end=0.2) for rank in (0, 1)]
     calls += [
-        Call(
+        TimelineCall(
             rank=at.rank, op=text, group=text, start=0.3, location=at, at_fault=True, waits_for=(1 - at.rank,)
         )
         for at in places
@@ -144,7 +144,7 @@ def test_a_large_run_shows_its_failures_first_and_says_what_is_left_out():
 
 def test_the_timeline_keeps_the_fault_in_view_and_lines_up_a_collective():
     calls = [
-        Call(rank=rank, op=f"op{step}", start=step + rank / 10, end=step + 0.5, at_fault=step == 20)
+        TimelineCall(rank=rank, op=f"op{step}", start=step + rank / 10, end=step + 0.5, at_fault=step == 20)
         for step in range(50)
         for rank in (0, 1)
     ]

@@ -5,8 +5,9 @@ import pytest
 from tests.runner.suite import run_suite
 
 BROKEN_PART = """
-import os, types
-from rankwise.session.instruments import parts
+import os
+from rankwise.instruments.catalogue import CHECKERS, Checker
+from rankwise.plugin.rank.task import TestTask
 
 class Broken:
     def __getattr__(self, name):
@@ -19,11 +20,12 @@ class Broken:
 def pytest_runtest_logstart(nodeid):
     os.environ["TEST"] = nodeid
 
-def instrument(job):
-    os.environ["TEST"] = job.task.key
-    return Broken()
+def prepare(task, rank, prepare=TestTask.prepare):
+    os.environ["TEST"] = task.key
+    prepare(task, rank)
 
-parts()["broken"] = types.SimpleNamespace(instrument=instrument, watcher=lambda job: Broken())
+TestTask.prepare = prepare
+CHECKERS.append(Checker("broken", 99, lambda scope: Broken(), lambda scope: Broken()))
 """
 
 SUITE = """

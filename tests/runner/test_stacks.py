@@ -1,17 +1,18 @@
 import pytest
 
 import rankwise
-from rankwise.launch.stacks import Frame, Stack
+from rankwise.launch.process.stacks import Frame, Stack
 
 
 @pytest.mark.parametrize(
     ("path", "is_communicating"),
     [
         ("../torch/distributed/distributed_c10d.py", True),
-        ("_torch/comm_hooks.py", True),
-        ("plugin/in_rank.py", False),
-        ("records/frames.py", False),
+        ("_torch/comm/hooks.py", True),
+        ("plugin/rank/protocol.py", False),
+        ("support/frames.py", False),
         ("launch/wire.py", False),
+        ("a_new_folder/anything.py", False),
     ],
 )
 def test_a_rank_that_reports_its_failure_is_not_taken_for_one_that_waits(path, is_communicating):

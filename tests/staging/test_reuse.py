@@ -16,8 +16,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import AsyncStager
 
 import rankwise.staging
-from rankwise.records.errors import UsageError
 from rankwise.staging import Stager, StagingError
+from rankwise.support.errors import UsageError
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -11,8 +11,8 @@ from rankwise.records.node_ids import without_device
 from rankwise.triage.causes import cause_from
 from rankwise.triage.ledger.entry import Entry
 from rankwise.triage.ledger.file import read_ledger
-from rankwise.triage.ledger.upkeep import match_for
 from rankwise.triage.names import Pattern, PatternIndex
+from rankwise.triage.upkeep.listing import match_for
 from tests.triage.support import junit, rankwise, write
 
 LEDGER = Path("known-failures.toml")

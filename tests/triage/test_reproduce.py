@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankwise.session.reproduce import Reproduction, Trial
+from rankwise.investigate.reproduce import Reproduction, Trial
 from rankwise.triage.causes import cause_from
 from tests.triage.support import rankwise, write
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from rankwise._torch.cuda_disguise import built_for
+from rankwise._torch.device.cuda_disguise import built_for
 from rankwise.config.settings import Settings
 from rankwise.session.device_choice import DeviceUnavailable, choose
 from rankwise.virtual import disguise

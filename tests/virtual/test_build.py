@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rankwise._torch.native_build import CACHE_VARIABLE, BuildError, Unit, build
+from rankwise._native.build import CACHE_VARIABLE, BuildError, Unit, build
 from rankwise.virtual.library import build_library
 from tests.support import outside_environment, run_command
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import rankwise.virtual
-from rankwise.records.errors import UsageError
+from rankwise.support.errors import UsageError
 from tests.virtual.helpers import passes_on
 
 DEVICE = "virtual"

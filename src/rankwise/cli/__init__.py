@@ -10,8 +10,8 @@ from typing import NoReturn
 import click
 
 from rankwise.cli import commands
-from rankwise.records.errors import UsageError
-from rankwise.records.text import as_plain_text
+from rankwise.support.errors import UsageError
+from rankwise.support.text import as_plain_text
 
 
 class _LazyGroup(click.Group):

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from rankwise.records.errors import UsageError
+from rankwise.support.errors import UsageError
 
 Command = Callable[..., int]
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from rankwise.records.files import reserve
 from rankwise.records.finding import Finding
-from rankwise.records.text import as_plain_text
 from rankwise.report.json_output import STANDARD_OUTPUT, write_json
+from rankwise.support.files import reserve
+from rankwise.support.text import as_plain_text
 
 
 class Output:

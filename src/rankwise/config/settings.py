@@ -6,8 +6,8 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from rankwise.config.tables import MAX_TOML_BYTES, convert_table, parse_toml
-from rankwise.records.files import read_text
-from rankwise.records.units import parse_size
+from rankwise.support.files import read_text
+from rankwise.support.units import parse_size
 
 MAX_WORLD_SIZE = 256
 

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import msgspec
 import tomlkit
 
-from rankwise.records.errors import UsageError
-from rankwise.records.files import read_text
-from rankwise.records.suggest import unknown_name
+from rankwise.support.errors import UsageError
+from rankwise.support.files import read_text
+from rankwise.support.suggest import unknown_name
 
 MAX_TOML_BYTES = 16 * 2**20
 

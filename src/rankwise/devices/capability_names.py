@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from rankwise.records.errors import UsageError
-from rankwise.records.suggest import unknown_name
+from rankwise.support.errors import UsageError
+from rankwise.support.suggest import unknown_name
 
 NAMES_BY_TOPIC: dict[str, tuple[str, ...]] = {
     "collectives": (

@@ -12,8 +12,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from rankwise.launch.rank_process import Descriptors, Entry
-from rankwise.launch.stacks import DUMP_SIGNAL, Stack
+from rankwise.launch.process.stacks import DUMP_SIGNAL, Stack
+from rankwise.launch.process.uplink import Descriptors, Entry
 from rankwise.launch.template import Template
 from rankwise.launch.template_server import kill_group
 from rankwise.launch.wire import FrameSplitter, FrameWriter

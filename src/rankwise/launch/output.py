@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from rankwise.launch.crew import Stream
-from rankwise.records.text import as_plain_text
+from rankwise.support.text import as_plain_text
 
 KEPT_BYTES = 64 * 1024
 """Of each rank's stream: half from its start and half from its end."""

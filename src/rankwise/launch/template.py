@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from rankwise.launch import template_server
 from rankwise.launch.forking import fork
-from rankwise.launch.rank_process import Entry
-from rankwise.launch.template_server import Answer, Call, Ended, Start
+from rankwise.launch.process.uplink import Entry
+from rankwise.launch.template_server import Answer, Ended, Evaluate, Start
 from rankwise.launch.wire import FrameWriter, read_frame
 
 Value = TypeVar("Value")
@@ -97,7 +97,7 @@ class Template:
         return self._scratch
 
     def call(self, function: Callable[[], Value]) -> Value:
-        value: Value = self._ask(Call(function))
+        value: Value = self._ask(Evaluate(function))
         return value
 
     def start_rank(self, entry: Entry, descriptors: Sequence[int]) -> int:
@@ -125,7 +125,7 @@ class Template:
         except ChildProcessError:
             return  # The user's code has reaped it.
 
-    def _ask(self, request: Call | Start, descriptors: Sequence[int] = ()) -> Any:
+    def _ask(self, request: Evaluate | Start, descriptors: Sequence[int] = ()) -> Any:
         payload = pickle.dumps(request)
         answer = None
         try:

@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from rankwise.launch.forking import fork
-from rankwise.launch.rank_process import Descriptors, Entry, become_rank
+from rankwise.launch.process.uplink import Descriptors, Entry, become_rank
 from rankwise.launch.wire import FrameWriter, read_frame
 
 _PARENT_CHECK_SECONDS = 0.2
 
 
-class Call(NamedTuple):
+class Evaluate(NamedTuple):
     function: Callable[[], object]
 
 
@@ -107,8 +107,8 @@ class _Server:
             self._end()
             return
         try:
-            request: Call | Start = pickle.loads(frame)
-            value = request.function() if isinstance(request, Call) else self._fork(request, descriptors)
+            request: Evaluate | Start = pickle.loads(frame)
+            value = request.function() if isinstance(request, Evaluate) else self._fork(request, descriptors)
             answer = Answer(value)
         except Exception:
             answer = Answer(error=traceback.format_exc())

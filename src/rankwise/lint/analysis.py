@@ -5,23 +5,23 @@ from collections.abc import Iterator
 
 import libcst as cst
 
+from rankwise.lint.flags import Context, Flag, Role
 from rankwise.lint.guards import Pins, cuda_dependencies, is_vendor_dispatch
 from rankwise.lint.rules import PORTING_RULES, RULES_BY_CODE, gated_features
 from rankwise.lint.rules.literals import cuda_strings, is_only_a_word
-from rankwise.lint.sites import Context, Role, Site
 from rankwise.lint.suppressions import Suppressions
-from rankwise.lint.tree import Node, last_name, string
-from rankwise.lint.usage import compared_with
+from rankwise.lint.syntax.tree import Node, last_name, string
+from rankwise.lint.syntax.usage import compared_with
 
 
-def find_sites(context: Context, codes: frozenset[str]) -> list[Site]:
+def find_flags(context: Context, codes: frozenset[str]) -> list[Flag]:
     suppressions = Suppressions(context.tree)
-    sites = _Porting(context, codes, suppressions).sites()
-    sites += [site for code, rule in RULES_BY_CODE.items() if code in codes for site in rule(context)]
+    flags = _Porting(context, codes, suppressions).flags()
+    flags += [flag for code, rule in RULES_BY_CODE.items() if code in codes for flag in rule(context)]
     return [
-        site
-        for site in sites
-        if site.code in codes and not suppressions.covers(site.code, site.anchor or site.node)
+        flag
+        for flag in flags
+        if flag.code in codes and not suppressions.covers(flag.code, flag.anchor or flag.node)
     ]
 
 
@@ -32,25 +32,25 @@ class _Porting:
         self._context = context
         self._tree = tree = context.tree
         self._codes = codes
-        self._found = [site for rule in PORTING_RULES for site in rule(context)]
-        self._guards = {site.node: site for site in self._found if site.role is Role.GUARD}
+        self._found = [flag for rule in PORTING_RULES for flag in rule(context)]
+        self._guards = {flag.node: flag for flag in self._found if flag.role is Role.GUARD}
         self._suppressed = {
-            site.node
-            for site in self._found
-            if site.role is not Role.OTHER and suppressions.covers(site.code, site.anchor or site.node)
+            flag.node
+            for flag in self._found
+            if flag.role is not Role.OTHER and suppressions.covers(flag.code, flag.anchor or flag.node)
         }
         self._dispatches = {guard for guard in self._guards if is_vendor_dispatch(tree, guard)}
 
-    def sites(self) -> list[Site]:
-        for site in self._found:
-            if site.node in self._suppressed:
-                site.fix = None
-        reported = [site for site in self._found if self._is_reported(site)]
-        guards = [site for site in reported if site.role is Role.GUARD and site.node not in self._dispatches]
-        gated = list(gated_features.check(self._context, {site.node: site for site in guards}))
+    def flags(self) -> list[Flag]:
+        for flag in self._found:
+            if flag.node in self._suppressed:
+                flag.fix = None
+        reported = [flag for flag in self._found if self._is_reported(flag)]
+        guards = [flag for flag in reported if flag.role is Role.GUARD and flag.node not in self._dispatches]
+        gated = list(gated_features.check(self._context, {flag.node: flag for flag in guards}))
         self._settle_comparisons(reported, {guard.node for _, guard in gated})
         self._hold_back_guards(reported)
-        return [*reported, *(site for site, _ in gated)]
+        return [*reported, *(flag for flag, _ in gated)]
 
     @functools.cached_property
     def _needed(self) -> dict[Node, Node]:
@@ -58,11 +58,11 @@ class _Porting:
         if not self._guards:
             return {}
         pins = Pins(self._context, self._guards)
-        pins.add(site.node for site in self._found if site.role is Role.CUDA_ONLY)
+        pins.add(flag.node for flag in self._found if flag.role is Role.CUDA_ONLY)
         pins.add(cuda_dependencies(self._tree))
-        pins.add(site.node for site in self._found if site.role is Role.USE and site.node in self._suppressed)
+        pins.add(flag.node for flag in self._found if flag.role is Role.USE and flag.node in self._suppressed)
         if settings := [node for node, name in self._tree.imported if name.startswith("torch.backends.cud")]:
-            uses = (site.node for site in self._found if site.role is Role.USE)
+            uses = (flag.node for flag in self._found if flag.role is Role.USE)
             pins.add_settings(settings, {guard for use in uses for guard in self._guards_around(use)})
         return pins.causes
 
@@ -70,29 +70,29 @@ class _Porting:
         conditions = self._context.conditions
         return (guard for condition in conditions.at(node) for guard in conditions.cuda_guards(condition))
 
-    def _is_reported(self, site: Site) -> bool:
+    def _is_reported(self, flag: Flag) -> bool:
         """Code below a guard that stays is meant for CUDA, so only the guard and its cause are shown."""
-        if self._is_for_old_torch(site.node):
+        if self._is_for_old_torch(flag.node):
             return False
-        if site.node in self._dispatches:
-            site.fix, site.severity = None, "warning"
-            site.hint = "Other accelerators are listed beside it; torch.accelerator would cover them all."
-            return self._tree.qualified(site.node).startswith("torch.cuda.")
-        around = set(self._guards_around(site.node))
+        if flag.node in self._dispatches:
+            flag.fix, flag.severity = None, "warning"
+            flag.hint = "Other accelerators are listed beside it; torch.accelerator would cover them all."
+            return self._tree.qualified(flag.node).startswith("torch.cuda.")
+        around = set(self._guards_around(flag.node))
         is_dispatched = not around.isdisjoint(self._dispatches)
         is_sheltered = any(guard in self._needed or guard in self._suppressed for guard in around)
-        if site.role is Role.OTHER:
-            site.fix = None if is_dispatched or is_sheltered else site.fix
+        if flag.role is Role.OTHER:
+            flag.fix = None if is_dispatched or is_sheltered else flag.fix
             return True
-        if site.role is Role.CUDA_ONLY and is_sheltered:
-            site.severity = "warning"
-            site.hint = "A check for CUDA protects it, so other accelerators go without."
+        if flag.role is Role.CUDA_ONLY and is_sheltered:
+            flag.severity = "warning"
+            flag.hint = "A check for CUDA protects it, so other accelerators go without."
             return not is_dispatched
         if is_dispatched or is_sheltered:
             return False
-        if site.role is Role.GUARD and (cause := self._needed.get(site.node)):
-            site.fix, site.severity, site.related = None, "warning", cause
-            site.hint = f"It stays, because {self._describe(cause)} needs CUDA."
+        if flag.role is Role.GUARD and (cause := self._needed.get(flag.node)):
+            flag.fix, flag.severity, flag.related = None, "warning", cause
+            flag.hint = f"It stays, because {self._describe(cause)} needs CUDA."
         return True
 
     def _is_for_old_torch(self, node: Node) -> bool:
@@ -108,39 +108,39 @@ class _Porting:
             f"`{code if len(code) < 60 else last_name(node)}` on line {self._tree.position(node).start.line}"
         )
 
-    def _settle_comparisons(self, sites: list[Site], feature_gates: set[Node]) -> None:
+    def _settle_comparisons(self, flags: list[Flag], feature_gates: set[Node]) -> None:
         """`x.is_cuda` may choose a kernel. It is safe in a test's assertion, or around portable work."""
         ported = feature_gates | {
             guard
-            for site in sites
-            if site.fix and self._tree.qualified(site.node).startswith("torch.cuda.")
-            for guard in self._guards_around(site.node)
+            for flag in flags
+            if flag.fix and self._tree.qualified(flag.node).startswith("torch.cuda.")
+            for guard in self._guards_around(flag.node)
         }
-        for site in sites:
-            is_comparison = compared_with(self._tree, site.node) or last_name(site.node) == "is_cuda"
-            is_open = site.role is Role.GUARD and is_comparison and site.node not in ported
-            if is_open and site.fix and not self._context.is_test_assertion(site.node):
-                site.fix.unsafe("the comparison may choose code that needs CUDA")
+        for flag in flags:
+            is_comparison = compared_with(self._tree, flag.node) or last_name(flag.node) == "is_cuda"
+            is_open = flag.role is Role.GUARD and is_comparison and flag.node not in ported
+            if is_open and flag.fix and not self._context.is_test_assertion(flag.node):
+                flag.fix.unsafe("the comparison may choose code that needs CUDA")
 
-    def _hold_back_guards(self, sites: list[Site]) -> None:
+    def _hold_back_guards(self, flags: list[Flag]) -> None:
         """Porting a guard while the code below still names CUDA would turn a skip into a crash."""
         pins = Pins(self._context, self._guards)
-        pins.add(site.node for site in sites if site.role is Role.USE and not self._will_be_fixed(site))
+        pins.add(flag.node for flag in flags if flag.role is Role.USE and not self._will_be_fixed(flag))
         pins.add(self._unexplained_strings())
-        for site in sites:
-            if site.role is Role.GUARD and site.fix and (cause := pins.causes.get(site.node)):
-                site.fix.unsafe(f"{self._describe(cause)} must be ported first")
+        for flag in flags:
+            if flag.role is Role.GUARD and flag.fix and (cause := pins.causes.get(flag.node)):
+                flag.fix.unsafe(f"{self._describe(cause)} must be ported first")
 
-    def _will_be_fixed(self, site: Site) -> bool:
-        fix = site.fix
-        if fix is None or fix.obstacle or site.code not in self._codes:
+    def _will_be_fixed(self, flag: Flag) -> bool:
+        fix = flag.fix
+        if fix is None or fix.obstacle or flag.code not in self._codes:
             return False
         return not fix.doubt or self._context.options.unsafe_fixes
 
     def _unexplained_strings(self) -> Iterator[Node]:
         """A "cuda" that is passed to some function may be a device, though no rule can tell."""
         tree = self._tree
-        known = {site.node for site in self._found}
+        known = {flag.node for flag in self._found}
         backends = (text for text in tree.all(cst.SimpleString) if string(text) == "nccl")
         for text in (*cuda_strings(tree), *backends):
             if text not in known and not is_only_a_word(tree, text) and compared_with(tree, text) is None:

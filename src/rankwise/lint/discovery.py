@@ -10,8 +10,8 @@ from typing import Any
 from pathspec import GitIgnoreSpec
 
 from rankwise.lint.options import Options
-from rankwise.records.errors import UsageError
-from rankwise.records.files import read_text
+from rankwise.support.errors import UsageError
+from rankwise.support.files import read_text
 
 MAX_IGNORE_BYTES = 2**22
 _TOOL_FOLDERS = frozenset(

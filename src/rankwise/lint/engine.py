@@ -6,17 +6,18 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from rankwise.lint import header, project
-from rankwise.lint.analysis import find_sites
-from rankwise.lint.fixes import Fix, apply_edits
+from rankwise.lint import project
+from rankwise.lint.analysis import find_flags
+from rankwise.lint.editing import header
+from rankwise.lint.editing.fixes import Fix, apply_edits
+from rankwise.lint.flags import Context, Flag
 from rankwise.lint.options import SYNTAX_ERROR, UNREADABLE_FILE, Options
 from rankwise.lint.results import FileResult, LintFinding, Mode, failure
-from rankwise.lint.sites import Context, Site
-from rankwise.lint.source import LINE_END, SourceError, decode, read_bytes
-from rankwise.lint.tree import Node, Tree, python_error
-from rankwise.records.errors import UsageError
-from rankwise.records.files import write_atomically
+from rankwise.lint.syntax.source import LINE_END, SourceError, decode, read_bytes
+from rankwise.lint.syntax.tree import Node, Tree, python_error
 from rankwise.records.finding import Location
+from rankwise.support.errors import UsageError
+from rankwise.support.files import write_atomically
 
 MAX_PASSES = 6
 MAX_SHOWN_SOURCE = 300
@@ -25,7 +26,7 @@ _RECURSION_LIMIT = 5000
 
 class _Pass(NamedTuple):
     context: Context
-    sites: list[Site]
+    flags: list[Flag]
 
 
 class _FixError(Exception):
@@ -71,12 +72,12 @@ def _lint_file(path: Path, options: Options, mode: Mode) -> FileResult:
 
 def _analyse(tree: Tree, options: Options) -> _Pass:
     context = Context(tree, options)
-    return _Pass(context, find_sites(context, options.codes_for(tree.path)))
+    return _Pass(context, find_flags(context, options.codes_for(tree.path)))
 
 
 def _fixes(current: _Pass) -> list[Fix]:
     """One for each finding that can be fixed, so a fix that two findings share is listed twice."""
-    fixes = (site.fix for site in current.sites if site.fix and not site.fix.obstacle)
+    fixes = (flag.fix for flag in current.flags if flag.fix and not flag.fix.obstacle)
     return [fix for fix in fixes if not fix.doubt or current.context.options.unsafe_fixes]
 
 
@@ -133,21 +134,21 @@ def _diff(path: Path, old: bytes, new: bytes) -> bytes:
 
 
 def _findings(current: _Pass) -> tuple[LintFinding, ...]:
-    findings = [_finding(current.context.tree, site) for site in current.sites]
+    findings = [_finding(current.context.tree, flag) for flag in current.flags]
     return tuple(
         sorted(findings, key=lambda each: (each.locations[0].line, each.locations[0].column, each.code))
     )
 
 
-def _finding(tree: Tree, site: Site) -> LintFinding:
-    fix = site.fix
+def _finding(tree: Tree, flag: Flag) -> LintFinding:
+    fix = flag.fix
     reason = fix and (fix.obstacle or fix.doubt)
     return LintFinding(
-        code=site.code,
-        severity=site.severity,
-        message=site.message,
-        hint=f"{site.hint} Not fixed: {reason}." if reason else site.hint,
-        locations=tuple(_location(tree, node) for node in (site.anchor or site.node, site.related) if node),
+        code=flag.code,
+        severity=flag.severity,
+        message=flag.message,
+        hint=f"{flag.hint} Not fixed: {reason}." if reason else flag.hint,
+        locations=tuple(_location(tree, node) for node in (flag.anchor or flag.node, flag.related) if node),
         fix=None if fix is None or fix.obstacle else "unsafe" if fix.doubt else "safe",
     )
 

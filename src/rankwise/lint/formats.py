@@ -12,7 +12,7 @@ from rankwise.lint.results import LintFinding
 from rankwise.records.codes.lint import CODES
 from rankwise.records.finding import Location, short_path
 from rankwise.records.record_file import encode
-from rankwise.records.text import as_plain_text
+from rankwise.support.text import as_plain_text
 
 _SARIF_SCHEMA = "https://json.schemastore.org/sarif-2.1.0.json"
 

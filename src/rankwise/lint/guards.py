@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Iterator
 import libcst as cst
 
 from rankwise.lint import project
-from rankwise.lint.conditions import Condition, Origin, small_statements
-from rankwise.lint.sites import Context
-from rankwise.lint.tree import Node, Tree, dotted, last_name, string, walk
+from rankwise.lint.flags import Context
+from rankwise.lint.syntax.conditions import Basis, Condition, small_statements
+from rankwise.lint.syntax.tree import Node, Tree, dotted, last_name, string, walk
 
 _CUDA_PACKAGES = frozenset(
     {"apex", "cuda", "cudf", "cuml", "cupy", "cupyx", "deep_ep", "deep_gemm", "flashinfer", "nvidia"}
@@ -140,7 +140,7 @@ class Pins:
     def _protect(self, node: Node, cause: Node) -> Iterator[Node]:
         """Pins the checks around the node, and yields the places that inherit its need."""
         for condition in self._conditions.at(node):
-            if self._pin(condition, cause) and condition.origin is Origin.BRANCH:
+            if self._pin(condition, cause) and condition.origin is Basis.BRANCH:
                 return
         function = self._tree.enclosing(node, cst.FunctionDef)
         if function is not None:

@@ -13,8 +13,8 @@ from pathspec import GitIgnoreSpec
 from rankwise.config.settings import load_project
 from rankwise.config.tables import convert_table
 from rankwise.records.codes.lint import CODES
-from rankwise.records.errors import UsageError
-from rankwise.records.suggest import unknown_name
+from rankwise.support.errors import UsageError
+from rankwise.support.suggest import unknown_name
 
 SYNTAX_ERROR = "syntax-error"
 UNREADABLE_FILE = "unreadable-file"

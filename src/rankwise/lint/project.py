@@ -9,8 +9,8 @@ from pathlib import Path
 
 from rankwise.lint.discovery import python_files
 from rankwise.lint.options import Options
-from rankwise.lint.source import SourceError, decode, read_bytes
-from rankwise.lint.tree import MAX_HOPS, Tree
+from rankwise.lint.syntax.source import SourceError, decode, read_bytes
+from rankwise.lint.syntax.tree import MAX_HOPS, Tree
 
 MAX_SEARCHED_FILES = 50_000
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t][\w. \t]*)?import\s(?:\([^()]*|.*)", re.MULTILINE)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from rankwise.lint.discovery import python_files
 from rankwise.lint.options import UNREADABLE_FILE, Options, load_options
 from rankwise.lint.results import FileResult, Mode, failure
-from rankwise.lint.source import SourceError, is_relevant, read_bytes
-from rankwise.records.errors import UsageError
+from rankwise.lint.syntax.source import SourceError, is_relevant, read_bytes
+from rankwise.support.errors import UsageError
 
 _WORTH_A_POOL_BYTES = 30_000
 
@@ -70,7 +70,7 @@ def _files(paths: Sequence[Path], overrides: Mapping[str, object]) -> list[tuple
 
 
 def _run(jobs: list[_Job], mode: Mode) -> Iterator[FileResult]:
-    from rankwise.lint import engine, project  # Loading libcst takes longer than skimming a small tree.
+    from rankwise.lint import engine, project
 
     project.forget()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -5,7 +5,7 @@ import re
 import libcst as cst
 
 from rankwise.lint.options import RULES
-from rankwise.lint.tree import Node, Tree
+from rankwise.lint.syntax.tree import Node, Tree
 
 _OURS = re.compile(r"#\s*rankwise\s*:\s*ignore(?P<file>[-_]file)?(?![\w-])\s*(?:\[(?P<codes>[^\]]*))?", re.I)
 _NOQA = re.compile(r"#\s*noqa\b\s*(?::(?P<codes>[^#]*))?", re.IGNORECASE)

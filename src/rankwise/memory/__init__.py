@@ -4,24 +4,24 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from rankwise.memory.budget import Budget
-    from rankwise.memory.fsdp import FsdpBudget, fsdp_budget
-    from rankwise.memory.tracker import Tracker, current, track
-    from rankwise.memory.usage import Usage
-    from rankwise.records.errors import FindingError
+    from rankwise.memory.analysis.budget import Budget
+    from rankwise.memory.analysis.usage import Usage
+    from rankwise.memory.fsdp.budgets import FsdpBudget, fsdp_budget
+    from rankwise.memory.live.tracker import Tracker, current, track
+    from rankwise.records.finding import FindingError
 
 __all__ = ["Budget", "FindingError", "FsdpBudget", "Tracker", "Usage", "current", "fsdp_budget", "track"]
 
 # Loaded on first use, because snapshots are read without torch.
 _HOMES = {
-    "Budget": "memory.budget",
-    "FindingError": "records.errors",
-    "FsdpBudget": "memory.fsdp",
-    "Tracker": "memory.tracker",
-    "Usage": "memory.usage",
-    "current": "memory.tracker",
-    "fsdp_budget": "memory.fsdp",
-    "track": "memory.tracker",
+    "Budget": "memory.analysis.budget",
+    "FindingError": "records.finding",
+    "FsdpBudget": "memory.fsdp.budgets",
+    "Tracker": "memory.live.tracker",
+    "Usage": "memory.analysis.usage",
+    "current": "memory.live.tracker",
+    "fsdp_budget": "memory.fsdp.budgets",
+    "track": "memory.live.tracker",
 }
 
 

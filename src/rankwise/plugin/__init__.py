@@ -10,13 +10,13 @@ import pytest
 from rankwise.launch.forking import python_threads
 from rankwise.plugin import extensions, options
 from rankwise.plugin.marker import DESCRIPTION
-from rankwise.plugin.recorder import Recorder
-from rankwise.plugin.runner import RankRunner
+from rankwise.plugin.parent.recorder import RunRecorder
+from rankwise.plugin.parent.runner import RankRunner
 from rankwise.plugin.state import IN_RANK, THREADS_AT_START, uncaptured
 from rankwise.plugin.variants import Expander
-from rankwise.records.errors import UsageError
 from rankwise.session.device_choice import AUTO, find, install
 from rankwise.session.world import World
+from rankwise.support.errors import UsageError
 
 pytest_plugins = extensions.module_names()
 
@@ -63,7 +63,7 @@ def pytest_configure(config: pytest.Config) -> None:
                 find(name, chosen.settings)
         config.pluginmanager.register(RankRunner(config, chosen), "rankwise-runner")
         if not hasattr(config, "workerinput") and not (chosen.torchrun and chosen.torchrun.machine):
-            config.pluginmanager.register(Recorder(config), "rankwise-recorder")
+            config.pluginmanager.register(RunRecorder(config), "rankwise-recorder")
 
 
 def pytest_unconfigure() -> None:

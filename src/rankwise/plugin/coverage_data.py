@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from rankwise.session.result import Result
+from rankwise.session.supervisor.result import Result
 
 if TYPE_CHECKING:
-    from rankwise.session.rank import Rank
+    from rankwise.session.rank.lifecycle import Rank
 
 CoverageSettings = dict[str, Any]
 

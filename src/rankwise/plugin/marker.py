@@ -8,11 +8,11 @@ import pytest
 
 from rankwise.config.settings import MAX_WORLD_SIZE
 from rankwise.devices.capability_names import check_capability_names
-from rankwise.records.errors import UsageError
 from rankwise.records.ignoring import known_codes
-from rankwise.records.suggest import unknown_name
 from rankwise.session.device_choice import device_names
 from rankwise.session.job import check_world_size
+from rankwise.support.errors import UsageError
+from rankwise.support.suggest import unknown_name
 
 DESCRIPTION = (
     "ranks(n, *, min, max, devices, requires, backend, timeout, init, reuse, sanitize): "

@@ -10,10 +10,10 @@ from rankwise.plugin.internals import threads_of_plugins
 from rankwise.records.run import Run
 
 if TYPE_CHECKING:
-    from rankwise.session.rank import Rank
+    from rankwise.session.rank.lifecycle import Rank
 
 IN_RANK: "pytest.StashKey[Rank]" = pytest.StashKey()
-"""On the config, only inside a rank. `rank.probe()` reports findings and attachments."""
+"""On the config, only inside a rank."""
 
 RUN = pytest.StashKey[Run]()
 """On the config of the reporting process, only when `wants_outcomes`. Whole at `pytest_unconfigure`."""

@@ -12,7 +12,7 @@ import pytest
 from rankwise.plugin.internals import with_parameter_id
 from rankwise.plugin.marker import RanksMarker, SizeRange, read_marker
 from rankwise.plugin.options import Options
-from rankwise.records.errors import UsageError
+from rankwise.support.errors import UsageError
 
 Node = TypeVar("Node", bound=pytest.Item | pytest.Collector)
 

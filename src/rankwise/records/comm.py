@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from rankwise.records.finding import Finding
-from rankwise.records.frames import Line
+from rankwise.support.frames import Line
 
 NO_RANK = -1
 """The `peer` of a call that has no root, and of a receive from any source."""

@@ -1,10 +1,13 @@
 """A finding says what happened, where on each rank, and what to do."""
 
+import linecache
 import os
 from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
+
+from rankwise.support.frames import Line
 
 Severity = Literal["error", "warning"]
 
@@ -39,6 +42,25 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def headline(self) -> str:
         return f"{self.severity}[{self.code}]: {self.message}"
+
+
+class FindingError(RuntimeError):
+    """Stops the user's code at a fault. The finding is reported in place of a traceback."""
+
+    def __init__(self, finding: Finding, *others: Finding) -> None:
+        super().__init__(finding, *others)
+        self.finding = finding
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.args))
+
+
+def locate(line: Line | None, rank: int | None = None, note: str = "") -> tuple[Location, ...]:
+    """The location of a line with its source text, ready for `Finding.locations`; empty for no line."""
+    if line is None:
+        return ()
+    path, number = line
+    return (Location(path, number, rank, source=linecache.getline(path, number).strip(), note=note),)
 
 
 def has_error(findings: Iterable[Finding]) -> bool:

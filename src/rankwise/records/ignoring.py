@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from rankwise.records.codes import code_names
-from rankwise.records.suggest import unknown_name
+from rankwise.support.suggest import unknown_name
 
 _lock = threading.Lock()
 _depths: Counter[str] = Counter()

@@ -10,7 +10,7 @@ from rankwise.records.finding import Finding
 from rankwise.records.run import Attachment
 
 
-class Probe(Protocol):
+class Reporter(Protocol):
     """An instrument's line out of its rank. Any thread may use it."""
 
     @property
@@ -42,7 +42,7 @@ class Probe(Protocol):
 class Instrument(Protocol):
     """Made anew for each test or script. With `reuse=True`, several live one after another in a process."""
 
-    def start(self, probe: Probe) -> None:
+    def start(self, reporter: Reporter) -> None:
         """Called before any of the user's code, and after the default group is made if Rankwise makes it."""
 
     def explain(self, error: BaseException) -> Finding | None:

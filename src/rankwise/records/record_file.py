@@ -7,9 +7,9 @@ from typing import IO
 
 import msgspec
 
-from rankwise.records.errors import UsageError
-from rankwise.records.files import write_atomically
 from rankwise.records.run import Environment, Outcome, Run
+from rankwise.support.errors import UsageError
+from rankwise.support.files import write_atomically
 
 FORMAT = 1
 MAX_LINE_BYTES = 256 * 2**20

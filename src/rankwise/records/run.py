@@ -13,7 +13,7 @@ RankStatus = Literal["passed", "failed", "crashed", "skipped", "stopped"]
 """`stopped` is a rank that did nothing wrong but could not finish, because another had."""
 
 
-class Call(msgspec.Struct, frozen=True, kw_only=True):
+class TimelineCall(msgspec.Struct, frozen=True, kw_only=True):
     """One communication call on one rank. Times are seconds from the start of the test."""
 
     rank: int
@@ -30,7 +30,7 @@ class Call(msgspec.Struct, frozen=True, kw_only=True):
 class Timeline(msgspec.Struct, frozen=True, tag="timeline"):
     """The last communication calls of each rank."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[TimelineCall, ...]
 
 
 class MemoryCurve(msgspec.Struct, frozen=True, kw_only=True, tag="memory"):

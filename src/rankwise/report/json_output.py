@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 
-from rankwise.records.files import write_atomically
 from rankwise.records.finding import Finding
 from rankwise.records.record_file import encode
+from rankwise.support.files import write_atomically
 
 FORMAT = 1
 STANDARD_OUTPUT = "-"

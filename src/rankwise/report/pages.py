@@ -9,8 +9,8 @@ import jinja2
 from markupsafe import Markup
 
 from rankwise.records.finding import name_ranks
-from rankwise.records.text import as_plain_text
-from rankwise.records.units import format_size
+from rankwise.support.text import as_plain_text
+from rankwise.support.units import format_size
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

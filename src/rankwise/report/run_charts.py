@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rankwise.records.finding import name_ranks
-from rankwise.records.run import Call, MemoryCurve, Timeline
+from rankwise.records.run import MemoryCurve, Timeline, TimelineCall
 
 WIDTH = 1080
 _MARGIN = 76
@@ -97,7 +97,7 @@ def plot_memory(curve: MemoryCurve) -> MemoryPlot:
     return MemoryPlot(curve, steps(1), steps(2), budget_y, top, seconds)
 
 
-def _shown_ranks(calls: Sequence[Call]) -> list[int]:
+def _shown_ranks(calls: Sequence[TimelineCall]) -> list[int]:
     awaited = {rank for call in calls for rank in call.waits_for}
     at_fault = {call.rank for call in calls if call.at_fault}
     ranks = {call.rank for call in calls} | awaited
@@ -106,7 +106,7 @@ def _shown_ranks(calls: Sequence[Call]) -> list[int]:
     )
 
 
-def _in_columns(calls: Sequence[Call]) -> list[tuple[Call, int]]:
+def _in_columns(calls: Sequence[TimelineCall]) -> list[tuple[TimelineCall, int]]:
     """Calls that overlap in time share a column. To scale, most calls would be too short to see."""
     placed, free_from = [], 0
     running: list[tuple[float, int]] = []
@@ -120,18 +120,18 @@ def _in_columns(calls: Sequence[Call]) -> list[tuple[Call, int]]:
     return placed
 
 
-def _box(call: Call, x: int, y: int) -> Box:
+def _box(call: TimelineCall, x: int, y: int) -> Box:
     kind = " ".join(filter(None, ("fault" * call.at_fault, "open" * (call.end is None))))
     place = _place(call)
     place = place if len(place) <= _LABEL_CHARACTERS else f"…{place[1 - _LABEL_CHARACTERS :]}"
     return Box(x, y, call.op[:_LABEL_CHARACTERS], place, kind, _describe(call))
 
 
-def _place(call: Call) -> str:
+def _place(call: TimelineCall) -> str:
     return f"{call.location.path.rpartition('/')[2]}:{call.location.line}" if call.location else ""
 
 
-def _describe(call: Call) -> str:
+def _describe(call: TimelineCall) -> str:
     words = f"rank {call.rank}: {call.op}"
     words += f" on {call.group}" if call.group else ""
     words += f" at {_place(call)}" if call.location else ""

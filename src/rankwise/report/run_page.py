@@ -7,10 +7,10 @@ from typing import NamedTuple
 from rankwise.records.group import Triage
 from rankwise.records.node_ids import without_device
 from rankwise.records.run import Environment, MemoryCurve, Outcome, Status, Timeline
-from rankwise.records.text import cut_middle
 from rankwise.report import run_charts
 from rankwise.report.pages import render_page
 from rankwise.report.words import count_of, verdict_of
+from rankwise.support.text import cut_middle
 
 MAX_ROWS = 5000
 MAX_DETAILS = 500

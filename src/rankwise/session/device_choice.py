@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from rankwise.config.settings import Settings
-from rankwise.launch import children
-from rankwise.records.errors import UsageError
-from rankwise.records.suggest import unknown_name
-from rankwise.session.job import Device
+from rankwise.devices.device import Device
+from rankwise.launch.process import children
+from rankwise.support.errors import UsageError
+from rankwise.support.suggest import unknown_name
 from rankwise.virtual.availability import is_installed
 
 AUTO = "auto"

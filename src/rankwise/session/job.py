@@ -3,41 +3,22 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, Protocol
 
 from rankwise.config.settings import MAX_WORLD_SIZE
+from rankwise.devices.device import Device
+from rankwise.instruments.scope import Scope
 from rankwise.records.codes import communication
-from rankwise.records.errors import UsageError
-
-if TYPE_CHECKING:
-    from rankwise.session.rank import Rank
-
-
-@dataclass(frozen=True)
-class Device:
-    name: str
-    """As the user writes it: `cpu`, `virtual`, `cuda`..."""
-    kind: str
-    """As torch knows it."""
-    backend: str
-    count: int
-    """For a device that is not real, the number to offer unless a test needs more."""
-    is_real: bool = False
-    memory: str | int = 0
-    """The capacity of each virtual device."""
-
-    @property
-    def is_virtual(self) -> bool:
-        return self.kind != "cpu" and not self.is_real
+from rankwise.support.errors import UsageError
 
 
 class Task(Protocol):
-    """Pickled and sent to every rank."""
+    """Pickled and sent to every rank, which passes it the `Rank` that it runs in."""
 
-    def prepare(self, rank: "Rank") -> None:
+    def prepare(self, rank: Any) -> None:
         """Runs before the group is made, the instruments start and the clock runs."""
 
-    def run(self, rank: "Rank") -> None:
+    def run(self, rank: Any) -> None:
         """Returning is a pass, unless `rank.fail` or `rank.skip` was called."""
 
 
@@ -65,6 +46,10 @@ class Job:
     @property
     def ignored_codes(self) -> frozenset[str]:
         return self.ignore if self.sanitize else self.ignore | {code.name for code in communication.CODES}
+
+    @property
+    def scope(self) -> Scope:
+        return Scope(self.device, self.size, self.ignored_codes, must_see_leaks=self.reuse)
 
     @property
     def crew_key(self) -> tuple[Device, int, str | None, bool]:

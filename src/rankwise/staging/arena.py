@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from rankwise._torch.host_memory import mark_shared
+from rankwise._torch.memory.host_memory import mark_shared
 from rankwise.devices import pinning
-from rankwise.records.units import format_size
 from rankwise.staging.errors import StagingError
+from rankwise.support.units import format_size
 
 SHARED_FOLDER = "/dev/shm"
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from rankwise._torch.host_memory import bytes_of, mark_shared
-from rankwise._torch.tensor_parts import view_of
+from rankwise._torch.memory.host_memory import bytes_of, mark_shared
+from rankwise._torch.tensors.parts import view_of
 from rankwise.staging.arena import Lease
 from rankwise.staging.errors import StagingError
 from rankwise.staging.transfer import Copies

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from rankwise._torch.host_memory import send_with
-from rankwise._torch.tensor_parts import view_of
+from rankwise._torch.memory.host_memory import send_with
+from rankwise._torch.tensors.parts import view_of
 from rankwise.staging.arena import Lease, lease_at, mapped_arena, shared_arena
 
 

@@ -10,9 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from rankwise._torch.tensor_parts import without_subclass_overrides
+from rankwise._torch.tensors.parts import without_subclass_overrides
 from rankwise.devices.pinning import PinError, find_registrar, pin_range
-from rankwise.records.errors import UsageError
 from rankwise.staging import sending
 from rankwise.staging.arena import Arena, private_arena, shared_arena, torch_pinned_arena
 from rankwise.staging.errors import StagingError
@@ -20,6 +19,7 @@ from rankwise.staging.layout import Layout
 from rankwise.staging.pool import Pool
 from rankwise.staging.structure import Structure
 from rankwise.staging.transfer import Transfer
+from rankwise.support.errors import UsageError
 
 State = TypeVar("State")
 

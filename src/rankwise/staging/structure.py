@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from rankwise._torch.tensor_parts import Parts, attributes_of, take_apart, unchanging_types
+from rankwise._torch.tensors.parts import Parts, attributes_of, take_apart, unchanging_types
 from rankwise.staging.errors import StagingError
 
 _ATOMS = frozenset({str, int, float, bool, bytes, complex, type(None)})

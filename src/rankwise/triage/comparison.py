@@ -11,9 +11,9 @@ from rankwise.triage.readers.record import causes_of_outcome
 from rankwise.triage.results import UNEXPECTED_PASS
 
 State = Literal["passed", "failed", "expected to fail", "skipped", "absent"]
-Verdict = Literal["regressed", "hidden", "not fixed", "fixed", "not reproduced"]
+Change = Literal["regressed", "hidden", "not fixed", "fixed", "not reproduced"]
 
-_WORST_FIRST: tuple[Verdict, ...] = ("regressed", "hidden", "not fixed", "fixed")
+_WORST_FIRST: tuple[Change, ...] = ("regressed", "hidden", "not fixed", "fixed")
 _FAILING: tuple[State, ...] = ("failed", "expected to fail")
 _STATES: tuple[State, ...] = ("absent", "passed", "skipped", "expected to fail", "failed")
 _STATE_OF_STATUS: dict[str, State] = {
@@ -30,7 +30,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     test: str
     before: State
     after: State
-    verdict: Verdict | None
+    verdict: Change | None
     """None when the test does not bear on the verdict."""
     note: str = ""
 
@@ -82,7 +82,7 @@ def compare(before: Sequence[Outcome], mixed: Sequence[Outcome], after: Sequence
     ]
 
 
-def verdict_of(rows: Sequence[Row]) -> Verdict:
+def verdict_of(rows: Sequence[Row]) -> Change:
     found = {row.verdict for row in rows}
     for verdict in _WORST_FIRST:
         if verdict in found:
@@ -128,7 +128,7 @@ def _row(test: str, subtest: str, old: _Seen, mixed: _Seen, new: _Seen) -> Row:
     )
 
 
-def _judge(before: State, after: State) -> Verdict | None:
+def _judge(before: State, after: State) -> Change | None:
     if after == "passed":
         return "fixed" if before in _FAILING else None
     if after == "failed":

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import msgspec
 from msgspec.structs import replace
 
-from rankwise.records.errors import UsageError
 from rankwise.records.finding import Finding, Location
 from rankwise.records.run import Environment, Outcome, Status
+from rankwise.support.errors import UsageError
 from rankwise.triage.causes import Cause, cause_from
 from rankwise.triage.names import file_of, title_of
 

@@ -2,7 +2,7 @@
 
 import sys
 
-from rankwise.records.errors import UsageError
+from rankwise.support.errors import UsageError
 
 
 def is_installed() -> bool:

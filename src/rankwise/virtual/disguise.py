@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import torch
 
-from rankwise._torch import cuda_disguise
-from rankwise._torch.custom_device import MakeBackend
-from rankwise.records.errors import UsageError
-from rankwise.records.files import write_atomically
-from rankwise.virtual import device_module, memory, state
-from rankwise.virtual.state import Device
+from rankwise._torch.device import cuda_disguise
+from rankwise._torch.device.custom_device import MakeBackend
+from rankwise.support.errors import UsageError
+from rankwise.support.files import write_atomically
+from rankwise.virtual import state
+from rankwise.virtual.module import device_module, memory
+from rankwise.virtual.state import DeviceLike
 
 _INSTALL = (
     "install the CPU wheel of torch 2.13 (pytorch.org/get-started has the command), or use --device virtual"
@@ -97,7 +98,7 @@ def put_on(make_backend: MakeBackend) -> None:
     cuda_disguise.replace_nccl(make_backend)
 
 
-def _properties(device: Device = None) -> DeviceProperties:
+def _properties(device: DeviceLike = None) -> DeviceProperties:
     return DeviceProperties(*device_module.get_device_properties(device))
 
 

@@ -6,8 +6,7 @@ import os
 import warnings
 from collections.abc import Callable
 
-from rankwise.records.finding import Finding, Location, name_ranks
-from rankwise.records.frames import locate
+from rankwise.records.finding import Finding, Location, locate, name_ranks
 from rankwise.records.ignoring import ignored_codes
 from rankwise.virtual import state
 from rankwise.virtual.library import FaultHandler, native
@@ -17,7 +16,7 @@ _FIRST_CALLBACK_STREAM = 33
 _FIRST_GROUP_STREAM = 65
 
 
-class Kind(enum.IntEnum):
+class FaultKind(enum.IntEnum):
     """As `FaultKind` in native/core/faults.h."""
 
     STREAM_RACE = 0
@@ -90,9 +89,9 @@ HANDLER = FaultHandler(_on_fault)
 
 
 def describe(fault: Fault, rank: int | None) -> Finding:
-    if fault.kind == Kind.SHARED_DEVICE:
+    if fault.kind == FaultKind.SHARED_DEVICE:
         return _shared_device(fault, rank)
-    code, message, hint, locations = _WORDINGS[Kind(fault.kind)](fault, rank)
+    code, message, hint, locations = _WORDINGS[FaultKind(fault.kind)](fault, rank)
     return Finding(
         code=code, message=message, hint=hint, ranks=() if rank is None else (rank,), locations=locations
     )
@@ -163,12 +162,12 @@ def _previous_owner_busy(fault: Fault, rank: int | None) -> _Wording:
     )
 
 
-_WORDINGS: dict[Kind, Callable[[Fault, int | None], _Wording]] = {
-    Kind.STREAM_RACE: _stream_race,
-    Kind.HOST_RACE: _host_race,
-    Kind.CHANGED_UNDER_COPY: _changed_under_copy,
-    Kind.REUSED_TOO_EARLY: _reused_too_early,
-    Kind.PREVIOUS_OWNER_BUSY: _previous_owner_busy,
+_WORDINGS: dict[FaultKind, Callable[[Fault, int | None], _Wording]] = {
+    FaultKind.STREAM_RACE: _stream_race,
+    FaultKind.HOST_RACE: _host_race,
+    FaultKind.CHANGED_UNDER_COPY: _changed_under_copy,
+    FaultKind.REUSED_TOO_EARLY: _reused_too_early,
+    FaultKind.PREVIOUS_OWNER_BUSY: _previous_owner_busy,
 }
 
 

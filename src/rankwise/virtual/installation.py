@@ -8,11 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise._torch import custom_device
-from rankwise.records.errors import UsageError
-from rankwise.records.frames import Owner, owner_of
-from rankwise.records.units import parse_size
-from rankwise.virtual import device_module, disguise, faults, kernels, library, state
+from rankwise._torch.device import custom_device
+from rankwise.support.errors import UsageError
+from rankwise.support.frames import Owner, owner_of
+from rankwise.support.units import parse_size
+from rankwise.virtual import disguise, faults, kernels, library, state
+from rankwise.virtual.module import device_module
 
 MAX_DEVICES = 127
 MAX_MEMORY = 2**62

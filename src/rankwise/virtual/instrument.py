@@ -4,11 +4,10 @@ import os
 
 import msgspec
 
-from rankwise.records.finding import Finding
-from rankwise.records.frames import locate
-from rankwise.records.instrument import Probe
+from rankwise.devices.explanations import explain_error
+from rankwise.records.finding import Finding, locate
+from rankwise.records.instrument import Reporter
 from rankwise.virtual import faults, state
-from rankwise.virtual.explanations import explain_error
 from rankwise.virtual.library import DeviceUseObserver, native
 from rankwise.virtual.placement import Placement
 
@@ -19,11 +18,11 @@ _MAX_FINDINGS = 20
 class DeviceErrors:
     """Explains errors, which is all that can be done on a real accelerator."""
 
-    def start(self, probe: Probe) -> None:
-        self._probe = probe
+    def start(self, reporter: Reporter) -> None:
+        self._reporter = reporter
 
     def explain(self, error: BaseException) -> Finding | None:
-        return explain_error(error, self._probe.rank, self._probe.device)
+        return explain_error(error, self._reporter.rank, self._reporter.device)
 
     def finish(self) -> None:
         pass
@@ -39,17 +38,17 @@ class VirtualDeviceChecks(DeviceErrors):
         self._observer = DeviceUseObserver(self._on_device_use)
         self._was_checking = True
 
-    def start(self, probe: Probe) -> None:
-        super().start(probe)
-        self._was_checking = native().rankwise_exchange_checking(any(map(probe.wants, _RACE_CODES)))
+    def start(self, reporter: Reporter) -> None:
+        super().start(reporter)
+        self._was_checking = native().rankwise_exchange_checking(any(map(reporter.wants, _RACE_CODES)))
         native().rankwise_take_group_device()
         native().rankwise_set_device_use_observer(self._observer)
         faults.listener = self._on_fault
 
     def finish(self) -> None:
-        uses = {index: locate(line, self._probe.rank) for index, line in self._first_uses.items()}
+        uses = {index: locate(line, self._reporter.rank) for index, line in self._first_uses.items()}
         placement = Placement(os.environ.get("GROUP_RANK", "0"), state.kind, self._own_device(), uses)
-        self._probe.publish(msgspec.msgpack.encode(placement))
+        self._reporter.publish(msgspec.msgpack.encode(placement))
 
     def stop(self) -> None:
         faults.listener = None
@@ -62,7 +61,7 @@ class VirtualDeviceChecks(DeviceErrors):
             return in_group
         if (selected := state.index_of(None)) > 0:
             return selected
-        by_rank = state.index_of(self._probe.device)
+        by_rank = state.index_of(self._reporter.device)
         chose_others = self._first_uses and not {0, by_rank} & self._first_uses.keys()
         return min(self._first_uses) if chose_others else by_rank
 
@@ -73,12 +72,12 @@ class VirtualDeviceChecks(DeviceErrors):
         try:
             self._report(fault)
         except Exception as error:
-            self._probe.crashed(error)
+            self._reporter.crashed(error)
 
     def _report(self, fault: faults.Fault) -> None:
         if fault.identity in self._told or len(self._told) >= _MAX_FINDINGS:
             return
-        finding = faults.describe(fault, self._probe.rank)
-        if self._probe.wants(finding.code):
+        finding = faults.describe(fault, self._reporter.rank)
+        if self._reporter.wants(finding.code):
             self._told.add(fault.identity)
-            self._probe.report(finding)
+            self._reporter.report(finding)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from rankwise._torch import attention
-from rankwise._torch.custom_device import can_swap_data
+from rankwise._torch.device import attention
+from rankwise._torch.device.custom_device import can_swap_data
 from rankwise.virtual import batch_norm, state
 
 _libraries: list[torch.library.Library] = []

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from rankwise._torch.native_build import BuildError, Unit, build
+from rankwise._native.build import BuildError, Unit, build
 
 _NATIVE = Path(__file__).parent / "native"
 

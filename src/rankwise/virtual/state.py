@@ -2,11 +2,11 @@
 
 import torch
 
-from rankwise.records.errors import UsageError
-from rankwise.records.units import format_size
+from rankwise.support.errors import UsageError
+from rankwise.support.units import format_size
 from rankwise.virtual.library import native
 
-Device = torch.device | str | int | None
+DeviceLike = torch.device | str | int | None
 
 kind = "virtual"
 count = 0
@@ -42,7 +42,7 @@ def start() -> None:
         native().rankwise_start_hooks()
 
 
-def index_of(device: Device) -> int:
+def index_of(device: DeviceLike) -> int:
     """The current device's if `device` names none. Does not start the device."""
     if isinstance(device, str):
         device = torch.device(device)

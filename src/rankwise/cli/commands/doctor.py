@@ -8,16 +8,16 @@ import click
 from rankwise.cli.output import Output, json_option
 from rankwise.config.settings import Settings, load_project
 from rankwise.devices.capability_names import CAPABILITY_NAMES, NAMES_BY_TOPIC, check_capability_names
+from rankwise.devices.device import Device
 from rankwise.records.capabilities import Capabilities
-from rankwise.records.errors import FindingError
-from rankwise.records.finding import Finding, has_error
+from rankwise.records.finding import Finding, FindingError, has_error
 from rankwise.records.ignoring import known_codes
 from rankwise.records.run import Environment
-from rankwise.records.units import format_size
 from rankwise.report.capability_table import capability_findings, capability_table
 from rankwise.session.device_choice import AUTO, Choice, choose, device_names, one_device_name
 from rankwise.session.environment import describe_environment
-from rankwise.session.job import Device, check_world_size
+from rankwise.session.job import check_world_size
+from rankwise.support.units import format_size
 
 
 @click.command()
@@ -60,7 +60,7 @@ def _fit(name: str, ranks: int | None, settings: Settings) -> tuple[int, Choice]
 
 
 def _examine(device: Device, size: int, names: tuple[str, ...]) -> tuple[Capabilities | None, list[Finding]]:
-    from rankwise.session.probing import PROBES, probe
+    from rankwise.doctor.examination import PROBES, probe
 
     try:
         capabilities = probe(device, size, {name: PROBES[name] for name in names})

@@ -17,18 +17,18 @@ from rankwise.cli.triage_options import (
     ledger_option,
     open_ledger,
 )
-from rankwise.records.errors import UsageError
 from rankwise.report.words import count_of
+from rankwise.support.errors import UsageError
 from rankwise.triage.gate import stale_listings
 from rankwise.triage.judging import Context
 from rankwise.triage.ledger.editing import save, with_entries, without_listings
 from rankwise.triage.ledger.entry import Entry, make_entry
 from rankwise.triage.ledger.file import Ledger, Listing, read_ledger
-from rankwise.triage.ledger.importing import read_list
-from rankwise.triage.ledger.upkeep import entries_for, fixed_listings, unexcused_failures, why_not_listable
 from rankwise.triage.names import Pattern, PatternIndex
 from rankwise.triage.readers import read_results
 from rankwise.triage.results import Failure
+from rankwise.triage.upkeep.importing import read_list
+from rankwise.triage.upkeep.listing import entries_for, fixed_listings, unexcused_failures, why_not_listable
 
 Function = TypeVar("Function", bound=Callable[..., int])
 

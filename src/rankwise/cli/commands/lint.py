@@ -11,9 +11,9 @@ from rankwise.cli.output import Output, json_option
 from rankwise.lint import FileResult, LintFinding, Mode, formats, lint_paths
 from rankwise.lint.options import SYNTAX_ERROR, UNREADABLE_FILE
 from rankwise.lint.runner import Progress
-from rankwise.records.errors import UsageError
 from rankwise.records.finding import has_error
-from rankwise.records.text import as_plain_text
+from rankwise.support.errors import UsageError
+from rankwise.support.text import as_plain_text
 
 _FILES_WORTH_A_BAR = 20
 

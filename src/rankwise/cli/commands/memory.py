@@ -5,9 +5,9 @@ from pathlib import Path
 import click
 
 from rankwise.cli.output import Output, json_option
-from rankwise.records.files import write_atomically
 from rankwise.records.finding import has_error
-from rankwise.records.units import parse_size
+from rankwise.support.files import write_atomically
+from rankwise.support.units import parse_size
 
 
 @click.command("memory")
@@ -18,9 +18,9 @@ from rankwise.records.units import parse_size
 @json_option
 def command(snapshots: tuple[Path, ...], html: Path | None, top: int, max_size: str, output: Output) -> int:
     """Explain CUDA or XPU memory snapshots, and compare them if there are several."""
-    from rankwise.memory.compare import compare
-    from rankwise.memory.snapshot import analyse_file
-    from rankwise.memory.snapshot_text import describe_comparison, describe_device
+    from rankwise.memory.snapshots.analysis import analyse_file
+    from rankwise.memory.snapshots.compare import compare
+    from rankwise.memory.snapshots.text import describe_comparison, describe_device
 
     _refuse_to_overwrite(snapshots, html, output.json_target)
     analyses = [analyse_file(path, parse_size(max_size)) for path in snapshots]

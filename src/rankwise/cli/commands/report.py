@@ -12,10 +12,10 @@ from rankwise.cli.triage_options import (
     ledger_option,
     open_ledger,
 )
-from rankwise.records.files import write_atomically
 from rankwise.report import markdown
 from rankwise.report.run_page import render_run
 from rankwise.report.words import verdict_of
+from rankwise.support.files import write_atomically
 from rankwise.triage.judging import Context
 from rankwise.triage.readers import read_results
 from rankwise.triage.summary import findings_of, outcomes_of, triage

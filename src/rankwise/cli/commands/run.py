@@ -10,9 +10,8 @@ import click
 from rankwise.cli.machine_options import machine_options
 from rankwise.cli.output import Output, json_option
 from rankwise.config.settings import Settings, load_project
-from rankwise.launch.program import Program
+from rankwise.launch.process.program import Program
 from rankwise.launch.template import Template
-from rankwise.records.files import reserve
 from rankwise.records.ignoring import known_codes
 from rankwise.records.record_file import write_record
 from rankwise.records.run import Run
@@ -20,6 +19,7 @@ from rankwise.session.device_choice import AUTO, Choice, choose, device_names, o
 from rankwise.session.environment import describe_environment
 from rankwise.session.job import Job, check_world_size
 from rankwise.session.machines.rendezvous import Rendezvous
+from rankwise.support.files import reserve
 
 _SIGNAL_STATUS = 128
 _EVERY_DEVICE = ("auto", "gpu")
@@ -70,13 +70,13 @@ def command(
     name = one_device_name(device) if device is not None else device_names(settings.device or AUTO)[0]
     # Forks of one interpreter hash strings alike, which would hide a loop over a set. A second one is
     # started now, so that it imports torch while this one does.
-    others = [] if ranks == "1" else [Template.start("rankwise.session.rank")]
+    others = [] if ranks == "1" else [Template.start("rankwise.session.rank.lifecycle")]
     size, choice = _fit(ranks, name, settings)
     if choice.reason:
         click.echo(f"rankwise: using {choice}", err=True)
 
-    from rankwise.session.launching import launch
-    from rankwise.session.script import ScriptTask
+    from rankwise.session.drivers.scripts import launch
+    from rankwise.session.rank.script import ScriptTask
 
     job = Job(
         ScriptTask(program),

@@ -14,11 +14,11 @@ from rankwise.cli.triage_options import (
     ledger_option,
     open_ledger,
 )
-from rankwise.records.files import write_atomically
 from rankwise.records.finding import Finding
 from rankwise.records.group import Triage
 from rankwise.report import markdown
 from rankwise.report.words import count_of, group_lines, verdict_of
+from rankwise.support.files import write_atomically
 from rankwise.triage.judging import Context
 from rankwise.triage.readers import read_results
 from rankwise.triage.summary import findings_of, triage

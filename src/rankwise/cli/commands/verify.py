@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import click
 
 from rankwise.cli.output import Output, json_option
+from rankwise.investigate.verify import verify
 from rankwise.records.finding import Finding
 from rankwise.report.words import count_of
-from rankwise.session.verify import verify
-from rankwise.triage.comparison import Row, Verdict, verdict_of
+from rankwise.triage.comparison import Change, Row, verdict_of
 
 _MAX_NOTE = 200
-_MEANINGS: dict[Verdict, str] = {
+_MEANINGS: dict[Change, str] = {
     "fixed": "what failed before passes now",
     "not fixed": "a test that failed before still fails",
     "not reproduced": "nothing failed before the change, so it shows no fix",

@@ -5,7 +5,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from rankwise._torch import collective_calls
+from rankwise._torch.comm import collectives
 from rankwise.devices.conformance.place import Place, by_name, expect, require
 
 
@@ -36,7 +36,7 @@ def all_gather(place: Place) -> None:
 
 def all_gather_into_tensor(place: Place) -> None:
     gathered = place.blank(4 * place.size)
-    collective_calls.all_gather_single(gathered, place.values())
+    collectives.all_gather_single(gathered, place.values())
     expect(gathered, place.everyone())
 
 
@@ -78,7 +78,7 @@ def reduce_scatter(place: Place) -> None:
 
 def reduce_scatter_tensor(place: Place) -> None:
     part = place.blank(2)
-    collective_calls.reduce_scatter_single(part, torch.cat(_my_pairs(place)))
+    collectives.reduce_scatter_single(part, torch.cat(_my_pairs(place)))
     expect(part, _pairs_for_me(place).sum(0))
 
 
@@ -132,7 +132,7 @@ def object_collectives(place: Place) -> None:
 
 def functional_collectives(place: Place) -> None:
     tensor = place.values()
-    expect(collective_calls.functional_sum(tensor), place.everyone().sum(0))
+    expect(collectives.functional_sum(tensor), place.everyone().sum(0))
     expect(tensor, place.values())
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise._torch.collective_calls import premul_sum
+from rankwise._torch.comm.collectives import premul_sum
 from rankwise.devices.capability_names import NAMES_BY_TOPIC
 from rankwise.devices.conformance.place import Place, Probe, expect
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from rankwise._torch.host_memory import bytes_of, fix_size, guard_moves, unguard_moves
+from rankwise._torch.memory.host_memory import bytes_of, fix_size, guard_moves, unguard_moves
 from rankwise.devices.pinning.vendors import PinError, Registrar, find_registrar
-from rankwise.records.units import format_size
+from rankwise.support.units import format_size
 
 
 class _Range(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from rankwise._torch.host_memory import torch_pin_helper
+from rankwise._torch.memory.host_memory import torch_pin_helper
 from rankwise.devices.pinning import level_zero
 
 _CUDA_HOST_REGISTER_PORTABLE = 1

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from rankwise.lint.fixes import Fix
-from rankwise.lint.sites import DEPRECATED, DEVICE, Context, Role, Site
-from rankwise.lint.tree import Node, argument
+from rankwise.lint.editing.fixes import Fix
+from rankwise.lint.flags import DEPRECATED, DEVICE, Context, Flag, Role
+from rankwise.lint.syntax.tree import Node, argument
 
 _SINCE = (2, 4)
 _NAMES = ("autocast", "GradScaler", "custom_fwd", "custom_bwd")
@@ -14,7 +14,7 @@ _AUTOCAST_PARAMETERS = ("enabled", "dtype", "cache_enabled")
 _SCALERS = ("torch.amp.GradScaler", "torch.GradScaler", "torch.amp.grad_scaler.GradScaler")
 
 
-def check(context: Context) -> Iterator[Site]:
+def check(context: Context) -> Iterator[Flag]:
     tree = context.tree
     old = [
         (node, name.rpartition(".")[2]) for node, name in tree.imported if name.startswith("torch.cuda.amp.")
@@ -30,15 +30,15 @@ def check(context: Context) -> Iterator[Site]:
                 "the old class is used elsewhere in the file, and the new object is not an instance of it"
             )
         hint = f"Use torch.amp.{name} with the accelerator's type."
-        yield Site(DEVICE, node, f"`torch.cuda.amp.{name}` works only on CUDA", hint, fix, Role.USE)
-        yield Site(DEPRECATED, node, f"`torch.cuda.amp.{name}` is deprecated", hint, fix)
+        yield Flag(DEVICE, node, f"`torch.cuda.amp.{name}` works only on CUDA", hint, fix, Role.USE)
+        yield Flag(DEPRECATED, node, f"`torch.cuda.amp.{name}` is deprecated", hint, fix)
     for node, name in tree.imported:
         call = tree.call_of(node) if name in _SCALERS else None
         if call and not argument(call, 0, "device") and not any(given.star for given in call.args):
             fix = context.fix(node)
             fix.prepend_argument(call, fix.device_type())
             message = "`GradScaler` defaults to CUDA, and switches itself off on other accelerators"
-            yield Site(DEVICE, node, message, "Pass the accelerator's type.", fix, Role.USE)
+            yield Flag(DEVICE, node, message, "Pass the accelerator's type.", fix, Role.USE)
 
 
 def _is_class_use(context: Context, node: Node) -> bool:

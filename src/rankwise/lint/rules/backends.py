@@ -6,11 +6,11 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from rankwise.lint.fixes import Fix
+from rankwise.lint.editing.fixes import Fix
+from rankwise.lint.flags import BACKEND, Context, Flag, Role
 from rankwise.lint.guards import names_other_vendor
-from rankwise.lint.sites import BACKEND, Context, Role, Site
-from rankwise.lint.tree import Node, Tree, dotted, last_name, string, walk
-from rankwise.lint.usage import Purpose, compared_with, serves
+from rankwise.lint.syntax.tree import Node, Tree, dotted, last_name, string, walk
+from rankwise.lint.syntax.usage import Purpose, compared_with, serves
 
 _BACKEND = Purpose(
     names=re.compile(r"(?:^|_)backends?(?:_?(?:name|str|type))?$", re.IGNORECASE),
@@ -23,7 +23,7 @@ _TEST_HELPERS = "torch.testing._internal.common_distributed"
 _REQUIRES = "requires_accelerator_dist_backend"
 
 
-def check(context: Context) -> Iterator[Site]:
+def check(context: Context) -> Iterator[Flag]:
     tree = context.tree
     for text in tree.all(cst.SimpleString):
         if (string(text) or "").lower() == "nccl":
@@ -36,16 +36,16 @@ def check(context: Context) -> Iterator[Site]:
         if name == f"{_TEST_HELPERS}.requires_nccl":
             hint = f"Use {_REQUIRES}()."
             message = "`requires_nccl` skips on every other accelerator"
-            yield Site(BACKEND, node, message, hint, _requires_fix(context, node), Role.GUARD)
+            yield Flag(BACKEND, node, message, hint, _requires_fix(context, node), Role.GUARD)
         elif name.startswith("torch.distributed.") and name.endswith(".Backend.NCCL"):
             yield from _named_backend(context, node, _is_passed_on(tree, node))
         elif name.startswith("torch.distributed.") and name.endswith(".is_nccl_available"):
             message = "`is_nccl_available` is false on every other accelerator"
             hint = "Pass the device's default backend to torch.distributed.is_backend_available()."
-            yield Site(BACKEND, node, message, hint, role=Role.GUARD)
+            yield Flag(BACKEND, node, message, hint, role=Role.GUARD)
 
 
-def gloo_on_accelerator(context: Context) -> Iterator[Site]:
+def gloo_on_accelerator(context: Context) -> Iterator[Flag]:
     """Gloo carries CUDA tensors, but not those of other accelerators."""
     tree = context.tree
     for text in tree.all(cst.SimpleString):
@@ -57,7 +57,7 @@ def gloo_on_accelerator(context: Context) -> Iterator[Site]:
             moves = (node for node in walk(scope) if _moves_to_accelerator(context, node))
             if move := next((node for node in moves if _always_runs(tree, node, scope)), None):
                 message = '"gloo" carries tensors of the CPU and of CUDA, but of no other accelerator'
-                yield Site(BACKEND, text, message, _HINT, severity="warning", related=move)
+                yield Flag(BACKEND, text, message, _HINT, severity="warning", related=move)
 
 
 def _always_runs(tree: Tree, node: Node, scope: Node) -> bool:
@@ -83,7 +83,7 @@ def _default_backend(fix: Fix) -> str:
     return f"{fix.torch('distributed.get_default_backend_for_device', (2, 7))}({fix.device_type()})"
 
 
-def _named_backend(context: Context, node: Node, is_backend: bool) -> Iterator[Site]:
+def _named_backend(context: Context, node: Node, is_backend: bool) -> Iterator[Flag]:
     tree = context.tree
     parent = tree.parent(node)
     if isinstance(parent, cst.ConcatenatedString) or tree.enclosing(node, cst.Annotation):
@@ -105,21 +105,21 @@ def _named_backend(context: Context, node: Node, is_backend: bool) -> Iterator[S
     if isinstance(holder, cst.Call) and any(last_name(each.keyword) == "choices" for each in holder.args):
         fix.unsafe("the option's `choices` would have to allow the new default")
     if other is None:
-        yield Site(BACKEND, node, f"{tree.code(node)} is the backend of CUDA only", _HINT, fix, Role.USE)
+        yield Flag(BACKEND, node, f"{tree.code(node)} is the backend of CUDA only", _HINT, fix, Role.USE)
     else:
         message = f"the comparison with {tree.code(node)} is false on every other accelerator"
         hint = "If it means the accelerator's backend, compare with that; if it needs NCCL itself, keep it."
-        yield Site(BACKEND, node, message, hint, fix, Role.GUARD)
+        yield Flag(BACKEND, node, message, hint, fix, Role.GUARD)
 
 
-def _backend_per_device(context: Context, node: cst.SimpleString) -> Iterator[Site]:
+def _backend_per_device(context: Context, node: cst.SimpleString) -> Iterator[Flag]:
     if serves(context.tree, node, _BACKEND) and not re.search(r"\b(?!cpu|cuda)\w+:", node.raw_value):
         fix = context.fix(node)
         pair = f"{{{fix.device_type()}}}:{{{_default_backend(fix)}}}"
         if '"' in pair:
             fix.obstacle = "the file has no place for a constant with the device type"
         fix.replace(node, f"f{node.quote}{node.raw_value.replace('cuda:nccl', pair)}{node.quote}")
-        yield Site(
+        yield Flag(
             BACKEND, node, f"{node.value} has a backend for no other accelerator", _HINT, fix, Role.USE
         )
 

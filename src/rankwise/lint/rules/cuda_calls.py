@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import libcst as cst
 
 from rankwise.lint import cuda_api
-from rankwise.lint.fixes import Fix
+from rankwise.lint.editing.fixes import Fix
+from rankwise.lint.flags import DEPRECATED, DEVICE, Context, Flag, Role
 from rankwise.lint.guards import names_other_vendor
-from rankwise.lint.sites import DEPRECATED, DEVICE, Context, Role, Site
-from rankwise.lint.tree import Node, Tree, argument, dotted, last_name
+from rankwise.lint.syntax.tree import Node, Tree, argument, dotted, last_name
 
 _LEGACY_TYPE = re.compile(r"[A-Z]\w*(Tensor|Storage)")
 
 
-def check(context: Context) -> Iterator[Site]:
+def check(context: Context) -> Iterator[Flag]:
     tree = context.tree
     for whole, qualified in tree.imported:
         if qualified.startswith("torch.") and ".ProfilerActivity.CUDA." in f"{qualified}.":
@@ -29,12 +29,12 @@ def check(context: Context) -> Iterator[Site]:
             fix = context.fix(whole).unsafe("what is done with the module cannot be followed")
             fix.replace(whole, fix.device_module())
             hint = "Use torch.get_device_module(device_type)."
-            yield Site(DEVICE, whole, "`torch.cuda` is the module of CUDA only", hint, fix, Role.USE)
+            yield Flag(DEVICE, whole, "`torch.cuda` is the module of CUDA only", hint, fix, Role.USE)
     for statement in tree.all(cst.ImportFrom):
         is_cuda = not statement.relative and f"{dotted(statement.module)}.".startswith("torch.cuda.")
         if is_cuda and isinstance(statement.names, cst.ImportStar):
             message = "the names from this `import *` work only on CUDA"
-            yield Site(
+            yield Flag(
                 DEVICE, statement, message, "Import them by name, so that they can be ported.", role=Role.USE
             )
 
@@ -64,26 +64,26 @@ def _without(node: cst.BaseExpression, attributes: int) -> cst.BaseExpression:
     return node
 
 
-def _sites(context: Context, node: cst.BaseExpression, written: str) -> Iterator[Site]:
+def _sites(context: Context, node: cst.BaseExpression, written: str) -> Iterator[Flag]:
     name = cuda_api.RENAMED.get(written, written)
     message = f"`torch.cuda.{written}` works only on CUDA"
     if _LEGACY_TYPE.fullmatch(name):
         hint = "Give `dtype=` and `device=` instead."
-        yield Site(DEVICE, node, message, hint, _tensor_from_list(context, node, name), Role.USE)
+        yield Flag(DEVICE, node, message, hint, _tensor_from_list(context, node, name), Role.USE)
         return
     if not _is_portable(context.tree, node, name):
         hint = cuda_api.ADVICE.get(name, cuda_api.NO_EQUIVALENT)
-        yield Site(DEVICE, node, f"`torch.cuda.{name}` has no generic form", hint, role=Role.CUDA_ONLY)
+        yield Flag(DEVICE, node, f"`torch.cuda.{name}` has no generic form", hint, role=Role.CUDA_ONLY)
         return
     fix = context.fix(node)
     hint = f"Use {_rewrite(context, fix, node, name)}."
     is_arithmetic = isinstance(context.tree.parent(context.tree.parent(node)), cst.BinaryOperation)
     if name in cuda_api.QUERIES and not is_arithmetic:
-        yield Site(DEVICE, node, f"`torch.cuda.{name}` sees only CUDA devices", hint, fix, Role.GUARD)
+        yield Flag(DEVICE, node, f"`torch.cuda.{name}` sees only CUDA devices", hint, fix, Role.GUARD)
     else:
-        yield Site(DEVICE, node, message, hint, fix, Role.USE)
+        yield Flag(DEVICE, node, message, hint, fix, Role.USE)
     if name != written:
-        yield Site(DEPRECATED, node, f"`torch.cuda.{written}` is deprecated", hint, fix)
+        yield Flag(DEPRECATED, node, f"`torch.cuda.{written}` is deprecated", hint, fix)
 
 
 def _tensor_from_list(context: Context, node: Node, name: str) -> Fix | None:
@@ -154,7 +154,7 @@ def _acts_the_same(context: Context, call: cst.Call, name: str) -> bool:
     return not cuda_api.ACCELERATOR[name].needs_device and not context.catches_errors(call)
 
 
-def _profiler_activity(context: Context, node: cst.BaseExpression) -> Iterator[Site]:
+def _profiler_activity(context: Context, node: cst.BaseExpression) -> Iterator[Flag]:
     holder = context.tree.parent(node)
     is_listed = isinstance(holder, cst.Element) and names_other_vendor(context.tree.parent(holder))
     if is_listed or not isinstance(node, cst.Attribute):
@@ -162,4 +162,4 @@ def _profiler_activity(context: Context, node: cst.BaseExpression) -> Iterator[S
     fix, activities = context.fix(node), context.tree.code(node.value)
     fix.replace(node, f"getattr({activities}, {fix.device_type()}.upper(), {activities}.PrivateUse1)")
     message = "`ProfilerActivity.CUDA` records nothing on other accelerators"
-    yield Site(DEVICE, node, message, "Look the activity up by the accelerator's type.", fix, Role.USE)
+    yield Flag(DEVICE, node, message, "Look the activity up by the accelerator's type.", fix, Role.USE)

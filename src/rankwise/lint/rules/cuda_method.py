@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import libcst as cst
 
 from rankwise.lint import project
-from rankwise.lint.fixes import Fix
-from rankwise.lint.sites import DEVICE, Context, Role, Site
-from rankwise.lint.tree import MAX_HOPS, Node, Tree, argument, dotted, last_name, string, walk
+from rankwise.lint.editing.fixes import Fix
+from rankwise.lint.flags import DEVICE, Context, Flag, Role
+from rankwise.lint.syntax.tree import MAX_HOPS, Node, Tree, argument, dotted, last_name, string, walk
 
 _DEFINES_CUDA = re.compile(r"def\s+cuda\s*\(")
 _INDEX_FUNCTIONS = (
@@ -23,7 +23,7 @@ _INDEX_FUNCTIONS = (
 _RANK = re.compile(r"(?:^|_)rank$", re.IGNORECASE)
 
 
-def check(context: Context) -> Iterator[Site]:
+def check(context: Context) -> Iterator[Flag]:
     tree = context.tree
     defines_cuda = functools.cache(lambda: _knows_a_class_with_cuda(tree))
     for node in tree.all(cst.Attribute):
@@ -40,7 +40,7 @@ def check(context: Context) -> Iterator[Site]:
         elif _is_duck_typed(context, node) or _may_have_own_method(tree, makers, defines_cuda()):
             fix.unsafe("the object may have a `cuda` or `to` method of its own")
         hint = "Use `.to(device)`, with the type of torch.accelerator.current_accelerator()."
-        yield Site(DEVICE, node, "`.cuda()` moves to CUDA only", hint, fix, Role.USE, anchor=node.attr)
+        yield Flag(DEVICE, node, "`.cuda()` moves to CUDA only", hint, fix, Role.USE, anchor=node.attr)
 
 
 def _is_module(tree: Tree, node: Node) -> bool:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from rankwise.lint.sites import Context, Site
-from rankwise.lint.tree import Node, Tree, dotted, last_name, walk
+from rankwise.lint.flags import Context, Flag
+from rankwise.lint.syntax.tree import Node, Tree, dotted, last_name, walk
 
 
-def check(context: Context) -> Iterator[Site]:
+def check(context: Context) -> Iterator[Flag]:
     tree = context.tree
     if not re.search("cuda|accelerator", tree.text):
         return
@@ -20,7 +20,7 @@ def check(context: Context) -> Iterator[Site]:
         if len(set(makers)) == 2 and all(makers):
             message = f"the results of `{makers[0]}` and `{makers[1]}` must agree bit for bit"
             hint = "Another device's kernels may round differently. Use torch.testing.assert_close()."
-            yield Site("exact-comparison", node, message, hint, severity="warning")
+            yield Flag("exact-comparison", node, message, hint, severity="warning")
 
 
 def _compared(tree: Tree, node: Node) -> list[Node]:

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import libcst as cst
 
 from rankwise.lint import cuda_api
-from rankwise.lint.sites import Context, Site
-from rankwise.lint.tree import Node, Tree, argument, dotted, last_name, string, walk
+from rankwise.lint.flags import Context, Flag
+from rankwise.lint.syntax.tree import Node, Tree, argument, dotted, last_name, string, walk
 
 CODE = "lost-cpu-fallback"
 _ASKS_FOR_DEVICE = re.compile(r"gpu|cuda|cpu|xpu|is_available|device_count|accelerator_|_accelerator", re.I)
 _FALLBACK_HINT = 'Write `current_accelerator().type if torch.accelerator.is_available() else "cpu"`.'
 
 
-def check(context: Context) -> Iterator[Site]:
+def check(context: Context) -> Iterator[Flag]:
     tree = context.tree
     for node, qualified in tree.imported:
         module, _, name = qualified.rpartition(".")
@@ -30,7 +30,7 @@ def check(context: Context) -> Iterator[Site]:
         ):
             message = f"`{qualified}` raises on a CPU build, where the torch.cuda form did nothing"
             hint = "Call it only if torch.accelerator.is_available()."
-            yield Site(CODE, call, message, hint, severity="warning")
+            yield Flag(CODE, call, message, hint, severity="warning")
 
 
 def _raises_without_device(name: str) -> bool:
@@ -47,7 +47,7 @@ def _reads(tree: Tree, call: cst.Call) -> list[Node]:
     return [holder if isinstance(holder, cst.NamedExpr) else call, *tree.references(target)]
 
 
-def _accelerator(context: Context, call: cst.Call) -> Iterator[Site]:
+def _accelerator(context: Context, call: cst.Call) -> Iterator[Flag]:
     tree = context.tree
     if _is_checked(context, call):
         return
@@ -56,13 +56,13 @@ def _accelerator(context: Context, call: cst.Call) -> Iterator[Site]:
     if not tests:
         if any(_needs_a_device(tree, read) and not _is_checked(context, read) for read in reads):
             message = "`current_accelerator()` is None on a CPU build, and CUDA on a CUDA build with no GPU"
-            yield Site(CODE, call, message, _FALLBACK_HINT)
+            yield Flag(CODE, call, message, _FALLBACK_HINT)
     elif not argument(call, 0, "check_available") and any(_falls_back(tree, test) for test in tests):
         fix = context.fix(call).unsafe("the fix changes the device on a CUDA build with no GPU")
         fix.needs((2, 7))
         fix.append_argument(call, "check_available=True")
         message = "the CPU fallback is not taken on a CUDA build with no GPU"
-        yield Site(CODE, call, message, "Pass check_available=True.", fix, severity="warning")
+        yield Flag(CODE, call, message, "Pass check_available=True.", fix, severity="warning")
 
 
 def _needs_a_device(tree: Tree, read: Node) -> bool:
@@ -85,12 +85,12 @@ def _falls_back(tree: Tree, test: Node) -> bool:
     return "cpu" in words and "is_available" not in words
 
 
-def _device_module(tree: Tree, call: cst.Call) -> Iterator[Site]:
+def _device_module(tree: Tree, call: cst.Call) -> Iterator[Flag]:
     for read in _reads(tree, call):
         query = tree.parent(read)
         if last_name(query) == "is_available":
             message = "`get_device_module().is_available()` is true on a CPU build"
-            yield Site(CODE, query, message, "Ask torch.accelerator.is_available().")
+            yield Flag(CODE, query, message, "Ask torch.accelerator.is_available().")
 
 
 def _is_checked(context: Context, node: Node, hops: int = 2) -> bool:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import libcst as cst
 
-from rankwise.lint.conditions import Condition, Origin
-from rankwise.lint.sites import Context, Site
-from rankwise.lint.tree import Node, Tree, dotted, last_name, string
+from rankwise.lint.flags import Context, Flag
+from rankwise.lint.syntax.conditions import Basis, Condition
+from rankwise.lint.syntax.tree import Node, Tree, dotted, last_name, string
 
 _AMP = "mixed precision"
 _FEATURES = {
@@ -31,7 +31,7 @@ class _Gate(NamedTuple):
     """The feature's place, if the condition is that of a branch around it."""
 
 
-def check(context: Context, guards: Mapping[Node, Site]) -> Iterator[tuple[Site, Site]]:
+def check(context: Context, guards: Mapping[Node, Flag]) -> Iterator[tuple[Flag, Flag]]:
     """Each finding, with the finding of the check for CUDA that is to blame."""
     reported = set()
     for feature, condition, use in (*_gates(context), *_flags_beside_checks(context)):
@@ -43,7 +43,7 @@ def check(context: Context, guards: Mapping[Node, Site]) -> Iterator[tuple[Site,
             message = f"{feature} is switched off for every accelerator but CUDA"
             hint = "Ask torch.accelerator.is_available(), or whether the device's type is not 'cpu'."
             yield (
-                Site("cuda-gated-feature", condition.test, message, hint, found[0].fix, related=use),
+                Flag("cuda-gated-feature", condition.test, message, hint, found[0].fix, related=use),
                 found[0],
             )
 
@@ -73,8 +73,8 @@ def _gates(context: Context) -> Iterator[_Gate]:
         if value is not None and dotted(value) not in ("True", "False"):
             if isinstance(value, cst.IfExp) and dotted(value.orelse) in ("False", "None"):
                 value = value.test
-            yield _Gate(feature, Condition(value, True, Origin.BRANCH))
-        elif (nearest := next(context.conditions.at(node), None)) and nearest.origin is Origin.BRANCH:
+            yield _Gate(feature, Condition(value, True, Basis.BRANCH))
+        elif (nearest := next(context.conditions.at(node), None)) and nearest.origin is Basis.BRANCH:
             is_off = dotted(value) == "False"
             yield _Gate(feature, nearest._replace(holds=nearest.holds != is_off), node)
 
@@ -82,10 +82,10 @@ def _gates(context: Context) -> Iterator[_Gate]:
 def _flags_beside_checks(context: Context) -> Iterator[_Gate]:
     """`if pin_memory and torch.cuda.is_available()`, or the same with `not`."""
     for branch in context.tree.all(cst.If):
-        facts = context.conditions.facts(Condition(branch.test, True, Origin.BRANCH))
+        facts = context.conditions.facts(Condition(branch.test, True, Basis.BRANCH))
         features = [_feature(last_name(fact.test)) for fact in facts if fact.holds]
         others = [fact.test for fact in facts if branch.test in context.tree.ancestors(fact.test)]
         for feature in filter(None, features):
             for test in others:
                 if not _feature(last_name(test)):
-                    yield _Gate(feature, Condition(test, True, Origin.BRANCH))
+                    yield _Gate(feature, Condition(test, True, Basis.BRANCH))

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import libcst as cst
 
 from rankwise.lint import project
-from rankwise.lint.conditions import small_statements
-from rankwise.lint.sites import Context, Site
-from rankwise.lint.tree import MAX_HOPS, Node, Tree, children, dotted, last_name, walk
+from rankwise.lint.flags import Context, Flag
+from rankwise.lint.syntax.conditions import small_statements
+from rankwise.lint.syntax.tree import MAX_HOPS, Node, Tree, children, dotted, last_name, walk
 
 _DISTRIBUTED = "torch.testing._internal.common_distributed"
 _COMMON = "torch.testing._internal.common_utils"
@@ -36,7 +36,7 @@ _KINDS = frozenset({"type", "FunctionType"})
 _HINT = "Decorate each test method, or use unittest.skipIf or a pytest mark, which keep the class."
 
 
-def check(context: Context) -> Iterator[Site]:
+def check(context: Context) -> Iterator[Flag]:
     tree = context.tree
     for test_class in tree.all(cst.ClassDef):
         for decorator in test_class.decorators if _is_test_class(test_class) else ():
@@ -44,7 +44,7 @@ def check(context: Context) -> Iterator[Site]:
             if _wraps(tree, expression, 0, MAX_HOPS * 2):
                 name = last_name(expression.func if isinstance(expression, cst.Call) else expression)
                 message = f"`{name}` turns `{test_class.name.value}` into a function, so its tests never run"
-                yield Site("hidden-tests", decorator, message, _HINT, related=test_class.name)
+                yield Flag("hidden-tests", decorator, message, _HINT, related=test_class.name)
 
 
 def _is_test_class(node: cst.ClassDef) -> bool:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 import libcst as cst
 
 from rankwise.lint import cuda_api
-from rankwise.lint.fixes import Fix
+from rankwise.lint.editing.fixes import Fix
+from rankwise.lint.flags import DEVICE, Context, Flag, Role
 from rankwise.lint.guards import names_other_vendor
-from rankwise.lint.sites import DEVICE, Context, Role, Site
-from rankwise.lint.tree import Node, Tree, argument, dotted, last_name, string, walk
-from rankwise.lint.usage import Purpose, compared_with, serves
+from rankwise.lint.syntax.tree import Node, Tree, argument, dotted, last_name, string, walk
+from rankwise.lint.syntax.usage import Purpose, compared_with, serves
 
 _LITERAL = re.compile(r"cuda(?::(?:\d*|%[dis]|\{\w*\}))?")
 _NOT_THE_CPU = Purpose(
@@ -53,7 +53,7 @@ _COMPARISON_HINT = (
 )
 
 
-def check(context: Context) -> Iterator[Site]:
+def check(context: Context) -> Iterator[Flag]:
     tree = context.tree
     for node in cuda_strings(tree):
         if _is_deliberate(tree, node):
@@ -64,10 +64,10 @@ def check(context: Context) -> Iterator[Site]:
                 fix = context.fix(node)
                 _rewrite(tree, fix, node, fix.device_type())
                 message = f"the comparison with {tree.code(node)} is false on every other accelerator"
-                yield Site(DEVICE, node, message, _COMPARISON_HINT, fix, Role.GUARD)
+                yield Flag(DEVICE, node, message, _COMPARISON_HINT, fix, Role.GUARD)
         elif serves(tree, node, _DEVICE) or _is_indexed_item(tree, node):
             hint = "Use the type of torch.accelerator.current_accelerator()."
-            yield Site(DEVICE, node, message, hint, _fix(context, node), Role.USE)
+            yield Flag(DEVICE, node, message, hint, _fix(context, node), Role.USE)
     yield from _tensor_flags(context)
     yield from _legacy_type_names(tree)
 
@@ -204,7 +204,7 @@ def _formatting(tree: Tree, text: Node) -> tuple[Node, Node] | None:
     return None
 
 
-def _tensor_flags(context: Context) -> Iterator[Site]:
+def _tensor_flags(context: Context) -> Iterator[Flag]:
     tree = context.tree
     for node in tree.all(cst.Attribute):
         if node.attr.value != "is_cuda" or tree.call_of(node) or tree.values(node):
@@ -216,7 +216,7 @@ def _tensor_flags(context: Context) -> Iterator[Site]:
             fix.unsafe("the object may not be a tensor")
         _compare_type(tree, fix, node)
         message = "`is_cuda` is false on every other accelerator"
-        yield Site(DEVICE, node, message, _COMPARISON_HINT, fix, Role.GUARD, anchor=node.attr)
+        yield Flag(DEVICE, node, message, _COMPARISON_HINT, fix, Role.GUARD, anchor=node.attr)
 
 
 def _compare_type(tree: Tree, fix: Fix, flag: cst.Attribute) -> None:
@@ -248,8 +248,8 @@ def _is_a_tensor(tree: Tree, node: Node) -> bool:
     return any(last_name(tree.parent(read)) in _TENSOR_MEMBERS for read in tree.references(node))
 
 
-def _legacy_type_names(tree: Tree) -> Iterator[Site]:
+def _legacy_type_names(tree: Tree) -> Iterator[Flag]:
     for node in tree.all(cst.SimpleString):
         if "cuda" in node.value and re.fullmatch(r"torch\.cuda\.[A-Z]\w*Tensor", node.raw_value):
             message = f"{node.value} names a CUDA tensor type"
-            yield Site(DEVICE, node, message, "Give `dtype=` and `device=` instead.", role=Role.USE)
+            yield Flag(DEVICE, node, message, "Give `dtype=` and `device=` instead.", role=Role.USE)

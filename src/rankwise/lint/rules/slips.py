@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import libcst as cst
 
 from rankwise.lint import cuda_api
-from rankwise.lint.sites import DEPRECATED, Context, Site
-from rankwise.lint.tree import Tree, last_name
+from rankwise.lint.flags import DEPRECATED, Context, Flag
+from rankwise.lint.syntax.tree import Tree, last_name
 
 _DEVICE_MODULES = ("cuda", "xpu", "mtia", "npu", "hpu")
 _SELECT_DEVICE = "call torch.accelerator.set_device_index()"
@@ -19,19 +19,19 @@ _CONTEXTS = {
 }
 
 
-def deprecated_names(context: Context) -> Iterator[Site]:
+def deprecated_names(context: Context) -> Iterator[Flag]:
     for node, qualified in context.tree.imported:
         module, _, name = qualified.rpartition(".")
         new = cuda_api.DEPRECATED_ACCELERATOR.get(name)
         if new and module == "torch.accelerator" and not context.tree.is_variable(node):
             fix = context.fix(node)
             fix.replace(node, fix.torch(f"accelerator.{new}", (2, 7)))
-            yield Site(
+            yield Flag(
                 DEPRECATED, node, f"`{qualified}` is deprecated", f"Use torch.accelerator.{new}().", fix
             )
 
 
-def unused_contexts(context: Context) -> Iterator[Site]:
+def unused_contexts(context: Context) -> Iterator[Flag]:
     tree = context.tree
     for statement in tree.all(cst.Expr):
         call = statement.value
@@ -44,7 +44,7 @@ def unused_contexts(context: Context) -> Iterator[Site]:
             fix = context.fix(call).unsafe("the fix makes the line select a device")
             fix.replace(call.func, fix.torch("accelerator.set_device_index", (2, 7)))
         message = f"`{tree.code(call.func)}(...)` does nothing outside a `with` statement"
-        yield Site("unused-device-context", call, message, f"Put it in a `with`, or {remedy}.", fix)
+        yield Flag("unused-device-context", call, message, f"Put it in a `with`, or {remedy}.", fix)
 
 
 def _called(tree: Tree, call: cst.Call) -> str:

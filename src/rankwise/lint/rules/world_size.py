@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from rankwise.lint.conditions import small_statements
-from rankwise.lint.sites import Context, Site
-from rankwise.lint.tree import Node, Tree, argument, last_name, string, walk
+from rankwise.lint.flags import Context, Flag
+from rankwise.lint.syntax.conditions import small_statements
+from rankwise.lint.syntax.tree import Node, Tree, argument, last_name, string, walk
 
 _LAUNCHERS = {
     "init_process_group": (3, "world_size"),
@@ -21,13 +21,13 @@ _HINT = (
 )
 
 
-def check(context: Context) -> Iterator[Site]:
+def check(context: Context) -> Iterator[Flag]:
     tree = context.tree
     for node in dict.fromkeys((*_launched(tree), *_declared(tree))):
         digits = string(node) or (node.value if isinstance(node, cst.Integer) else "")
         if digits.isdecimal() and digits not in ("0", "1"):
             message = f"the world size is fixed at {digits}, however many devices there are"
-            yield Site("hard-coded-world-size", node, message, _HINT, severity="warning")
+            yield Flag("hard-coded-world-size", node, message, _HINT, severity="warning")
     for node, name in tree.imported:
         call = tree.call_of(node) if name.endswith(".init_device_mesh") else None
         shape = argument(call, 1, "mesh_shape") if call else None
@@ -36,7 +36,7 @@ def check(context: Context) -> Iterator[Site]:
         if shape and is_fixed and any(size.value != "1" for size in sizes):
             message = f"a mesh of shape {tree.module.code_for_node(shape.value)} fits only one world size"
             hint = "Derive one of its sizes from torch.distributed.get_world_size()."
-            yield Site("hard-coded-world-size", shape.value, message, hint, severity="warning")
+            yield Flag("hard-coded-world-size", shape.value, message, hint, severity="warning")
 
 
 def _launched(tree: Tree) -> Iterator[Node]:

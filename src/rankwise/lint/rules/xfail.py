@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from rankwise.lint.sites import Context, Site
-from rankwise.lint.tree import Node, Tree, walk
+from rankwise.lint.flags import Context, Flag
+from rankwise.lint.syntax.tree import Node, Tree, walk
 
 _MARKS = ("pytest.mark.xfail", "pytest.xfail", "unittest.expectedFailure", "unittest.case.expectedFailure")
 _ISSUE = re.compile(
@@ -15,7 +15,7 @@ _ISSUE = re.compile(
 )
 
 
-def check(context: Context) -> Iterator[Site]:
+def check(context: Context) -> Iterator[Flag]:
     tree = context.tree
     marks = [(node, name) for node, name in tree.imported if name in _MARKS]
     comments = {line: text for text, line in tree.comments} if marks else {}
@@ -24,7 +24,7 @@ def check(context: Context) -> Iterator[Site]:
         if not any(map(_ISSUE.search, [*_texts(tree, mark), *_comments_at(tree, mark, comments)])):
             message = f"`{name.rpartition('.')[2]}` names no issue, so nothing says when it can go"
             hint = "Link the issue in the reason or in a comment, or use known_failure(issue=...)."
-            yield Site("untracked-xfail", node, message, hint)
+            yield Flag("untracked-xfail", node, message, hint)
 
 
 def _texts(tree: Tree, mark: Node) -> Iterator[str]:

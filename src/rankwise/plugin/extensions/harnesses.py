@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from rankwise.plugin.options import read_options
-from rankwise.records.errors import UsageError
 from rankwise.session.device_choice import AUTO
+from rankwise.support.errors import UsageError
 
 _NAME = "rankwise-harnesses"
 

@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from rankwise.plugin.state import IN_RANK, RUN, project
-from rankwise.records.errors import UsageError
-from rankwise.records.files import reserve, write_atomically
+from rankwise.support.errors import UsageError
+from rankwise.support.files import reserve, write_atomically
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

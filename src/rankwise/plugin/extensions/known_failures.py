@@ -3,7 +3,7 @@
 import pytest
 
 from rankwise.plugin.state import IN_RANK, project
-from rankwise.records.errors import UsageError
+from rankwise.support.errors import UsageError
 
 _NAME = "rankwise-known-failures"
 _DESCRIPTION = (
@@ -33,7 +33,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 def _switch_on(config: pytest.Config) -> None:
     if IN_RANK in config.stash or config.getoption("runxfail", False):
         return
-    from rankwise.plugin.excuses import KnownFailures
+    from rankwise.plugin.parent.excuses import KnownFailures
 
     try:
         config.pluginmanager.register(KnownFailures(config), _NAME)

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from rankwise.memory import oom
-from rankwise.memory.listening import Listener, listeners
+from rankwise.memory.live import oom
+from rankwise.memory.live.listening import Listener, listeners
 from rankwise.plugin import internals
 from rankwise.plugin.details import Details, set_details
 from rankwise.plugin.state import IN_RANK, project
 from rankwise.records.codes.memory import CODES
-from rankwise.records.errors import FindingError, UsageError
-from rankwise.records.finding import Finding
+from rankwise.records.finding import Finding, FindingError
 from rankwise.records.ignoring import ignore, ignored_codes
 from rankwise.records.run import MemoryCurve
-from rankwise.records.suggest import unknown_name
-from rankwise.records.text import as_plain_text
+from rankwise.support.errors import UsageError
+from rankwise.support.suggest import unknown_name
+from rankwise.support.text import as_plain_text
 
 _KEYS = ("budget", "device", "phases", "warm_up")
 _OUR_CODES = {code.name for code in CODES}
@@ -66,7 +66,7 @@ def _listening(item: pytest.Item) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _tracking(item: pytest.Item, marker: pytest.Mark) -> Iterator[None]:
-    from rankwise.memory.tracker import Tracker
+    from rankwise.memory.live.tracker import Tracker
 
     code = getattr(inspect.unwrap(getattr(item, "function", print)), "__code__", None)
     with contextlib.ExitStack() as running:

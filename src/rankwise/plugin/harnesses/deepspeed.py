@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from rankwise.records.errors import UsageError
 from rankwise.session.job import check_world_size
+from rankwise.support.errors import UsageError
 
 if TYPE_CHECKING:
     from rankwise.plugin.harnesses.launcher import Launcher
@@ -28,7 +28,7 @@ _FIXTURE_FLAG = "is_dist_fixture"
 
 
 @dataclass(frozen=True)
-class Call:
+class MethodBody:
     owner: Any
     name: str
     arguments: Mapping[str, object]
@@ -97,7 +97,7 @@ def register_fixture(owner: Any, name: str, node: pytest.Collector, launching: L
         pytest.register_fixture(name=name, func=fixture, node=node)
 
 
-def _call(owner: Any, name: str, fixtures: Mapping[str, Any]) -> Call:
+def _call(owner: Any, name: str, fixtures: Mapping[str, Any]) -> MethodBody:
     """Unlike pytest, the harness also gives a fixture to a parameter that has a default."""
     arguments = {}
     for parameter in inspect.signature(getattr(owner, name)).parameters.values():
@@ -106,10 +106,10 @@ def _call(owner: Any, name: str, fixtures: Mapping[str, Any]) -> Call:
         elif parameter.default is not parameter.empty:
             with contextlib.suppress(pytest.FixtureLookupError):
                 arguments[parameter.name] = fixtures["request"].getfixturevalue(parameter.name)
-    return Call(owner, name, arguments)
+    return MethodBody(owner, name, arguments)
 
 
-def _sizes_of_test(call: Call, marker: pytest.Mark | None) -> object:
+def _sizes_of_test(call: MethodBody, marker: pytest.Mark | None) -> object:
     if marker is None:
         return call.arguments.get("world_size", getattr(call.owner(), "world_size", 2))
     if len(marker.args) != 1:
@@ -117,7 +117,7 @@ def _sizes_of_test(call: Call, marker: pytest.Mark | None) -> object:
     return marker.args[0]
 
 
-def _launch(call: Call, sizes: object, launcher: "Launcher") -> None:
+def _launch(call: MethodBody, sizes: object, launcher: "Launcher") -> None:
     __tracebackhide__ = True
     listed = list(map(check_world_size, sizes if isinstance(sizes, list | tuple | range) else [sizes]))
     if not listed:

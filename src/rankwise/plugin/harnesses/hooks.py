@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Any
 import pytest
 from msgspec.structs import replace
 
-from rankwise._torch import harness_names
-from rankwise.launch import children
+from rankwise._torch.harness import names as harness_names
+from rankwise.devices.device import Device
+from rankwise.launch.process import children
 from rankwise.plugin.harnesses import deepspeed, torch_modules
 from rankwise.plugin.options import Options
-from rankwise.plugin.reports import describe
+from rankwise.plugin.parent.reports import describe
 from rankwise.plugin.state import IN_RANK, uncaptured
-from rankwise.records.errors import FindingError, UsageError
+from rankwise.records.finding import FindingError
 from rankwise.records.run import Outcome
 from rankwise.session.device_choice import AUTO, Choice, choose, install
-from rankwise.session.job import Device
+from rankwise.support.errors import UsageError
 
 if TYPE_CHECKING:
-    from rankwise._torch.harness_cases import Launch
+    from rankwise._torch.harness.cases import Launch
     from rankwise.plugin.harnesses.launcher import Launcher
 
 

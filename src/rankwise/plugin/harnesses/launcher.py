@@ -9,25 +9,25 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from rankwise._torch.harness_names import WITH_A_DEVICE
+from rankwise._torch.harness.names import WITH_A_DEVICE
 from rankwise.config.settings import Settings
 from rankwise.launch.template import TemplateError
-from rankwise.plugin import pools
 from rankwise.plugin.coverage_data import CoverageCollector
 from rankwise.plugin.harnesses import task, torch_modules
 from rankwise.plugin.options import Options
+from rankwise.plugin.parent import pools
 from rankwise.plugin.state import harmless_threads
-from rankwise.records.errors import FindingError, UsageError
-from rankwise.records.finding import Finding, name_ranks
+from rankwise.records.finding import Finding, FindingError, name_ranks
 from rankwise.records.run import Outcome
-from rankwise.session.blame import Verdict, judge
 from rankwise.session.device_choice import Choice, DeviceUnavailable, check_room
 from rankwise.session.job import Job, check_world_size
-from rankwise.session.outcomes import to_outcome
-from rankwise.session.result import Result
+from rankwise.session.supervisor.blame import Verdict, judge
+from rankwise.session.supervisor.outcomes import to_outcome
+from rankwise.session.supervisor.result import Result
+from rankwise.support.errors import UsageError
 
 if TYPE_CHECKING:
-    from rankwise._torch.harness_cases import Launch
+    from rankwise._torch.harness.cases import Launch
 
 
 class Launcher:
@@ -58,7 +58,7 @@ class Launcher:
         return notes
 
     def run_for_torch(self, launch: "Launch") -> None:
-        from rankwise._torch.harness_cases import ContinuousTest
+        from rankwise._torch.harness.cases import ContinuousTest
 
         self.run(
             launch.test,

@@ -20,18 +20,18 @@ from unittest import mock
 import cloudpickle
 import pytest
 
-from rankwise._torch.harness_cases import skip_reason
-from rankwise.launch import shutdown
+from rankwise._torch.harness.cases import skip_reason
+from rankwise.launch.process import shutdown
 from rankwise.plugin import internals
 from rankwise.plugin.coverage_data import CoverageSettings, measuring
 from rankwise.plugin.harnesses.importing import import_test_module
 from rankwise.plugin.harnesses.torch_modules import show_device_in_rank
-from rankwise.records.errors import UsageError
 from rankwise.session.messages import Failure, Skip
-from rankwise.session.script import debug_on_terminal
+from rankwise.session.rank.script import debug_on_terminal
+from rankwise.support.errors import UsageError
 
 if TYPE_CHECKING:
-    from rankwise.session.rank import Rank
+    from rankwise.session.rank.lifecycle import Rank
 
 Arguments = tuple[tuple[Any, ...], Mapping[str, Any]]
 
@@ -189,7 +189,7 @@ class _Witness:
     def _tracking(self, function: Callable[..., object]) -> contextlib.AbstractContextManager[object]:
         if self._budget is None:
             return contextlib.nullcontext()
-        from rankwise.memory.tracker import Tracker
+        from rankwise.memory.live.tracker import Tracker
 
         arguments, keywords = self._budget
         return Tracker(

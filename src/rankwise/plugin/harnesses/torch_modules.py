@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from rankwise._torch.harness_names import DISTRIBUTED, UTILITIES, WITH_A_DEVICE, Patch
+from rankwise._torch.harness.names import DISTRIBUTED, UTILITIES, WITH_A_DEVICE, Patch
+from rankwise.devices.device import Device
 from rankwise.plugin.harnesses.importing import ImportWatch
-from rankwise.session.job import Device
 
 if TYPE_CHECKING:
-    from rankwise._torch.harness_cases import Launcher
+    from rankwise._torch.harness.cases import Launcher
 
 _watches: list[ImportWatch] = []
 
@@ -21,8 +21,8 @@ def adapt_on_import(
     """Returns a function that stops it. `device` is first called before the harness looks for devices."""
 
     def adapt(module: ModuleType) -> None:
-        from rankwise._torch.harness_cases import replace_launchers
-        from rankwise._torch.harness_devices import DeviceView
+        from rankwise._torch.harness.cases import replace_launchers
+        from rankwise._torch.harness.devices import DeviceView
 
         if module.__name__ == DISTRIBUTED and launch is not None:
             replace_launchers(module, patch, launch)

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from rankwise.records.comm import NO_RANK, Origin, TensorInfo
-from rankwise.records.frames import Line
 from rankwise.sanitize.capture.groups import Group
 from rankwise.sanitize.capture.regions import is_dense
-from rankwise.sanitize.capture.sites import Site
+from rankwise.sanitize.guesses.call_sites import CallSite
+from rankwise.support.frames import Line
 
 _DTYPES = {value: str(value)[6:] for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _GATHERS = ("all_gather", "all_gather_into_tensor", "all_gather_coalesced", "gather", "gather_into_tensor")
@@ -36,7 +36,7 @@ class Call:
     op: str
     group: Group | None
     backend: str
-    site: Site
+    site: CallSite
     origin: Origin
     blocking: bool = False
     peer: int = NO_RANK

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from rankwise._torch.comm_groups import BackendInfo, backend_for, label_of, members_of
+from rankwise._torch.comm.registry import BackendInfo, backend_for, label_of, members_of
 from rankwise.records import comm
 from rankwise.sanitize.capture.outlet import Outlet
 
@@ -47,12 +47,12 @@ class Groups:
         self, name: str, rank: int | None, size: int, members: list[int], backend: str
     ) -> str | None:
         """The key of a group that is about to be made, if the matcher should hear of it."""
-        probe = self._outlet.probe
-        if "fake" in backend or not (self._in_the_runs_world() if members else size == probe.size):
+        reporter = self._outlet.reporter
+        if "fake" in backend or not (self._in_the_runs_world() if members else size == reporter.size):
             return None
         if not members:
             self._worlds += 1
-            if rank != probe.rank:
+            if rank != reporter.rank:
                 self._outlet.publish(comm.Withdrawn())
         self._open.add(key := f"{self._worlds}/{name}")
         return key
@@ -63,12 +63,12 @@ class Groups:
         return tuple(closed)
 
     def listed(self, members: list[int]) -> tuple[int, ...]:
-        return () if members == list(range(self._outlet.probe.size)) else tuple(members)
+        return () if members == list(range(self._outlet.reporter.size)) else tuple(members)
 
     def _in_the_runs_world(self) -> bool:
-        probe = self._outlet.probe
+        reporter = self._outlet.reporter
         world = dist.group.WORLD
-        return world is not None and (world.rank(), world.size()) == (probe.rank, probe.size)
+        return world is not None and (world.rank(), world.size()) == (reporter.rank, reporter.size)
 
     def _describe(self, handle: dist.ProcessGroup) -> Group | None:
         members = members_of(handle)

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise._torch.comm_groups import source_of
-from rankwise._torch.comm_hooks import Run, after_backward, in_backward
-from rankwise._torch.comm_ops import Operator
-from rankwise._torch.tensor_access import storage_of
+from rankwise._torch.comm.hooks import Run, after_backward, in_backward
+from rankwise._torch.comm.operators import Operator
+from rankwise._torch.comm.registry import source_of
+from rankwise._torch.tensors.access import storage_of
 from rankwise.records import comm
 from rankwise.sanitize.capture.calls import Call
 from rankwise.sanitize.capture.recorder import LONGEST_OWN_TIMEOUT_SECONDS, Recorder

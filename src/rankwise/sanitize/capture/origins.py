@@ -10,13 +10,13 @@ from types import FrameType
 import torch
 from msgspec.structs import replace
 
-from rankwise._torch.replica_hooks import sharded_module_name
+from rankwise._torch.comm.replica_hooks import sharded_module_name
 from rankwise.records.comm import Origin, SubjectKind
 from rankwise.records.finding import short_path
-from rankwise.records.frames import raising_line
-from rankwise.sanitize.capture.scopes import evaluate, read_variable
-from rankwise.sanitize.capture.sites import Site
 from rankwise.sanitize.capture.threads import Threads, ThreadState
+from rankwise.sanitize.guesses.call_sites import CallSite
+from rankwise.sanitize.guesses.scopes import evaluate, read_variable
+from rankwise.support.frames import raising_line
 
 _LONGEST_ERROR = 300
 
@@ -35,7 +35,7 @@ class Origins:
             self._paths.clear()
             self._parameter_names[id(parameter)] = f"{type(module).__name__}.{name} #{next(self._numbers)}"
 
-    def origin(self, op: str, site: Site, frames: Sequence[FrameType], thread: ThreadState) -> Origin:
+    def origin(self, op: str, site: CallSite, frames: Sequence[FrameType], thread: ThreadState) -> Origin:
         origin = site.origin
         if site.subject.varies:
             subject, kind = site.subject.read(frames[site.user_depth :])
@@ -56,7 +56,7 @@ class Origins:
         return origin
 
     def _gradient(
-        self, parameter: torch.Tensor, site: Site, frames: Sequence[FrameType]
+        self, parameter: torch.Tensor, site: CallSite, frames: Sequence[FrameType]
     ) -> tuple[str, SubjectKind]:
         module = site.subject.among and evaluate(
             site.subject.among, frames[site.user_depth + site.subject.depth]
@@ -69,7 +69,7 @@ class Origins:
         name = self._parameter_names.get(id(parameter))
         return (f"the gradient of {name}", "index") if name else ("", "")
 
-    def parameter(self, site: Site, frames: Sequence[FrameType]) -> torch.Tensor | None:
+    def parameter(self, site: CallSite, frames: Sequence[FrameType]) -> torch.Tensor | None:
         """The parameter whose gradient the call is given."""
         subject = site.subject
         found = subject.gradient_of and evaluate(subject.gradient_of, frames[site.user_depth + subject.depth])

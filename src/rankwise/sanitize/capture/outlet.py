@@ -6,23 +6,22 @@ import time
 from collections.abc import Iterable, Iterator
 
 from rankwise.records import comm
-from rankwise.records.errors import FindingError
-from rankwise.records.finding import Finding, Location, Severity
-from rankwise.records.frames import Line, locate
-from rankwise.records.instrument import Probe
+from rankwise.records.finding import Finding, FindingError, Location, Severity, locate
+from rankwise.records.instrument import Reporter
+from rankwise.support.frames import Line
 
 __tracebackhide__ = True
 
 
 class Outlet:
-    def __init__(self, probe: Probe) -> None:
-        self.probe = probe
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter = reporter
         self.next_id = itertools.count().__next__
         self.started = time.monotonic()
         self._warned: set[tuple[str, tuple[Location, ...]]] = set()
 
     def publish(self, event: comm.Event) -> None:
-        self.probe.publish(comm.encode(event))
+        self.reporter.publish(comm.encode(event))
 
     def finding(
         self,
@@ -33,7 +32,7 @@ class Outlet:
         severity: Severity = "error",
     ) -> Finding:
         """Messages name no rank, so that ranks with the same fault are folded into one finding."""
-        rank = self.probe.rank
+        rank = self.reporter.rank
         locations = tuple(at for line, note in places for at in locate(line, rank, note))
         return Finding(
             code=code, severity=severity, message=message, hint=hint, ranks=(rank,), locations=locations
@@ -42,13 +41,13 @@ class Outlet:
     def report(self, finding: Finding) -> bool:
         """False if the code is switched off, or the warning was given before."""
         key = (finding.code, finding.locations)
-        if not self.probe.wants(finding.code) or key in self._warned:
+        if not self.reporter.wants(finding.code) or key in self._warned:
             return False
         if finding.severity == "error":
             self.publish(comm.Withdrawn(finding))
         else:
             self._warned.add(key)
-        self.probe.report(finding)
+        self.reporter.report(finding)
         return True
 
     def stop_at(self, finding: Finding) -> None:
@@ -60,7 +59,7 @@ class Outlet:
         """A bug of ours must not change what the program does."""
         if isinstance(error, FindingError):
             raise error
-        self.probe.crashed(error)
+        self.reporter.crashed(error)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -69,4 +68,4 @@ class Outlet:
         except FindingError:
             raise
         except Exception as error:
-            self.probe.crashed(error)
+            self.reporter.crashed(error)

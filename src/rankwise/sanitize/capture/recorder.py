@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
-from rankwise._torch.comm_ops import Operator
+from rankwise._torch.comm.operators import Operator
 from rankwise.records import comm
 from rankwise.records.ignoring import ignored_codes
-from rankwise.sanitize.capture.buffers import check_buffers
 from rankwise.sanitize.capture.calls import Call, Infos, accesses, describe
+from rankwise.sanitize.capture.checks.buffers import check_buffers
+from rankwise.sanitize.capture.checks.lost_gradient import LostGradients
+from rankwise.sanitize.capture.checks.lost_result import LostResults
+from rankwise.sanitize.capture.checks.pending import PendingWork
+from rankwise.sanitize.capture.checks.replicas import ReplicaDigests
 from rankwise.sanitize.capture.groups import Groups
-from rankwise.sanitize.capture.lost_gradient import LostGradients
-from rankwise.sanitize.capture.lost_result import LostResults
 from rankwise.sanitize.capture.origins import Origins
 from rankwise.sanitize.capture.outlet import Outlet
-from rankwise.sanitize.capture.pending import PendingWork
-from rankwise.sanitize.capture.replicas import ReplicaDigests
-from rankwise.sanitize.capture.sites import Sites
 from rankwise.sanitize.capture.threads import Started, Threads, ThreadState
+from rankwise.sanitize.guesses.call_sites import CallSites
 
 __tracebackhide__ = True
 
@@ -43,7 +43,7 @@ class Recorder:
         self.gradients = LostGradients(outlet)
         self.replicas = ReplicaDigests(outlet, self.groups, self.threads)
         self._results = LostResults(outlet)
-        self._sites = Sites()
+        self._sites = CallSites()
         self._last_on_stream: dict[torch.Stream, int] = {}
 
     def record(

@@ -6,15 +6,16 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rankwise._torch import comm_hooks, replica_hooks
+from rankwise._torch.comm import hooks as comm_hooks
+from rankwise._torch.comm import replica_hooks
 from rankwise.records.finding import Finding
-from rankwise.records.frames import raising_line
-from rankwise.records.instrument import Probe
+from rankwise.records.instrument import Reporter
 from rankwise.sanitize.capture.listener import CallListener
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.recorder import Recorder
 from rankwise.sanitize.capture.stalls import StallWatch
 from rankwise.sanitize.capture.threads import note_thread_starts
+from rankwise.support.frames import raising_line
 
 _DDP_COMPLAINTS = {
     "appears not to match sizes of the same param": "shape-mismatch",
@@ -37,9 +38,9 @@ class Sanitizer:
         self._recorder: Recorder | None = None
         self._undo = contextlib.ExitStack()
 
-    def start(self, probe: Probe) -> None:
+    def start(self, reporter: Reporter) -> None:
         preload()
-        recorder = self._recorder = Recorder(Outlet(probe))
+        recorder = self._recorder = Recorder(Outlet(reporter))
         stalls = StallWatch(recorder.outlet, recorder.threads)
         stalls.start()
         for close in (stalls.stop, recorder.pending.close, recorder.gradients.close, recorder.replicas.close):

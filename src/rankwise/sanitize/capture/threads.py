@@ -13,9 +13,9 @@ from types import CodeType, FrameType
 
 import torch
 
-from rankwise.records.frames import Line, Owner, calling_line, owner_of, user_line, walk
 from rankwise.sanitize.capture.calls import Call
-from rankwise.sanitize.capture.scopes import read_variable
+from rankwise.sanitize.guesses.scopes import read_variable
+from rankwise.support.frames import Line, Owner, calling_line, owner_of, user_line, walk
 
 _DISTRIBUTED = os.path.join(os.path.dirname(torch.__file__), "distributed", "")
 _COUNTERS = re.compile(r"[-_]?\d+")

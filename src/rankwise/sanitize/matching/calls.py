@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from rankwise.records.comm import NO_RANK, CommEvent, TensorInfo
-from rankwise.records.finding import Finding, Location, Severity, name_ranks
-from rankwise.records.frames import locate
+from rankwise.records.finding import Finding, Location, Severity, locate, name_ranks
 
 _MOST_VARIANTS = 4
 _MOST_TENSORS = 3

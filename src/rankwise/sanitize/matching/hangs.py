@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from rankwise.records.finding import Location, name_ranks
-from rankwise.records.frames import locate
+from rankwise.records.finding import Location, locate, name_ranks
 from rankwise.sanitize.matching import creation
 from rankwise.sanitize.matching.calls import Fault, Posted, fault
 from rankwise.sanitize.matching.waits import Blocked, WaitGraph

@@ -8,7 +8,7 @@ from rankwise.records.finding import Finding, has_error
 from rankwise.records.run import Attachment
 from rankwise.sanitize.matching import hangs
 from rankwise.sanitize.matching.calls import Fault, Posted
-from rankwise.sanitize.matching.ledger import Ledger
+from rankwise.sanitize.matching.open_calls import OpenCalls
 from rankwise.sanitize.matching.replicas import ReplicaCheck
 from rankwise.sanitize.matching.timeline import History
 from rankwise.sanitize.matching.waits import WaitGraph
@@ -26,7 +26,7 @@ class Matcher:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._ledger = Ledger(size)
+        self._open_calls = OpenCalls(size)
         self._replicas = ReplicaCheck()
         self._history = History(size)
         self._stalls: dict[int, Sequence[comm.Wait]] = {}
@@ -51,7 +51,7 @@ class Matcher:
                 # Cleaning up in a `finally` block is not carrying on.
                 if self._just_failed and not event.origin.handling:
                     self._carries_on(rank)
-                recent.append(self._ledger.post(rank, event))
+                recent.append(self._open_calls.post(rank, event))
             else:
                 self._take_news(rank, event)
 
@@ -76,7 +76,7 @@ class Matcher:
         if self._reported is None and not over:
             return ()
         self._concluded = True
-        if self._reported is None and (late := self._ledger.order.at_end()) and not self._excused(late):
+        if self._reported is None and (late := self._open_calls.order.at_end()) and not self._excused(late):
             self._reported = late
         findings = [self._reported.finding] if self._reported else []
         return findings if has_error(findings) else [*findings, *self._replicas.findings()]
@@ -84,19 +84,19 @@ class Matcher:
     def stranded(self) -> frozenset[int]:
         if not self._failed or not self._stalls:
             return frozenset()
-        return frozenset(WaitGraph(self._ledger, self._stalls).doomed(self._failed | self._finished))
+        return frozenset(WaitGraph(self._open_calls, self._stalls).doomed(self._failed | self._finished))
 
     def leaked(self) -> bool:
-        return bool(self._withdrawn) or self._ledger.leaked()
+        return bool(self._withdrawn) or self._open_calls.leaked()
 
     def attachments(self) -> Sequence[Attachment]:
-        timeline = self._history.timeline(self._ledger, self._reported.calls if self._reported else ())
+        timeline = self._history.timeline(self._open_calls, self._reported.calls if self._reported else ())
         return [timeline] if timeline.calls else []
 
     def _take_news(self, rank: int, event: comm.Event) -> None:
         match event:
             case comm.GroupUsed():
-                self._ledger.declare(event)
+                self._open_calls.declare(event)
             case comm.GroupClosed():
                 for group in event.groups:
                     self._closed.setdefault(group, set()).add(rank)
@@ -105,9 +105,9 @@ class Matcher:
             case comm.Stalled():
                 self._stalls[rank] = event.waits
             case comm.SourceKnown():
-                self._ledger.resolve(rank, event.id, event.source)
+                self._open_calls.resolve(rank, event.id, event.source)
             case comm.Replicas():
-                self._replicas.add(rank, event, self._ledger.groups[event.group])
+                self._replicas.add(rank, event, self._open_calls.groups[event.group])
             case comm.Withdrawn():
                 self._withdrawn.setdefault(rank, event.finding)
             case comm.TimeLimited() | comm.CallFailed():
@@ -115,7 +115,7 @@ class Matcher:
 
     def _mark(self, rank: int, event: comm.TimeLimited | comm.CallFailed) -> None:
         recent = (call for call in self._history.recent[rank] if call.event.id == event.id)
-        call = self._ledger.find(rank, event.id) or next(recent, None)
+        call = self._open_calls.find(rank, event.id) or next(recent, None)
         if call is None:
             return
         if isinstance(event, comm.TimeLimited):
@@ -130,7 +130,7 @@ class Matcher:
             if call.rejected:
                 self._refusals.setdefault(call.stream, Counter())[rank] += 1
             else:
-                self._ledger.give_up_on(call)
+                self._open_calls.give_up_on(call)
 
     def _swallowed_error(self, now: float) -> Sequence[Finding]:
         """Repeats a rank's own error if that rank carried on, since its peers may wait for ever."""
@@ -148,16 +148,16 @@ class Matcher:
         key = (found.finding.code, found.calls[0].event.group)
         self._since = {key: self._since.get(key, now)}
         # Once a rank has died of a mismatch, the run is about to be stopped.
-        urgent = over or (bool(self._failed) and found in self._ledger.faults)
+        urgent = over or (bool(self._failed) and found in self._open_calls.faults)
         return found if urgent or now - self._since[key] >= SETTLE_SECONDS else None
 
     def _faults(self) -> Iterator[Fault]:
         """Causes come before their effects."""
-        early = list(self._ledger.early_faults(self._failed))
+        early = list(self._open_calls.early_faults(self._failed))
         yield from (fault for fault in early if fault.finding.code == "group-mismatch")
-        yield from self._ledger.faults
+        yield from self._open_calls.faults
         yield from early
-        graph = WaitGraph(self._ledger, self._stalls)
+        graph = WaitGraph(self._open_calls, self._stalls)
         yield from self._missing_ranks(graph)
         if graph.blocked and not self._failed:
             doomed = graph.doomed(self._finished)
@@ -168,7 +168,7 @@ class Matcher:
         if not self._finished and not self._closed:
             return
         for calls in self._awaited(graph):
-            need = self._ledger.need(calls[0])
+            need = self._open_calls.need(calls[0])
             closed = self._closed.get(calls[0].event.group, ())
             absent = [rank for rank in need.ranks if rank in self._finished or rank in closed]
             if not absent or not self._failed.isdisjoint(need.ranks):
@@ -183,7 +183,7 @@ class Matcher:
 
     def _awaited(self, graph: WaitGraph) -> Iterator[Sequence[Posted]]:
         """Unmatched calls that the program counts on. A receive that nobody waits for is only a listener."""
-        for calls in self._ledger.oldest_collectives():
+        for calls in self._open_calls.oldest_collectives():
             # A rank whose call has failed or has a time-out may be about to deal with that.
             if not any((c.time_limited or c.failed) and c.rank not in self._failed for c in calls):
                 yield calls
@@ -193,10 +193,10 @@ class Matcher:
         ]
         for call in (*blocked, *fatal):
             is_collective = not call.is_transfer and call.event.op != "new_group"
-            if not is_collective and self._ledger.find(call.rank, call.event.id):
-                yield self._ledger.partners(call) or (call,)
+            if not is_collective and self._open_calls.find(call.rank, call.event.id):
+                yield self._open_calls.partners(call) or (call,)
         if len(self._finished) == self._size:
-            yield from (calls for calls in self._ledger.unmatched() if calls[0].event.op == "send")
+            yield from (calls for calls in self._open_calls.unmatched() if calls[0].event.op == "send")
 
     def _excused(self, fault: Fault) -> bool:
         """Switched off, or about a call that torch refused as the program expected, as in `pytest.raises`."""

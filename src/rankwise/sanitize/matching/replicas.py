@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from rankwise.records.comm import Replicas
-from rankwise.records.finding import Finding, name_ranks
-from rankwise.records.frames import locate
+from rankwise.records.finding import Finding, locate, name_ranks
 from rankwise.sanitize.matching.calls import Group
 
 _TOLERANCE = 1e-7

@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Sequence
 
-from rankwise.records.frames import locate
-from rankwise.records.run import Call, Timeline
+from rankwise.records.finding import locate
+from rankwise.records.run import Timeline, TimelineCall
 from rankwise.sanitize.matching.calls import Posted, tensors_of
-from rankwise.sanitize.matching.ledger import Ledger
+from rankwise.sanitize.matching.open_calls import OpenCalls
 
 _MOST_FOR_A_RANK = 24
 _MOST_IN_ALL = 2048
@@ -18,18 +18,18 @@ class History:
         length = max(2, min(_MOST_FOR_A_RANK, _MOST_IN_ALL // size))
         self.recent: list[deque[Posted]] = [deque(maxlen=length) for _ in range(size)]
 
-    def timeline(self, ledger: Ledger, at_fault: Sequence[Posted]) -> Timeline:
+    def timeline(self, open_calls: OpenCalls, at_fault: Sequence[Posted]) -> Timeline:
         marked = set(at_fault)
         calls = marked.union(*self.recent)
         ordered = sorted(calls, key=lambda call: (call.rank, call.event.id))
-        return Timeline(tuple(_call(call, ledger, call in marked) for call in ordered))
+        return Timeline(tuple(_call(call, open_calls, call in marked) for call in ordered))
 
 
-def _call(call: Posted, ledger: Ledger, at_fault: bool) -> Call:
+def _call(call: Posted, open_calls: OpenCalls, at_fault: bool) -> TimelineCall:
     event = call.event
-    absent = ledger.need(call).ranks if ledger.find(call.rank, event.id) else ()
+    absent = open_calls.need(call).ranks if open_calls.find(call.rank, event.id) else ()
     locations = locate(event.origin.lines[0] if event.origin.lines else None, call.rank, tensors_of(call))
-    return Call(
+    return TimelineCall(
         rank=call.rank,
         op=event.op,
         group=call.group.label,

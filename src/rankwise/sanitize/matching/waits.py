@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from rankwise.records.comm import Wait
-from rankwise.records.frames import Line
 from rankwise.sanitize.matching.calls import Posted
-from rankwise.sanitize.matching.ledger import Ledger
 from rankwise.sanitize.matching.meetings import Need
+from rankwise.sanitize.matching.open_calls import OpenCalls
+from rankwise.support.frames import Line
 
 
 class Blocked(NamedTuple):
@@ -23,12 +23,12 @@ class WaitGraph:
     """A rank's report that it is stalled may be out of date, and the proof still holds.
 
     The first rank of a doomed set to go on would need a call from another of the set. That call would have
-    been published before that other rank stalled, so it would be in the ledger.
+    been published before that other rank stalled, so it would be in the open_calls.
     """
 
-    def __init__(self, ledger: Ledger, stalls: Mapping[int, Sequence[Wait]]) -> None:
-        self._size = ledger.size
-        self._ledger = ledger
+    def __init__(self, open_calls: OpenCalls, stalls: Mapping[int, Sequence[Wait]]) -> None:
+        self._size = open_calls.size
+        self._open_calls = open_calls
         self._needs: dict[Posted, Need] = {}
         self.blocked: dict[int, list[Blocked]] = {}
         for rank, waits in stalls.items():
@@ -72,13 +72,13 @@ class WaitGraph:
 
     def _blocked(self, rank: int, wait: Wait) -> Blocked | None:
         for call_id in wait.calls:
-            call = self._ledger.find(rank, call_id)
+            call = self._open_calls.find(rank, call_id)
             if call is None or call.time_limited:
                 continue
             # The members of one collective share one need, which keeps the graph linear in their number.
-            first = call if call.event.op == "new_group" else self._ledger.partners(call)[0]
+            first = call if call.event.op == "new_group" else self._open_calls.partners(call)[0]
             if first not in self._needs:
-                self._needs[first] = self._ledger.need(first)
+                self._needs[first] = self._open_calls.need(first)
             if self._needs[first].ranks:
                 return Blocked(call, self._needs[first], wait.line)
         return None

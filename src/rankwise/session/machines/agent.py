@@ -5,14 +5,15 @@ from typing import Any
 
 import msgspec
 
+from rankwise.devices.device import Device
 from rankwise.launch.link import Link
 from rankwise.launch.template import TemplateError
-from rankwise.records.errors import UsageError
 from rankwise.records.run import Outcome
-from rankwise.session.blame import lost_machine_finding
-from rankwise.session.job import Device, Job, Task
+from rankwise.session.job import Job, Task
 from rankwise.session.machines import protocol
-from rankwise.session.site import LocalSite
+from rankwise.session.supervisor.blame import lost_machine_finding
+from rankwise.session.supervisor.site import LocalSite
+from rankwise.support.errors import UsageError
 
 _TICK_SECONDS = 0.01
 

@@ -10,12 +10,12 @@ import msgspec
 
 from rankwise.launch import crew
 from rankwise.launch.link import Link
-from rankwise.launch.stacks import Stack
+from rankwise.launch.process.stacks import Stack
 from rankwise.records.run import Outcome
 from rankwise.session.job import Job, Placement, Task
 from rankwise.session.machines import protocol
 from rankwise.session.messages import Order
-from rankwise.session.site import Lost, SiteNews
+from rankwise.session.supervisor.site import Lost, SiteNews
 
 _STACK_SECONDS = 1.0
 

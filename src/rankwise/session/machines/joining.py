@@ -9,15 +9,15 @@ from typing import Any
 
 import msgspec
 
-from rankwise._torch.rendezvous import Meeting
+from rankwise._torch.comm.rendezvous import Meeting
 from rankwise.launch.link import Link
 from rankwise.launch.network import address_towards, is_loopback, listen
-from rankwise.records.errors import UsageError
 from rankwise.session.job import Task
 from rankwise.session.machines import protocol
 from rankwise.session.machines.agent import Agent
 from rankwise.session.machines.cluster import Cluster, Follower
 from rankwise.session.machines.rendezvous import Rendezvous, UnderTorchrun
+from rankwise.support.errors import UsageError
 
 _JOIN_SECONDS = 60
 _HELLO_SECONDS = 2

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from rankwise.launch.crew import Stream
-from rankwise.launch.stacks import Stack
+from rankwise.launch.process.stacks import Stack
 from rankwise.records.run import Outcome
 from rankwise.session.job import Placement
 from rankwise.session.messages import Order

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from rankwise.config.settings import MAX_WORLD_SIZE
 from rankwise.launch.network import address_towards, can_listen, is_loopback
-from rankwise.records.errors import UsageError
+from rankwise.support.errors import UsageError
 
 if TYPE_CHECKING:
-    from rankwise._torch.rendezvous import Meeting
+    from rankwise._torch.comm.rendezvous import Meeting
 
 MEETING_SECONDS = 600
 
@@ -68,7 +68,7 @@ class Rendezvous:
         return socket.gethostbyname(self.local_address) if self.local_address else address_towards(self.host)
 
     def meet(self) -> "Meeting":
-        from rankwise._torch.rendezvous import meet
+        from rankwise._torch.comm.rendezvous import meet
 
         options = dict(self.options)
         address = self.address()
@@ -103,7 +103,7 @@ class UnderTorchrun:
     def meet(self) -> "Meeting":
         import torch.distributed as dist
 
-        from rankwise._torch.rendezvous import Meeting
+        from rankwise._torch.comm.rendezvous import Meeting
 
         if int(os.environ["WORLD_SIZE"]) != self.machines:
             raise UsageError("start pytest once on each machine: torchrun --nproc-per-node 1")

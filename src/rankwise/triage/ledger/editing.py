@@ -8,8 +8,8 @@ import tomlkit
 from msgspec.structs import replace
 
 from rankwise.config.tables import MAX_TOML_BYTES
-from rankwise.records.errors import UsageError
-from rankwise.records.files import read_text, write_atomically
+from rankwise.support.errors import UsageError
+from rankwise.support.files import read_text, write_atomically
 from rankwise.triage.ledger.entry import Entry
 from rankwise.triage.ledger.file import TABLE, Ledger, Listing, parse_ledger
 

@@ -12,7 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from rankwise.config.tables import convert_table
-from rankwise.records.errors import UsageError
+from rankwise.support.errors import UsageError
 from rankwise.triage.causes import Cause
 from rankwise.triage.results import Excuse
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import msgspec
 
 from rankwise.config.tables import MAX_TOML_BYTES
-from rankwise.records.errors import UsageError
-from rankwise.records.files import read_text
 from rankwise.records.finding import Finding, Location
-from rankwise.records.suggest import unknown_name
+from rankwise.support.errors import UsageError
+from rankwise.support.files import read_text
+from rankwise.support.suggest import unknown_name
 from rankwise.triage.ledger.entry import Entry, make_entry
 from rankwise.triage.names import Pattern, PatternIndex, file_of
 from rankwise.triage.results import UNEXPECTED_PASS

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, cast
 
-from rankwise.records.errors import UsageError
 from rankwise.records.record_file import parse_record
+from rankwise.support.errors import UsageError
 from rankwise.triage.readers.junit import read_junit
 from rankwise.triage.readers.lines import bounded_lines
 from rankwise.triage.readers.log import read_log

@@ -27,7 +27,7 @@ class Running:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class Ended:
     test: str
     """Empty for the test that is running."""
     status: Status | None
@@ -76,7 +76,7 @@ class GaveUp:
     test: str
 
 
-Event = Start | GaveUp | Collected | Running | Verdict | Heading | Part | Captured | Stopped | Totals
+Event = Start | GaveUp | Collected | Running | Ended | Heading | Part | Captured | Stopped | Totals
 
 _STATUSES: dict[str, Status | None] = {
     **dict.fromkeys(("PASSED", "ok"), "passed"),
@@ -135,7 +135,7 @@ class EventReader:
             return Totals(counts)
         if self._awaits_word and (word := _UNITTEST_WORD.match(text.rpartition(" ...")[2])):
             self._awaits_word = False
-            return Verdict("", _STATUSES[word[1]])
+            return Ended("", _STATUSES[word[1]])
         if text.startswith("Ran ") and (ran := _UNITTEST_RAN.match(text)):
             self._ran = int(ran[1])
             return Part("totals")
@@ -151,7 +151,7 @@ class EventReader:
             word = _UNITTEST_WORD.match(running[2] or "")
             self._awaits_word = word is None
             test = from_unittest(running[1])
-            return Verdict(test, _STATUSES[word[1]]) if word else Running(test, (running[2] or "").strip())
+            return Ended(test, _STATUSES[word[1]]) if word else Running(test, (running[2] or "").strip())
         return None
 
 
@@ -188,8 +188,8 @@ def _read_pytest(text: str) -> Event | None:
     return _read_totals(text) if " in " in text else None
 
 
-def _verdict(test: str, found: re.Match[str], *, in_summary: bool = False) -> Verdict:
-    return Verdict(test, _STATUSES[found["word"]], found["subtest"] or "", found["message"] or "", in_summary)
+def _verdict(test: str, found: re.Match[str], *, in_summary: bool = False) -> Ended:
+    return Ended(test, _STATUSES[found["word"]], found["subtest"] or "", found["message"] or "", in_summary)
 
 
 def _read_totals(text: str) -> Totals | None:

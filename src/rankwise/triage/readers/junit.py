@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import IO
 from xml.parsers import expat
 
-from rankwise.records.errors import UsageError
 from rankwise.records.run import Status
+from rankwise.support.errors import UsageError
 from rankwise.triage.causes import cause_from
 from rankwise.triage.names import from_class_name
 from rankwise.triage.readers.scanner import causes_in

@@ -134,7 +134,7 @@ class _Log:
                     self._results.add_status(test, "failed")
             case events.Stopped(reason):
                 self._note_stop(reason)
-            case events.Running() | events.Verdict():
+            case events.Running() | events.Ended():
                 self._apply_progress(event, line)
             case _:
                 self._apply_layout(event, self._run_of(line))
@@ -156,9 +156,9 @@ class _Log:
             case events.Part(name):
                 run.enter_part(name)
 
-    def _apply_progress(self, event: events.Running | events.Verdict, line: Line) -> None:
+    def _apply_progress(self, event: events.Running | events.Ended, line: Line) -> None:
         run = self._run_of(line)
-        if isinstance(event, events.Verdict):
+        if isinstance(event, events.Ended):
             run.add_verdict(event)
         elif not run.take(line):
             run.has_started, run.running = True, event.test

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from rankwise.records.run import Status
 from rankwise.triage.causes import Cause, Weight, cause_from
 from rankwise.triage.names import file_of, function_of, title_of
-from rankwise.triage.readers.events import Heading, Verdict
+from rankwise.triage.readers.events import Ended, Heading
 from rankwise.triage.readers.lines import Line
 from rankwise.triage.readers.scanner import Scanner, causes_of
 from rankwise.triage.results import Failure, Results
@@ -103,7 +103,7 @@ class SuiteRun:
         )
         self._reports.append(_Report(heading, causes, self._part == "RERUNS"))
 
-    def add_verdict(self, verdict: Verdict) -> None:
+    def add_verdict(self, verdict: Ended) -> None:
         test = verdict.test or self.running
         if not test or (self._open and not verdict.in_summary):
             return

@@ -1,0 +1,1 @@
+"""Process groups, their operators, and the hooks that show each call."""

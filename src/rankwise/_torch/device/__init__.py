@@ -1,0 +1,1 @@
+"""How a device that torch does not ship joins it."""

@@ -1,0 +1,1 @@
+"""torch's own test harness, all of which is private."""

@@ -1,0 +1,1 @@
+"""Allocators and host memory."""

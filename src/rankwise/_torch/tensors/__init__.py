@@ -1,0 +1,1 @@
+"""What tensors are made of, and which of them an operator touches."""

@@ -1,0 +1,21 @@
+"""The device that a job runs on. No torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    """As the user writes it: `cpu`, `virtual`, `cuda`..."""
+    kind: str
+    """As torch knows it."""
+    backend: str
+    count: int
+    """For a device that is not real, the number to offer unless a test needs more."""
+    is_real: bool = False
+    memory: str | int = 0
+    """The capacity of each virtual device."""
+
+    @property
+    def is_virtual(self) -> bool:
+        return self.kind != "cpu" and not self.is_real

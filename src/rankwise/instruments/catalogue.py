@@ -1,0 +1,26 @@
+"""Every checker there is. The watching process imports this too, so none loads torch until called."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from rankwise.devices.device import Device
+from rankwise.instruments import communication, device, memory
+from rankwise.instruments.scope import Scope
+from rankwise.records.instrument import Instrument, Watcher
+
+
+class Checker(NamedTuple):
+    name: str
+    number: int
+    """The first byte of each of its events. Event logs store it, so a number is never given out again."""
+    instrument: Callable[[Scope], Instrument | None]
+    watcher: Callable[[Scope], Watcher | None] = lambda _scope: None
+    preload: Callable[[Device], None] = lambda _device: None
+    """Work that a process needs only once, which a template does for all its ranks."""
+
+
+CHECKERS = [
+    Checker("communication", 0, communication.instrument, communication.watcher, communication.preload),
+    Checker("device", 1, device.instrument, device.watcher, device.preload),
+    Checker("memory", 2, memory.instrument),
+]

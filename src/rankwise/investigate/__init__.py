@@ -1,0 +1,1 @@
+"""`reproduce` and `verify`: they run pytest again and again, and compare what it recorded."""

@@ -1,0 +1,92 @@
+"""Runs the same tests before and after a change, in copies of the repository."""
+
+import filecmp
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from rankwise.investigate.pytest_runs import Pytest
+from rankwise.investigate.trees import Repository, copy_files
+from rankwise.records.run import Outcome
+from rankwise.support.errors import UsageError
+from rankwise.triage.comparison import Row, compare
+from rankwise.triage.names import Pattern, file_of
+
+_TEST_FOLDERS = frozenset({"test", "tests"})
+
+
+def verify(
+    base: str, tests: Sequence[str], *, options: Sequence[str], repeat: int, tell: Callable[[str], None]
+) -> list[Row]:
+    here = Path.cwd().resolve()
+    repository = Repository(here)
+    commit = repository.commit_of(base)
+    selection = [_relative(test, here, repository.top) for test in tests]
+
+    def run_in(copy: Path, what: str) -> list[Outcome]:
+        tell(f"running {what}")
+        folder = copy / here.relative_to(repository.top)
+        folder.mkdir(parents=True, exist_ok=True)
+        variables = {"PYTHONPATH": repository.import_path_for(copy), "PYTHONDONTWRITEBYTECODE": "1"}
+        pytest = Pytest(folder, options, variables)
+        return [outcome for _ in range(repeat) for outcome in pytest.run(selection)]
+
+    with tempfile.TemporaryDirectory(prefix="rankwise-verify-") as scratch:
+        old, new, mixed = (Path(scratch).resolve() / name for name in ("before", "after", "mixed"))
+        repository.copy_commit(commit, old)
+        repository.copy_commit(commit, mixed)
+        repository.copy_working_tree(new)
+        _check_that_paths_exist(selection, [copy / here.relative_to(repository.top) for copy in (old, new)])
+        before = run_in(old, f"the tests at {commit[:10]}")
+        after = run_in(new, "the tests of the working tree")
+        changed = list(_changed_test_files(repository, mixed, after))
+        copy_files(changed, repository.top, mixed)
+        on_old_code = run_in(mixed, "the changed tests on the old code") if changed else []
+    _check_that_tests_ran(selection, [*before, *after])
+    return compare(before, on_old_code, after)
+
+
+def _relative(test: str, here: Path, top: Path) -> str:
+    path, separator, rest = test.partition("::")
+    whole = (here / path).resolve()
+    if not whole.is_relative_to(top):
+        raise UsageError(f"{path} is outside the repository {top}")
+    return f"./{os.path.relpath(whole, here)}{separator}{rest}"
+
+
+def _changed_test_files(repository: Repository, old: Path, after: Sequence[Outcome]) -> Iterator[str]:
+    collected = tuple({f"/{file_of(outcome.test)}" for outcome in after})
+    for name in repository.files():
+        path = Path(name)
+        is_of_tests = path.name == "conftest.py" or not _TEST_FOLDERS.isdisjoint(path.parts[:-1])
+        if (is_of_tests or f"/{name}".endswith(collected)) and _differs(repository.top / name, old / name):
+            yield name
+
+
+def _differs(new: Path, old: Path) -> bool:
+    return new.is_file() and not (old.is_file() and filecmp.cmp(new, old, shallow=False))
+
+
+def _check_that_paths_exist(selection: Sequence[str], folders: Sequence[Path]) -> None:
+    for test in selection:
+        path = test.partition("::")[0]
+        if not any(Path(os.path.normpath(folder / path)).exists() for folder in folders):
+            raise UsageError(f"pytest finds no test {test.removeprefix('./')}, before or after")
+
+
+def _check_that_tests_ran(selection: Sequence[str], outcomes: Sequence[Outcome]) -> None:
+    """A mistyped name must not be left out in silence."""
+    if not outcomes:
+        raise UsageError(
+            f"pytest finds no tests{' in ' * bool(selection)}{', '.join(selection)}, before or after"
+        )
+    for test in selection:
+        path, _, rest = test.partition("::")
+        name = Path(path).name
+        pattern = Pattern(f"{name}::{rest}" if rest else name)
+        if name.endswith(".py") and not any(
+            pattern.matches(outcome.test) or ("::" not in outcome.test and outcome.test.endswith(name))
+            for outcome in outcomes
+        ):
+            raise UsageError(f"pytest finds no test {test.removeprefix('./')}, before or after")

@@ -1,0 +1,1 @@
+"""Runs in a launched process: how it starts, runs a program, shows its stack and ends."""

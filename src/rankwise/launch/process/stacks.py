@@ -1,0 +1,154 @@
+"""Python stacks of ranks that are blocked or dying, by way of faulthandler."""
+
+import faulthandler
+import functools
+import importlib.util
+import linecache
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rankwise.records.finding import short_path
+from rankwise.support.frames import Line, Owner, owner_of, user_line
+
+# Trainers take SIGUSR1 and SIGUSR2 for themselves.
+DUMP_SIGNAL = signal.SIGRTMIN + 5 if sys.platform == "linux" else signal.SIGUSR2
+
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGALRM)
+_PACKAGE = os.path.join(sys.modules["rankwise"].__path__[0], "")
+# Our code that stands in for a call of torch's in which a rank can wait for its peers.
+_WAITING_MODULES = (
+    "rankwise._torch.comm.hooks",
+    "rankwise.virtual.module.device_module",
+    "rankwise.virtual.module.streams",
+)
+_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
+_ESCAPE = re.compile(r"\\x([0-9a-f]{2})|\\u([0-9a-f]{4})|\\U([0-9a-f]{8})")
+_THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+")
+
+
+def dump_to(descriptor: int) -> None:
+    """Write this process's stacks there when it is asked to, and when it dies."""
+    faulthandler.enable(descriptor)
+    faulthandler.register(DUMP_SIGNAL, descriptor)
+    for number in _ENDING_SIGNALS:
+        if signal.getsignal(number) == signal.SIG_DFL:
+            faulthandler.unregister(number)
+            faulthandler.register(number, descriptor, chain=True)
+    os.register_at_fork(after_in_child=_stop_dumping)
+    rank = os.getpid()
+
+    def dumping(function: Callable[..., Any], is_fatal: Callable[..., bool]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            if os.getpid() == rank and is_fatal(*arguments):
+                faulthandler.dump_traceback(descriptor)
+            return function(*arguments, **keywords)
+
+        return wrapper
+
+    # No handler runs for these ways to die, so the stack is written beforehand.
+    os._exit = dumping(os._exit, lambda *_: True)
+    os.kill = dumping(os.kill, lambda *target: target == (rank, signal.SIGKILL))
+    signal.raise_signal = dumping(signal.raise_signal, lambda *number: number == (signal.SIGKILL,))
+
+
+def _stop_dumping() -> None:
+    """In a rank's workers. Their stacks would be taken for the rank's, and block once the pipe is full."""
+    faulthandler.enable(2)
+    for number in _ENDING_SIGNALS:
+        faulthandler.unregister(number)
+        if (handler := signal.getsignal(number)) is not None:
+            signal.signal(number, handler)  # The program may have set it since.
+
+
+class Frame(NamedTuple):
+    path: str
+    line: int
+    function: str
+
+
+class Stack(NamedTuple):
+    threads: tuple[tuple[Frame, ...], ...] = ()
+    """Innermost frame first. The thread that caught the signal leads, or else the main thread."""
+
+    @classmethod
+    def parse(cls, dump: str) -> "Stack":
+        threads: list[list[Frame]] = []
+        current = None
+        for text in dump.splitlines():
+            if header := _THREAD.match(text):
+                threads.append([])
+                current = threads[-1] if header.group(1) == "Current thread" else current
+            elif threads and (frame := _FRAME.fullmatch(_unescape(text))):
+                threads[-1].append(Frame(frame.group(1), int(frame.group(2)), frame.group(3)))
+        threads.reverse()  # faulthandler lists the main thread last.
+        ordered = sorted(threads, key=lambda thread: thread is not current)
+        return cls(tuple(tuple(thread) for thread in ordered if not _is_our_own(thread)))
+
+    @property
+    def user_line(self) -> Line | None:
+        return user_line((frame.path, frame.line) for thread in self.threads for frame in thread)
+
+    @property
+    def waits(self) -> set[tuple[Frame, ...]]:
+        """The threads inside torch.distributed, or inside an instrument's wrapper around one of its calls."""
+        return {thread for thread in self.threads if _communicates(thread)}
+
+    @property
+    def is_communicating(self) -> bool:
+        return bool(self.waits)
+
+    def __str__(self) -> str:
+        return "\nanother thread:\n".join(_format(thread) for thread in self.threads)
+
+
+def _is_ours(path: str) -> bool:
+    return path.startswith(_PACKAGE)
+
+
+@functools.cache
+def waiting_files() -> frozenset[str]:
+    files = set()
+    for name in _WAITING_MODULES:
+        spec = importlib.util.find_spec(name)
+        if spec is None or spec.origin is None:
+            raise ImportError(f"{name} has moved, so a rank that waits there would be blamed")
+        files.add(spec.origin)
+    return frozenset(files)
+
+
+def _communicates(thread: tuple[Frame, ...]) -> bool:
+    """Our other frames count as whatever called them."""
+    for frame in thread:
+        if frame.path in waiting_files():
+            return True
+        if not _is_ours(frame.path):
+            return "/torch/distributed/" in frame.path
+    return False
+
+
+def _is_our_own(thread: list[Frame]) -> bool:
+    """A thread that an instrument runs for itself."""
+    return all(_is_ours(frame.path) or frame.path == threading.__file__ for frame in thread)
+
+
+def _unescape(text: str) -> str:
+    return _ESCAPE.sub(lambda match: chr(int(match.group()[2:], 16)), text)
+
+
+def _format(thread: tuple[Frame, ...]) -> str:
+    """Outermost first, from the first frame that is not the harness's."""
+    frames = [frame for frame in reversed(thread) if not _is_ours(frame.path)]
+    own = (index for index, frame in enumerate(frames) if owner_of(frame.path) is not Owner.MACHINERY)
+    lines = []
+    for frame in frames[next(own, 0) :]:
+        path = short_path(frame.path).rpartition("site-packages/")[2]
+        lines.append(f"  {path}:{frame.line} in {frame.function}")
+        if source := linecache.getline(frame.path, frame.line).strip():
+            lines.append(f"    {source}")
+    return "\n".join(lines)

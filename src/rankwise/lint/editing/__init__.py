@@ -1,0 +1,1 @@
+"""Turns what the rules want into edits of a file's text."""

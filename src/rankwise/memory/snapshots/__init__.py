@@ -1,0 +1,1 @@
+"""Reads and explains the allocator's snapshot files. No torch."""

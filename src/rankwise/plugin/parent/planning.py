@@ -1,0 +1,73 @@
+"""Decides where each `ranks` test runs, or why it does not."""
+
+import math
+from dataclasses import dataclass
+
+import pytest
+
+from rankwise.plugin.marker import RanksMarker, SizeRange, read_marker
+from rankwise.plugin.options import Options
+from rankwise.plugin.variants import VARIANT
+from rankwise.session.device_choice import AUTO, Choice, DeviceUnavailable, check_room, choose
+from rankwise.session.job import Job, Task
+from rankwise.support.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Plan:
+    marker: RanksMarker
+    choice: Choice
+    size: int
+
+    def job(self, task: Task, options: Options, outer_timeout: float | None = None) -> Job:
+        marker, settings = self.marker, options.settings
+        limits = [limit for limit in (marker.timeout, outer_timeout) if limit is not None]
+        turned_off = {code for code, is_on in marker.switches.items() if not is_on}
+        return Job(
+            task,
+            self.choice.device,
+            self.size,
+            backend=marker.backend,
+            init=marker.init,
+            timeout=min(filter(None, limits), default=0) if limits else settings.timeout,
+            sanitize=settings.sanitize if marker.sanitize is None else marker.sanitize,
+            ignore=(options.ignore - marker.switches.keys()) | turned_off,
+            reuse=settings.reuse if marker.reuse is None else marker.reuse,
+        )
+
+
+@dataclass(frozen=True)
+class Refusal:
+    reason: str
+    is_skip: bool
+
+
+def plan(item: pytest.Item, options: Options) -> Plan | Refusal:
+    try:
+        return _plan(item, options)
+    except UsageError as error:
+        return Refusal(str(error), is_skip=False)
+
+
+def _plan(item: pytest.Item, options: Options) -> Plan | Refusal:
+    marker = read_marker(item)
+    if marker is None or VARIANT not in item.stash:
+        raise UsageError("@pytest.mark.ranks must be on the test when collection ends")
+    sizes, name, _ = item.stash[VARIANT]
+    if options.ranks is not None:
+        sizes = SizeRange(options.ranks, options.ranks)
+    if options.devices_are_from_option and not {name, AUTO} & set(options.devices):
+        return Refusal(
+            f"it is for {name}, and --rankwise-device is {','.join(options.devices)}", is_skip=True
+        )
+    machines = options.torchrun.machines if options.torchrun else 1
+    try:
+        choice = choose(name, math.ceil(sizes.least / machines) if name == AUTO else 1, options.settings)
+    except DeviceUnavailable as lack:
+        return Refusal(str(lack), is_skip=name not in options.devices)
+    size = sizes.fit(choice.device.count * machines)
+    try:
+        check_room(choice.device, math.ceil(size / machines))
+    except DeviceUnavailable as lack:
+        return Refusal(str(lack), is_skip=True)
+    return Plan(marker, choice, size)

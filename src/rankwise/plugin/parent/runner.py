@@ -1,0 +1,150 @@
+"""The parent's side of a `ranks` test: send it to the ranks, and report one result."""
+
+import functools
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from rankwise.launch.template import TemplateError
+from rankwise.plugin import internals
+from rankwise.plugin.coverage_data import CoverageCollector
+from rankwise.plugin.options import Options
+from rankwise.plugin.parent import pools
+from rankwise.plugin.parent.machines import lead_or_serve
+from rankwise.plugin.parent.planning import Plan, Refusal, plan
+from rankwise.plugin.parent.reports import MergedReports, local_report, replay_warnings
+from rankwise.plugin.rank import task
+from rankwise.plugin.state import harmless_threads, uncaptured
+from rankwise.session.job import Job
+
+if TYPE_CHECKING:
+    from rankwise.session.drivers.pool import Pool
+
+_OUTER_TIMEOUT = pytest.StashKey[float]()
+
+
+class RankRunner:
+    def __init__(self, config: pytest.Config, options: Options) -> None:
+        self._config = config
+        self._options = options
+        self._plans: dict[pytest.Item, Plan | Refusal] = {}
+        self._pool: Pool | None = None
+        self._coverage = CoverageCollector()
+        self._random_state = task.RandomState()
+
+    # Innermost, so that this ends before pytest-cov takes stock.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        items = [item for item in session.items if item.get_closest_marker("ranks")]
+        if not items or self._config.getoption("collectonly"):
+            return (yield)
+        try:
+            with uncaptured(self._config):
+                self._plans = {item: plan(item, self._options) for item in items}
+            self._open_pool(session)
+            result = yield
+            if self._pool is not None:
+                pools.dismiss_idle_ranks(self._pool, session)
+            return result
+        finally:
+            if self._pool is not None:
+                self._pool.close()
+            self._coverage.hand_over()
+
+    @pytest.hookimpl(optionalhook=True, tryfirst=True)
+    def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
+        """The supervisor keeps pytest-timeout's limit instead, and so can show every rank's stack."""
+        if item not in self._plans:
+            return None
+        item.stash[_OUTER_TIMEOUT] = settings.timeout
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        if item not in self._plans:
+            return None
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        *reports, teardown = self._reports(item, nextitem)
+        for report in reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        # Tests before this one may have left fixtures here that the next does not share.
+        own = local_report(item, "teardown", lambda: internals.tear_down_for(item.session, nextitem))
+        item.ihook.pytest_runtest_logreport(report=own if own.failed and not teardown.failed else teardown)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if item.get_closest_marker("ranks"):
+            pytest.fail("another plugin ran this ranks test without its ranks", pytrace=False)
+
+    def _open_pool(self, session: pytest.Session) -> None:
+        plans = [entry for entry in self._plans.values() if isinstance(entry, Plan)]
+        if not plans and self._options.torchrun is None:
+            return
+        self._pool = pools.open_pool(self._config, len(plans))
+        if self._options.settings.warm_start:
+            with task.inherited_by_forks(session, self._random_state):
+                devices = dict.fromkeys(entry.choice.device for entry in plans)
+                self._pool.fork_templates(devices, harmless_threads(self._config))
+        if torchrun := self._options.torchrun:
+            self._pool.cluster = lead_or_serve(torchrun, session, self._pool, self._options, self._task)
+
+    def _reports(self, item: pytest.Item, next_item: pytest.Item | None) -> list[pytest.TestReport]:
+        entry = self._plans[item]
+        setup = local_report(item, "setup", lambda: self._check(item, entry))
+        if isinstance(entry, Refusal) or not setup.passed:
+            return [setup, local_report(item, "teardown")]
+        try:
+            return self._run(item, entry, next_item)
+        except (TemplateError, OSError) as error:
+            reason = f"the ranks could not be started: {error}"
+            failed = local_report(item, "setup", lambda: pytest.fail(reason, pytrace=False))
+            return [failed, local_report(item, "teardown")]
+
+    def _check(self, item: pytest.Item, entry: Plan | Refusal) -> None:
+        reason = internals.skip_reason(item)
+        if reason is None and isinstance(entry, Refusal):
+            if not entry.is_skip:
+                pytest.fail(entry.reason, pytrace=False)
+            reason = entry.reason
+        if reason is None and isinstance(entry, Plan) and entry.marker.requires:
+            reason = self._missing_capabilities(entry)
+        if reason is not None:
+            raise pytest.skip.Exception(reason, _use_item_location=True)
+
+    def _missing_capabilities(self, entry: Plan) -> str | None:
+        from rankwise.doctor.examination import missing_capabilities
+
+        assert self._pool is not None
+        device, run = entry.choice.device, functools.partial(self._pool.run, echo=None, here=True)
+        missing = missing_capabilities(device, entry.marker.requires, backend=entry.marker.backend, run=run)
+        return "; ".join(f"{device.name} lacks {name} ({why})" for name, why in missing.items()) or None
+
+    def _run(self, item: pytest.Item, entry: Plan, next_item: pytest.Item | None) -> list[pytest.TestReport]:
+        assert self._pool is not None
+        job = self._job(item, entry, None)
+        following = self._plans.get(next_item) if next_item is not None else None
+        shares_ranks = False
+        if job.reuse and isinstance(following, Plan):
+            next_job = following.job(job.task, self._options)
+            shares_ranks = next_job.reuse and next_job.crew_key == job.crew_key
+        if shares_ranks:
+            job = self._job(item, entry, next_item)
+        is_live = pools.shows_output_live(self._config)
+        result = self._pool.run(job, pools.echo if is_live else None, keep_devices=shares_ranks)
+        self._coverage.add(result)
+        replay_warnings(item, result)
+        for reason in (reason for state in result.ranks for reason in state.values(task.EXIT)):
+            item.session.shouldstop = reason
+        if self._pool.cluster is not None and not self._pool.cluster.is_whole:
+            item.session.shouldfail = "a machine was lost"
+        notes = pools.closing_notes(self._pool, entry.choice)
+        return MergedReports(item, job, result, notes, with_output=not is_live).all()
+
+    def _job(self, item: pytest.Item, entry: Plan, next_item: pytest.Item | None) -> Job:
+        return entry.job(self._task(item, next_item), self._options, item.stash.get(_OUTER_TIMEOUT, None))
+
+    def _task(self, item: pytest.Item, next_item: pytest.Item | None) -> task.TestTask:
+        return task.TestTask.of(item, next_item, self._coverage.settings())

@@ -1,0 +1,1 @@
+"""The faults that one rank can see by itself, and the digests that it sends for comparison."""

@@ -1,0 +1,217 @@
+"""Follows the program's asynchronous calls from their start to their wait."""
+
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from rankwise._torch.tensors.access import AccessWatch, Use, Version, storage_of, version_of
+from rankwise.records.ignoring import ignored_codes
+from rankwise.sanitize.capture.calls import Call, info
+from rankwise.sanitize.capture.outlet import Outlet
+from rankwise.sanitize.capture.regions import Region
+from rankwise.support.frames import calling_line
+
+__tracebackhide__ = True
+
+_MOST_DROPPED = 4096
+_RACE_HINT = "call wait() on the handle first, or give the call a copy."
+
+
+@dataclass(slots=True, eq=False)
+class _Buffer:
+    call: Call
+    storage: weakref.ref[torch.UntypedStorage]
+    region: Region
+    written: bool
+    device_type: str
+    described: str
+
+
+@dataclass(slots=True, eq=False)
+class _Pending:
+    ignored: frozenset[str]
+    buffers: list[tuple[int, _Buffer]] = field(default_factory=list)
+    versions: list[tuple[weakref.ref[torch.Tensor], Version]] = field(default_factory=list)
+
+
+def _has_changed(tensor: torch.Tensor | None, old: Version) -> bool:
+    return tensor is not None and (now := version_of(tensor)) is not None and now.differs_from(old)
+
+
+class PendingWork:
+    """Holds handles and tensors only weakly: keeping them alive would hide the bug of dropping them."""
+
+    def __init__(self, outlet: Outlet) -> None:
+        self._outlet = outlet
+        self.calls: dict[Call, _Pending] = {}
+        self.dropped: list[Call] = []
+        self._by_storage: dict[int, list[_Buffer]] = {}
+        self._futures: dict[Call, torch.Future[Any]] = {}
+        self._device_types: set[str] = set()
+        self._lock = threading.RLock()
+        self.watch = AccessWatch(self._on_access, self._device_synchronized)
+
+    def add(self, call: Call, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
+        pending = _Pending(ignored_codes())
+        with self._lock:
+            self.calls[call] = pending
+            if "buffer-race" not in pending.ignored:
+                self._add_buffers(call, pending, writes, written=True)
+                self._add_buffers(call, pending, () if reads is writes else reads, written=False)
+        self.update_watch()
+
+    def settle(self, calls: Iterable[Call]) -> None:
+        """The program now knows that these calls have finished, or is about to wait until they have."""
+        changed = None
+        with self._lock:
+            for call in calls:
+                if (pending := self.calls.pop(call, None)) is None:
+                    continue
+                self._futures.pop(call, None)
+                for key, buffer in pending.buffers:
+                    self._by_storage[key].remove(buffer)
+                    if not self._by_storage[key]:
+                        del self._by_storage[key]
+                if any(_has_changed(ref(), old) for ref, old in pending.versions):
+                    changed = call
+        self.update_watch()
+        if changed is not None:
+            # Written where no dispatch mode of ours looks: on another thread, in backward, or through NumPy.
+            message = f"a tensor was written while {changed.name} was still reading it"
+            places = [(changed.line, "started here"), (calling_line(), "found changed here")]
+            self._outlet.stop_at(self._outlet.finding("buffer-race", message, _RACE_HINT, places))
+
+    def follow(self, calls: Iterable[Call], future: "torch.Future[Any]") -> None:
+        """Callbacks may use a future's result with no wait, so its buffers are guarded until it is done."""
+        for call in calls:
+            if pending := self.calls.get(call):
+                pending.ignored |= {"unwaited-work"}
+                pending.versions.clear()
+                self._futures[call] = future
+
+    def settle_futures(self) -> None:
+        if done := [call for call, future in list(self._futures.items()) if future.done()]:
+            self.settle(done)
+
+    def writers_of(self, storage_id: int) -> list[Call]:
+        return [buffer.call for buffer in self._by_storage.get(storage_id, ()) if buffer.written]
+
+    def barrier_passed(self, barrier: Call) -> None:
+        """A barrier follows the group's earlier collectives, but gloo's reduce-scatter ends in wait()."""
+        self.settle(
+            call
+            for call in list(self.calls)
+            if call.shares_order_with(barrier) and call.id < barrier.id
+            if not (call.backend == "gloo" and call.op.startswith("reduce_scatter"))
+        )
+
+    def check_call(self, call: Call, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
+        for tensors, use in ((writes, Use(call.name, writes=True)), (reads, Use(call.name, writes=False))):
+            for tensor in tensors:
+                buffer = self._conflict(tensor, use)
+                # A device runs the collectives of one group one after the other.
+                if buffer and (tensor.is_cpu or not call.shares_order_with(buffer.call)):
+                    self._race(buffer, tensor, use)
+
+    def check_dropped(self) -> None:
+        """Called at the next event, not at the drop, which may be the work of an exception on its way up."""
+        dropped = [call for call in self.dropped if call in self.calls and call not in self._futures]
+        self.dropped[:] = [call for call in dropped if not call.is_transfer]
+        lost = [call for call in dropped if call.is_transfer]
+        if len(self.dropped) > _MOST_DROPPED:
+            lost, self.dropped[:] = dropped, []
+        self._report_unwaited(lost, "the handle of {} was dropped before it was waited for", stop=True)
+
+    def finish(self) -> None:
+        self._report_unwaited(list(self.calls), "{} was started and never waited for", stop=False)
+
+    def close(self) -> None:
+        self._by_storage.clear()
+        self.watch.turn_off()
+
+    def update_watch(self) -> None:
+        with self._lock:
+            if self._by_storage:
+                self.watch.turn_on(list(self._device_types))
+            elif self.watch.is_on:
+                self.watch.turn_off()
+
+    def _add_buffers(
+        self, call: Call, pending: _Pending, tensors: Sequence[torch.Tensor], written: bool
+    ) -> None:
+        for tensor in tensors:
+            if (storage := storage_of(tensor)) is None:
+                continue
+            region, key = Region.of(tensor), id(storage)
+            # Views share a version, so it says nothing about one part of a storage.
+            alone = key not in self._by_storage and region.covers(Region(0, storage.nbytes()))
+            if alone and not written and (version := version_of(tensor)) is not None:
+                pending.versions.append((weakref.ref(tensor), version))
+            buffer = _Buffer(
+                call, weakref.ref(storage), region, written, tensor.device.type, str(info(tensor))
+            )
+            self._device_types.add(buffer.device_type)
+            self._by_storage.setdefault(key, []).append(buffer)
+            pending.buffers.append((key, buffer))
+
+    def _device_synchronized(self) -> None:
+        calls = list(self.calls.items())
+        self.settle(
+            call for call, at in calls if any(buffer.device_type != "cpu" for _, buffer in at.buffers)
+        )
+
+    def _on_access(self, tensor: torch.Tensor, use: Use) -> None:
+        try:
+            if buffer := self._conflict(tensor, use):
+                self._race(buffer, tensor, use)
+        except Exception as error:
+            self._outlet.crashed(error)
+
+    def _conflict(self, tensor: torch.Tensor, use: Use) -> _Buffer | None:
+        storage = storage_of(tensor) if self._by_storage else None
+        buffers = self._by_storage.get(id(storage))
+        if not buffers:
+            return None
+        region = Region.of(tensor)
+        for buffer in list(buffers):
+            if (future := self._futures.get(buffer.call)) is not None and future.done():
+                continue
+            clash = (use.writes or buffer.written) and buffer.storage() is storage
+            if clash and buffer.region.overlaps(region) and (not use.partial or buffer.region.covers(region)):
+                return buffer
+        return None
+
+    def _race(self, buffer: _Buffer, tensor: torch.Tensor, use: Use) -> None:
+        call = buffer.call
+        if not self._outlet.reporter.wants("buffer-race"):
+            if pending := self.calls.get(call):
+                pending.versions.clear()
+            return
+        verb, theirs = "written" if use.writes else "read", "writing" if buffer.written else "reading"
+        message = f"a tensor is {verb} while {call.name} may still be {theirs} it"
+        places = [
+            (call.line, f"started here on {buffer.described}"),
+            (calling_line(), f"{info(tensor)} {verb} by {use.operator}"),
+        ]
+        # One finding is enough for this call, whatever the program does next.
+        if pending := self.calls.get(call):
+            pending.ignored |= {"unwaited-work"}
+            pending.versions.clear()
+        self._outlet.stop_at(self._outlet.finding("buffer-race", message, _RACE_HINT, places))
+
+    def _report_unwaited(self, calls: Sequence[Call], message: str, *, stop: bool) -> None:
+        wanted = [call for call in calls if "unwaited-work" not in self.calls[call].ignored]
+        for call in calls:
+            self.calls[call].versions.clear()
+        self.settle(calls)
+        if wanted:
+            places = dict.fromkeys((call.line, "started here") for call in wanted)
+            hint = (
+                "keep every handle and call wait() on each. Until then nothing says that the data has moved."
+            )
+            finding = self._outlet.finding("unwaited-work", message.format(wanted[0].name), hint, places)
+            (self._outlet.stop_at if stop else self._outlet.report)(finding)

@@ -1,0 +1,129 @@
+"""Where a call came from. All that can be known from the stack alone is worked out once for each stack."""
+
+import functools
+import itertools
+import os
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+
+import torch
+
+from rankwise._torch.comm.replica_hooks import is_sharded_module_frame
+from rankwise.records.comm import Origin
+from rankwise.sanitize.guesses.source import CallSource, find_call
+from rankwise.sanitize.guesses.subjects import Subject, subject_of
+from rankwise.support.frames import Owner, owner_of
+
+MODEL_AVERAGING = "model averaging"
+
+_USER = Owner.USER  # Looking up an enum's member is slow enough to show in every call.
+_MOST_USER_FRAMES = 3
+_MOST_SITES = 4096
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+_C10D = "c10d"
+_PARTS = (
+    ("distributed/distributed_c10d.py", _C10D),
+    ("distributed/c10d_logger.py", ""),
+    ("distributed/_functional_collectives", "functional collectives"),
+    ("distributed/nn/", "functional collectives"),
+    ("distributed/fsdp/", "FSDP"),
+    ("distributed/tensor/", "DTensor"),
+    ("distributed/checkpoint/", "DCP"),
+    ("distributed/pipelining/", "pipelining"),
+    ("distributed/device_mesh.py", "DeviceMesh"),
+    ("nn/parallel/", "DDP"),
+    ("distributed/algorithms/ddp_comm_hooks/", "DDP"),
+    ("distributed/algorithms/model_averaging/", MODEL_AVERAGING),
+    ("distributed/", "torch"),
+    ("nn/", "torch"),
+    ("autograd/", "backward"),
+)
+_UNNAMED_PARTS = (_C10D, "torch", "functional collectives")
+
+
+@dataclass(slots=True, eq=False)
+class CallSite:
+    origin: Origin
+    entry: str
+    """The function of torch's that the program called."""
+    part: str
+    """The part of torch that the program called."""
+    direct: bool
+    """The program made the call itself, so the handle and the buffers are its own business."""
+    user_depth: int
+    module_depth: int | None
+    """Indices into the frames that `Sites.find` returns."""
+    sources: list[CallSource | None]
+    subject: Subject
+    codes: list[CodeType]
+    """Kept so that their ids, which are in the key of this site, are not used again."""
+    done: set[str] = field(default_factory=set)
+    """The checks that have nothing more to learn here."""
+
+
+class CallSites:
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, ...], CallSite] = {}
+
+    def find(self, frame: FrameType | None) -> tuple[CallSite, list[FrameType]]:
+        """The site, and the frames from the innermost to the last that matters."""
+        frames: list[FrameType] = []
+        key: list[int] = []
+        users = 0
+        while frame is not None:
+            code = frame.f_code
+            if owner_of(code.co_filename) is _USER:
+                users += 1
+            elif users and not code.co_filename.startswith(_TORCH):
+                break
+            frames.append(frame)
+            key += (id(code), frame.f_lasti)
+            frame = frame.f_back if users < _MOST_USER_FRAMES else None
+        site = self._known.get(tuple(key))
+        if site is None:
+            if len(self._known) >= _MOST_SITES:
+                self._known.clear()
+            site = self._known[tuple(key)] = _study(frames)
+        return site, frames
+
+
+@functools.lru_cache(maxsize=1024)
+def _part_of(filename: str) -> str:
+    """Empty for our own frames and for plumbing such as the dispatcher's."""
+    inner = filename.removeprefix(_TORCH)
+    return next((part for prefix, part in _PARTS if inner != filename and inner.startswith(prefix)), "")
+
+
+def _study(frames: list[FrameType]) -> CallSite:
+    codes = [frame.f_code for frame in frames]
+    owners = [owner_of(code.co_filename) for code in codes]
+    caller = next((depth for depth, owner in enumerate(owners) if owner is not Owner.MACHINERY), len(frames))
+    user_depth = owners.index(Owner.USER) if Owner.USER in owners else caller
+    users = [frame for frame, owner in zip(frames, owners, strict=True) if owner is Owner.USER]
+    shown = users or frames[caller : caller + 1]
+    through = [(part, code.co_name) for code in codes[:caller] if (part := _part_of(code.co_filename))]
+    parts = [part for part, _ in through]
+    direct = set(parts) <= {_C10D} and caller < len(frames)
+    part, entry = through[-1] if through else ("", "")
+    sources = _sources(frames[user_depth:], entry) if users and user_depth == caller else []
+    subject = subject_of(sources, entry) if direct or part == "functional collectives" else Subject()
+    lines = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in shown)
+    origin = Origin(lines, _api(through), subject.text, "text" if subject.text else "")
+    modules = (depth for depth, frame in enumerate(frames[:caller]) if is_sharded_module_frame(frame))
+    return CallSite(origin, entry, part, direct, user_depth, next(modules, None), sources, subject, codes)
+
+
+def _api(through: list[tuple[str, str]]) -> str:
+    """Such as `recv`, `all_gather_into_tensor (FSDP)`, or `(DDP)` for a call made in C++."""
+    functions = [name for part, name in through if part == _C10D and not name.startswith("_")]
+    named = [part for part, _ in through if part not in _UNNAMED_PARTS]
+    return " ".join([*functions[-1:], *(f"({part})" for part in named[:1])])
+
+
+def _sources(frames: list[FrameType], entry: str) -> list[CallSource | None]:
+    """The call in each of the user's frames, as far as they call each other directly."""
+    users = list(itertools.takewhile(lambda frame: owner_of(frame.f_code.co_filename) is Owner.USER, frames))
+    callees = [entry, *(frame.f_code.co_name for frame in users)]
+    return [
+        find_call(frame.f_code, frame.f_lineno, name) for frame, name in zip(users, callees, strict=False)
+    ]

@@ -1,0 +1,107 @@
+"""`rankwise run` from the first fork to the outcome, on one machine or on several."""
+
+import contextlib
+import dataclasses
+import signal
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rankwise.config.settings import Settings
+from rankwise.devices.device import Device
+from rankwise.launch.crew import Terminal
+from rankwise.launch.forking import python_threads
+from rankwise.launch.network import LOOPBACK
+from rankwise.launch.output import Echo
+from rankwise.launch.template import Template
+from rankwise.records.run import Outcome
+from rankwise.session.device_choice import choose
+from rankwise.session.drivers import templates
+from rankwise.session.job import Job
+from rankwise.session.machines.agent import Agent
+from rankwise.session.machines.rendezvous import Rendezvous
+from rankwise.session.supervisor.blame import judge
+from rankwise.session.supervisor.loop import run_job
+from rankwise.session.supervisor.outcomes import to_outcome
+from rankwise.session.supervisor.site import LocalSite, Site
+from rankwise.session.supervisor.team import Team
+
+_INTERRUPT_SECONDS = 30
+
+
+class Ending(NamedTuple):
+    outcome: Outcome | None
+    exit_status: int
+    reported_on: str = ""
+    """The machine that shows the report, if it is not this one."""
+
+
+def launch(
+    name: str, job: Job, echo: Echo, rendezvous: Rendezvous | None, settings: Settings, others: list[Template]
+) -> Ending:
+    """`job.size` is this machine's share of the ranks. They come from a fork of this process and `others`."""
+    with contextlib.ExitStack() as clean_up:
+        try:
+            sources = [templates.fork_template(python_threads()), *others]
+        except templates.ForkIsUnsafe:
+            sources = [Template.start(), *others]
+        for template in sources:
+            clean_up.callback(template.close)
+        if rendezvous is None:
+            return _lead(name, job, echo, [_open_site(sources, job.device, range(job.size))], LOOPBACK)
+        from rankwise.session.machines.joining import join
+
+        role = join(rendezvous, job.size, describe_task=lambda _: None)
+        if isinstance(role, Agent):
+            return _follow(role, job, sources, settings)
+        ending = Ending(None, 2)
+        try:
+            whole = dataclasses.replace(job, size=role.offered_ranks)
+            own = _open_site(sources, job.device, range(job.size), role.address)
+            ending = _lead(name, whole, echo, [own, *role.remote_sites(whole.size)], role.address)
+            return ending
+        finally:
+            role.close(ending.exit_status, ending.outcome)
+
+
+def _open_site(sources: list[Template], device: Device, ranks: range, address: str = LOOPBACK) -> LocalSite:
+    for template in sources:
+        templates.prepare(template, device)
+    return LocalSite(sources, ranks, Terminal(), address=address)
+
+
+def _lead(name: str, job: Job, echo: Echo, sites: list[Site], address: str) -> Ending:
+    with contextlib.closing(Team(sites, address)) as team, _forwarding_signals(team) as received:
+        result = run_job(team, job, echo)
+    outcome = to_outcome(name, job, result, judge(result))
+    return Ending(outcome, 128 + received[0] if received else int(outcome.status != "passed"))
+
+
+def _follow(agent: Agent, job: Job, sources: list[Template], settings: Settings) -> Ending:
+    goodbye = agent.serve(
+        make_task=lambda _: job.task,
+        find_device=lambda name, ranks: choose(name, ranks, settings).device,
+        open_site=lambda device, ranks: _open_site(sources, device, ranks, agent.address),
+    )
+    return Ending(goodbye.outcome, goodbye.exit_status, "" if agent.is_alone else agent.leader)
+
+
+@contextlib.contextmanager
+def _forwarding_signals(team: Team) -> Iterator[list[int]]:
+    """Pass a first Ctrl-C or SIGTERM on, so that the program can save its work. A second one kills."""
+    received: list[int] = []
+
+    def forward(number: int, _frame: object) -> None:
+        for rank in team.running:
+            team.signal(rank, signal.SIGKILL if received else number)
+        received.append(number)
+        signal.alarm(_INTERRUPT_SECONDS)
+
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
+    heard = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, forward) for number in heard}
+    try:
+        yield received
+    finally:
+        signal.alarm(0)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

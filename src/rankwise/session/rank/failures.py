@@ -1,0 +1,50 @@
+"""Describes an exception in a rank, and tells its own errors from the echoes of another rank's."""
+
+import re
+import traceback
+from collections.abc import Iterator
+
+from rankwise.support.frames import Owner, owner_of
+from rankwise.support.text import cut_middle
+
+MAX_MESSAGE_CHARACTERS = 4_000
+MAX_TRACEBACK_CHARACTERS = 60_000
+
+_PEER_IS_GONE = re.compile(
+    r"Connection closed by peer|ncclRemoteError|remote process exited"
+    r"|gloo.{0,200}(Connection reset by peer|Connection refused|Broken pipe|Socket (unexpectedly )?closed)",
+    re.IGNORECASE,
+)
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, then what it was raised from or while handling, down to the first."""
+    seen: set[int] = set()
+    current: BaseException | None = error
+    while current is not None and id(current) not in seen:
+        seen.add(id(current))
+        yield current
+        current = current.__cause__ or (None if current.__suppress_context__ else current.__context__)
+
+
+def lost_peer(error: BaseException) -> bool:
+    *_, first = causes(error)
+    return not isinstance(first, AssertionError | OSError) and bool(_PEER_IS_GONE.search(summarize(first)))
+
+
+def summarize(error: BaseException) -> str:
+    try:
+        text = str(error).strip()
+    except Exception:
+        text = "<its message cannot be shown>"
+    name = type(error).__name__
+    return cut_middle(f"{name}: {text}" if text else name, MAX_MESSAGE_CHARACTERS)
+
+
+def format_traceback(error: BaseException) -> str:
+    """Without the frames that led to the user's code."""
+    start = error.__traceback__
+    while start is not None and owner_of(start.tb_frame.f_code.co_filename) is Owner.MACHINERY:
+        start = start.tb_next
+    shown = start if start is not None or isinstance(error, SyntaxError) else error.__traceback__
+    return "".join(traceback.format_exception(type(error), error, shown))

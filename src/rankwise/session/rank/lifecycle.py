@@ -1,0 +1,205 @@
+"""A job as one rank lives it: set up, run the task under instruments, and say how it went."""
+
+import functools
+import os
+import pickle
+import sys
+import threading
+from os import getpid  # By name, since tests patch `os`.
+
+import msgspec
+import torch
+import torch.distributed as dist
+
+from rankwise._torch.comm import groups
+from rankwise._torch.forking import reseed_unless_seeded
+from rankwise.instruments.host import Host, Seat
+from rankwise.launch.process import children, shutdown
+from rankwise.launch.process.uplink import Uplink
+from rankwise.records.finding import Finding, FindingError, locate
+from rankwise.records.ignoring import ignore
+from rankwise.records.record_file import encode
+from rankwise.records.run import Attachment
+from rankwise.session.device_choice import install
+from rankwise.session.job import Assignment
+from rankwise.session.messages import (
+    Attached,
+    Data,
+    Debugging,
+    Failure,
+    Finished,
+    Message,
+    Order,
+    Reported,
+    Skip,
+    Started,
+)
+from rankwise.session.rank import failures
+from rankwise.session.world import World
+from rankwise.support.frames import raising_line
+from rankwise.support.text import cut_middle
+
+_MAX_GROUPS_WHEN_REUSED = 32
+
+
+def serve(uplink: Uplink) -> None:
+    """A rank process's whole life: one job, or with reuse, several."""
+    rank = None
+    while (frame := uplink.receive()) is not None:
+        assignment = pickle.loads(frame)
+        if assignment is Order.EXIT:
+            return
+        rank = Rank(uplink, assignment, previous=rank)
+        rank.run()
+
+
+class _ToSupervisor:
+    """A `Sink`."""
+
+    def __init__(self, uplink: Uplink) -> None:
+        self._send = uplink.send
+        self.publish = uplink.publish
+
+    def report(self, finding: Finding) -> None:
+        self._send(encode(Reported(finding)))
+
+    def attach(self, attachment: Attachment) -> None:
+        self._send(encode(Attached(attachment)))
+
+
+class Rank:
+    def __init__(self, uplink: Uplink, assignment: Assignment, previous: "Rank | None") -> None:
+        self.uplink = uplink
+        self.job = assignment.job
+        self.environment = assignment.environment
+        self.scratch = assignment.tmp_path.parent
+        """A folder that outlasts the job, until the run ends."""
+        self.has_concluded = False
+        self._assignment = assignment
+        self._is_first = previous is None
+        self._has_terminal = False
+        self._pid = getpid()
+        # One object for the process, because a fixture of wide scope may hold it from test to test.
+        self.world: World = previous.world if previous else self._new_world()
+        self.world.tmp_path = assignment.tmp_path
+        self.host = Host(
+            _ToSupervisor(uplink), Seat(self.world.rank, self.world.size, str(self.world.device))
+        )
+
+    def run(self) -> None:
+        reusable = False
+        with ignore(*self.job.ignored_codes):
+            try:
+                self._set_up()
+                before = _leakable_state()
+                self.host.start(self.job.scope)
+                self._send(Started())
+                self.job.task.run(self)
+                self.end_instruments()
+                reusable = self.job.reuse and _tidy_up(before)
+            except BaseException as error:
+                if self.is_forked_child():
+                    shutdown.leave_fork(error)
+                self.fail(error)
+                self.end_instruments()
+        self._send(Finished(reusable))
+
+    def is_forked_child(self) -> bool:
+        """The user's code has forked, and this is the child. It must not speak for the rank."""
+        return getpid() != self._pid
+
+    def send(self, topic: str, value: object) -> None:
+        self._send(Data(topic, msgspec.to_builtins(value, str_keys=True, enc_hook=str)))
+
+    def describe(self, error: BaseException, traceback: str | None = None) -> Failure:
+        stopped = next((cause for cause in failures.causes(error) if isinstance(cause, FindingError)), None)
+        text = failures.format_traceback(error) if traceback is None else traceback
+        return Failure(
+            message=failures.summarize(error),
+            location=next(iter(locate(raising_line(error), self.world.rank)), None),
+            traceback=cut_middle(text, failures.MAX_TRACEBACK_CHARACTERS),
+            lost_peer=failures.lost_peer(error),
+            explanation=stopped.finding if stopped else self.host.explain(error),
+        )
+
+    def fail(self, failure: BaseException | Failure) -> None:
+        self._conclude(failure if isinstance(failure, Failure) else self.describe(failure))
+
+    def skip(self, skip: Skip) -> None:
+        self._conclude(skip)
+
+    def end_instruments(self) -> None:
+        self.host.end(finished=not self.has_concluded)
+
+    def take_terminal(self) -> None:
+        """For a debugger. Waits for this rank's turn; the run's clocks stand still until it is given back."""
+        if self._has_terminal:
+            return
+        self._send(Debugging(wants_terminal=True))
+        self.uplink.receive()
+        self._has_terminal = True
+        self.uplink.read_from_terminal()
+        self.uplink.write_to_terminal()
+        os.write(1, f"\nDebugging rank {self.world.rank} of {self.world.size}\n".encode())
+
+    def give_back_terminal(self) -> None:
+        if self._has_terminal:
+            self._has_terminal = False
+            sys.stdout.flush()
+            self.uplink.write_to_supervisor()
+            self._send(Debugging(wants_terminal=False))
+
+    def _conclude(self, message: Failure | Skip) -> None:
+        self.has_concluded = True
+        self.host.mute()
+        self._send(message)
+
+    def _send(self, message: Message) -> None:
+        if isinstance(message, Finished):
+            self.give_back_terminal()
+        self.uplink.send(encode(message))
+
+    def _new_world(self) -> World:
+        job, assignment = self.job, self._assignment
+        kind = job.device.kind
+        device = torch.device(kind) if kind == "cpu" else torch.device(kind, assignment.local_rank)
+        return World(
+            assignment.rank, job.size, device, job.backend or job.device.backend, assignment.tmp_path
+        )
+
+    def _set_up(self) -> None:
+        job, environment = self.job, self.environment
+        os.environ.update(environment)
+        limit_store = functools.partial(groups.limit_agent_store_to, int(environment["MASTER_PORT"]))
+        limit_store()
+        children.pass_on("store", limit_store)
+        if self._is_first:
+            install(job.device, int(environment["LOCAL_WORLD_SIZE"]))
+            reseed_unless_seeded()
+            if "OMP_NUM_THREADS" in environment:
+                torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
+        job.task.prepare(self)
+        if self._is_first and job.init:
+            self._join_group()
+
+    def _join_group(self) -> None:
+        world, environment = self.world, self.environment
+        backend = world.backend
+        if world.device.type != "cpu":
+            torch.accelerator.set_device_index(world.device)
+            backend = self.job.backend or f"cpu:gloo,{world.device.type}:{backend}"
+        store = dist.TCPStore(environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
+        dist.init_process_group(
+            backend, store=dist.PrefixStore("rankwise", store), rank=world.rank, world_size=world.size
+        )
+
+
+def _leakable_state() -> tuple[object, set[threading.Thread]]:
+    return dist.group.WORLD, {thread for thread in threading.enumerate() if not thread.daemon}
+
+
+def _tidy_up(before: tuple[object, set[threading.Thread]]) -> bool:
+    """Whether the next test would find this rank as this one did."""
+    groups.clear_sharding_caches()
+    group, threads = _leakable_state()
+    return group is before[0] and threads <= before[1] and groups.group_count() <= _MAX_GROUPS_WHEN_REUSED

@@ -1,0 +1,1 @@
+"""Runs in the supervising process: follows a job's ranks, and judges what they did."""

@@ -1,0 +1,231 @@
+"""Turns what the ranks did into a verdict: one finding for each fault, and footnotes for what followed."""
+
+import signal
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from rankwise.records.finding import Finding, Location, has_error, locate, name_ranks, short_path
+from rankwise.records.run import RankOutcome, RankStatus
+from rankwise.session.messages import Failure, Skip
+from rankwise.session.supervisor.result import RankState, Result
+
+_HEADLINE_CHARACTERS = 300
+
+
+@dataclass(frozen=True)
+class Verdict:
+    findings: list[Finding]
+    ranks: tuple[RankOutcome, ...]
+    skip: Skip | None
+    """Set only when nothing failed."""
+
+    @property
+    def failed(self) -> bool:
+        return has_error(self.findings)
+
+
+def judge(result: Result) -> Verdict:
+    states = result.ranks
+    findings = _fold([*result.findings, *_explanations(result)])
+    explained = {rank for finding in findings if _names_a_cause(finding) for rank in finding.ranks}
+    suspects = [state for state in states if state.rank not in explained]
+    faults = _failure_findings(suspects)
+    has_cause = bool(faults) or has_error(findings) or any(state.skip for state in states)
+    faults += _crash_findings([state for state in suspects if _crashed_on_its_own(state, has_cause)])
+    skip = next((state.skip for state in states if state.skip), None)
+    if not faults and not has_error(findings) and skip is None:
+        faults = _unexplained_findings(states)
+    findings = sorted([*faults, *findings], key=lambda finding: finding.severity != "error")
+    blamed = {rank for finding in findings if finding.severity == "error" for rank in finding.ranks}
+    if has_error(findings):
+        shown = blamed | {at.rank for finding in findings for at in finding.locations}
+        told = {rank for fault in faults for rank in fault.ranks}
+        told |= {state.rank for state in states if _only_stopped(state) and state.rank in shown}
+        notes = _footnotes(states, told, {finding.code for finding in findings})
+        findings[0] = replace(findings[0], details="\n".join([*findings[0].details.splitlines(), *notes]))
+    outcomes = tuple(_rank_outcome(state, state.rank in blamed) for state in states)
+    return Verdict(findings, outcomes, None if has_error(findings) else skip)
+
+
+def timeout_finding(late: Sequence[RankState], what: str) -> Finding:
+    """Ranks that are inside a communication call are most likely waiting for those that are not."""
+    holding_up = [state.rank for state in late if not state.stack.is_communicating]
+    at_fault = holding_up or [state.rank for state in late]
+    waiting = [state.rank for state in late if state.rank not in at_fault]
+    ordered = sorted(late, key=lambda state: state.rank in waiting)
+    return Finding(
+        code="timeout",
+        message=f"{name_ranks(at_fault)} {what}" + (f"; {name_ranks(waiting)} waited" if waiting else ""),
+        hint="if the code is only slow, raise the time-out.",
+        ranks=tuple(at_fault),
+        locations=tuple(at for state in ordered for at in locate(state.stack.user_line, state.rank)),
+        details=_stacks(ordered),
+    )
+
+
+def lost_machine_finding(reason: str, *ranks: int) -> Finding:
+    return Finding(code="machine-lost", message=reason, ranks=ranks)
+
+
+def _names_a_cause(finding: Finding) -> bool:
+    return finding.severity == "error" and finding.code != "timeout"
+
+
+def _explanations(result: Result) -> list[Finding]:
+    """Of the ranks that no finding names. On the others, an error is what followed from that finding."""
+    named = {rank for finding in result.findings if _names_a_cause(finding) for rank in finding.ranks}
+    failures = (failure for state in result.ranks if state.rank not in named for failure in state.failures)
+    return [failure.explanation for failure in failures if failure.explanation]
+
+
+def _fold(findings: Iterable[Finding]) -> list[Finding]:
+    """Ranks that report the same code at the same lines share one finding."""
+    folded: dict[Hashable, Finding] = {}
+    for finding in findings:
+        lines = frozenset((at.path, at.line) for at in finding.locations)
+        key = (finding.code, finding.severity, lines or finding.message)
+        first = folded.setdefault(key, finding)
+        if not set(finding.ranks) <= set(first.ranks):
+            ranks = tuple(sorted({*first.ranks, *finding.ranks}))
+            locations = tuple(dict.fromkeys([*first.locations, *finding.locations]))
+            folded[key] = replace(first, ranks=ranks, locations=locations)
+    return list(folded.values())
+
+
+def _headline(message: str) -> str:
+    first = message.partition("\n")[0]
+    return first if len(first) <= _HEADLINE_CHARACTERS else first[:_HEADLINE_CHARACTERS] + "..."
+
+
+def _failure_findings(states: Iterable[RankState]) -> list[Finding]:
+    alike: defaultdict[Hashable, dict[int, Failure]] = defaultdict(dict)
+    for state in states:
+        for failure in state.own_failures:
+            at, kind = failure.location, failure.message.partition(":")[0]
+            alike[(at.path, at.line, kind) if at else failure.message].setdefault(state.rank, failure)
+    return [_failure_finding(failures) for failures in alike.values()]
+
+
+def _failure_finding(failures: dict[int, Failure]) -> Finding:
+    first = next(iter(failures.values()))
+    differ = len({_headline(failure.message) for failure in failures.values()}) > 1
+    return Finding(
+        code="rank-failed",
+        message=f"{name_ranks(failures)} failed: {_headline(first.message)}",
+        ranks=tuple(failures),
+        locations=tuple(
+            replace(failure.location, note=_headline(failure.message) if differ else "")
+            for failure in failures.values()
+            if failure.location
+        ),
+        details=first.traceback,
+    )
+
+
+def _crashed_on_its_own(state: RankState, has_cause: bool) -> bool:
+    """Backends abort a rank whose peer has left the script, say for a teardown's barrier."""
+    aborted_by_backend = state.exit_status == -signal.SIGABRT and state.stack.is_communicating
+    return state.crashed and not (has_cause and aborted_by_backend)
+
+
+def _describe_exit(state: RankState) -> str:
+    status = state.exit_status or 0
+    if status >= 0:
+        return f"exited with status {status}" + ("" if state.finished else " before its code had ended")
+    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    return f"was killed by {name}" + (" as it exited" if state.finished else "")
+
+
+def _crash_findings(states: Iterable[RankState]) -> list[Finding]:
+    alike: defaultdict[Hashable, list[RankState]] = defaultdict(list)
+    for state in states:
+        alike[_describe_exit(state), state.stack.user_line].append(state)
+    return [_crash_finding(group) for group in alike.values()]
+
+
+def _crash_finding(states: Sequence[RankState]) -> Finding:
+    first, ranks = states[0], tuple(state.rank for state in states)
+    what = _describe_exit(first) if len(ranks) == 1 else _describe_exit(first).replace("was", "were")
+    from_outside = first.exit_status == -signal.SIGKILL and not first.stack.threads
+    return Finding(
+        code="rank-crashed",
+        message=f"{name_ranks(ranks)} {what}",
+        hint="the system sends SIGKILL when memory runs out; see dmesg." if from_outside else "",
+        ranks=ranks,
+        locations=tuple(at for state in states for at in locate(state.stack.user_line, state.rank)),
+        details=_stacks(states),
+    )
+
+
+def _unexplained_findings(states: Sequence[RankState]) -> list[Finding]:
+    """No rank has a fault of its own, and yet not all of them passed."""
+    cut_off = {state.rank: state.failures[0] for state in states if state.failures}
+    gone = [state for state in states if not state.failures and not state.stopped]
+    if cut_off and gone:
+        ranks = tuple(state.rank for state in gone)
+        places = [at for state in gone for at in locate(state.stack.user_line, state.rank)]
+        waits = [replace(fault.location, note="waited") for fault in cut_off.values() if fault.location]
+        message = f"{name_ranks(ranks)} ended while {name_ranks(cut_off)} still communicated"
+        return [Finding(code="missing-rank", message=message, ranks=ranks, locations=(*places, *waits))]
+    if cut_off:
+        return [_failure_finding(cut_off)]
+    stopped = tuple(state.rank for state in states if state.stopped)
+    message = f"{name_ranks(stopped)} had to be stopped"
+    return [Finding(code="rank-failed", message=message, ranks=stopped)] if stopped else []
+
+
+def _stacks(states: Iterable[RankState]) -> str:
+    alike: defaultdict[str, list[int]] = defaultdict(list)
+    for state in states:
+        if state.stack.threads:
+            alike[str(state.stack)].append(state.rank)
+    return "\n".join(f"stack of {name_ranks(ranks)}:\n{stack}" for stack, ranks in alike.items())
+
+
+def _footnotes(states: Iterable[RankState], told: set[int], codes: set[str]) -> list[str]:
+    alike: defaultdict[str, list[int]] = defaultdict(list)
+    for state in states:
+        if state.rank not in told and (note := _aftermath(state, codes)):
+            alike[note].append(state.rank)
+    return [f"note: {name_ranks(ranks)} {note}" for note, ranks in alike.items()]
+
+
+def _only_stopped(state: RankState) -> bool:
+    return state.stopped and not state.has_concluded
+
+
+def _aftermath(state: RankState, codes: set[str]) -> str:
+    if state.failures:
+        failure = (state.own_failures or state.failures)[0]
+        if failure.explanation and failure.explanation.code in codes:
+            return ""
+        what = "connection closed by peer" if failure.lost_peer else _headline(failure.message)
+        return f"then failed{_place(failure.location)}: {what}"
+    if state.crashed:
+        return f"then {_describe_exit(state).removeprefix('was ')}"
+    if state.skip:
+        return f"{'failed as expected' if state.skip.is_expected_failure else 'skipped'}: {state.skip.reason}"
+    return (
+        f"had to be stopped{_place(next(iter(locate(state.stack.user_line)), None))}" if state.stopped else ""
+    )
+
+
+def _place(location: Location | None) -> str:
+    return f" at {short_path(location.path)}:{location.line}" if location else ""
+
+
+def _rank_outcome(state: RankState, is_blamed: bool) -> RankOutcome:
+    status: RankStatus = "passed"
+    if state.crashed:
+        return RankOutcome(state.rank, "crashed", _describe_exit(state))
+    if is_blamed or state.own_failures:
+        status = "failed"
+    elif state.skip:
+        status = "skipped"
+    elif state.failures or state.stopped:
+        status = "stopped"
+    failures = state.own_failures or state.failures
+    return RankOutcome(state.rank, status, failures[0].message if failures else "")

@@ -1,0 +1,28 @@
+"""Turns a job's verdict into the outcome that is stored."""
+
+from rankwise.records.run import Outcome
+from rankwise.session.job import Job
+from rankwise.session.supervisor.blame import Verdict
+from rankwise.session.supervisor.result import Result
+
+
+def to_outcome(test: str, job: Job, result: Result, verdict: Verdict) -> Outcome:
+    errors = [finding for finding in verdict.findings if finding.severity == "error"]
+    message = verdict.skip.reason if verdict.skip else ""
+    if errors:
+        cause = errors[0]
+        message = verdict.ranks[cause.ranks[0]].error if cause.code == "rank-failed" else ""
+        message = message or cause.headline
+    return Outcome(
+        test=test,
+        status="failed" if errors else "skipped" if verdict.skip else "passed",
+        duration=result.duration,
+        device=job.device.name,
+        ranks=verdict.ranks,
+        message=message,
+        location=next((at for finding in errors for at in finding.locations), None),
+        traceback="\n\n".join(map(str, errors)),
+        output=result.transcript.text("stdout") + result.transcript.text("stderr"),
+        findings=tuple(verdict.findings),
+        attachments=tuple(result.attachments),
+    )

@@ -1,0 +1,1 @@
+"""`torch.virtual`, the device's counterpart of `torch.cuda`."""
