@@ -4,13 +4,18 @@ BIN := .venv/bin
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check docs
+.PHONY: demo test test-stacks test-slow check docs
 
 demo: .venv/installed
 	$(BIN)/pytest -v examples
 
 test: check
-	$(BIN)/pytest -n 2 --dist loadfile -q
+	$(BIN)/pytest -n 2 --dist loadfile -q -m 'not slow'
+
+test-stacks: test-slow
+
+test-slow: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadfile -q -m slow
 
 check: .venv/installed
 	$(BIN)/ruff check .
