@@ -1,16 +1,53 @@
-"""Wraps functions of torch's in ways that neither torch.compile nor pybind11 notices."""
+"""Replaces parts of torch. A patch whose target is missing is an error, unless it is declared optional."""
 
-import importlib.abc
-import importlib.util
-import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
 
+from rankwise.support.importing import when_imported
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+Wrap = Callable[[Any], Any]
+"""Is given what torch has, and returns what takes its place."""
+
+
+class TorchChangedError(RuntimeError):
+    """This build of torch lacks something private that Rankwise relies on."""
+
+    def __init__(self, missing: str) -> None:
+        super().__init__(f"torch {torch.__version__} has no {missing}, which Rankwise relies on")
+
+
+def required(owner: object, name: str) -> Any:
+    """An attribute of a module or class of torch's."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise TorchChangedError(f"{_full_name(owner)}.{name}") from None
+
+
+def replace(owner: object, name: str, wrap: Wrap, *, optional: bool = False) -> None:
+    """Replace an attribute with `wrap(attribute)`. `optional` is for what some supported versions lack."""
+    if optional and not hasattr(owner, name):
+        return
+    setattr(owner, name, wrap(required(owner, name)))
+
+
+def wrap_method(owner: type, name: str, wrap: Wrap, *, optional: bool = False) -> None:
+    """`replace` for a method of a C++ class, in a way that neither torch.compile nor pybind11 notices."""
+
+    def disguised(original: Any) -> Any:
+        wrapper = wrap(original)
+        # pybind11 tells a call of the base method from an override by the name of the running code.
+        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
+        wrapper.__name__, wrapper.__doc__ = name, original.__doc__
+        return never_compiled(wrapper)
+
+    replace(owner, name, disguised, optional=optional)
 
 
 def never_compiled(function: _Function) -> _Function:
@@ -22,47 +59,22 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
-def wrap_method(owner: type, name: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
-    """Replace a method of a C++ class, if this version has it, with `wrap(method)`."""
-    if original := getattr(owner, name, None):
-        wrapper = wrap(original)
-        # pybind11 tells a call of the base method from an override by the name of the running code.
-        wrapper.__code__ = wrapper.__code__.replace(co_name=name)
-        wrapper.__name__, wrapper.__doc__ = name, original.__doc__
-        setattr(owner, name, never_compiled(wrapper))
+def patch_on_import(name: str, patch: Callable[[ModuleType], None]) -> None:
+    """For a module of torch's that is slow to import. If it had moved, the wait for it would never end."""
+    require_module(name)
+    when_imported(name, patch)
 
 
-def when_imported(name: str, patch: Callable[[ModuleType], None]) -> None:
-    """Patch a module now if it is loaded, and otherwise when the program imports it."""
-    if name in sys.modules:
-        patch(sys.modules[name])
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, patch))
+def require_module(name: str) -> None:
+    """Looks at the files, because asking the import system would import the packages above it."""
+    path = Path(torch.__file__).parent.joinpath(*name.split(".")[1:])
+    if not path.is_dir() and not path.with_suffix(".py").exists():
+        raise TorchChangedError(f"module {name}")
 
 
-class _AfterImport(importlib.abc.MetaPathFinder):
-    def __init__(self, name: str, patch: Callable[[ModuleType], None]) -> None:
-        self._name = name
-        self._patch = patch
-        self._finding = False
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if fullname != self._name or self._finding:
-            return None
-        self._finding = True
-        try:
-            spec = importlib.util.find_spec(fullname)
-        finally:
-            self._finding = False
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == fullname:
-                    self._patch(module)
-
-            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
-        return spec
+def _full_name(owner: object) -> str:
+    if isinstance(owner, ModuleType):
+        return owner.__name__
+    if not isinstance(owner, type):
+        owner = type(owner)
+    return f"{owner.__module__}.{owner.__qualname__}"

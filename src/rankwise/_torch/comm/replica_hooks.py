@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_group
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise._torch.patching import when_imported
+from rankwise._torch.patching import patch_on_import, required
 
 __tracebackhide__ = True
 
@@ -43,8 +43,8 @@ def listen(listener: ReplicaListener | None) -> None:
 def install() -> None:
     _hook_data_parallel()
     _hook_loading()
-    when_imported("torch.distributed.checkpoint.state_dict_saver", _hook_checkpoint)
-    when_imported("torch.distributed.tensor._api", _hook_from_local)
+    patch_on_import("torch.distributed.checkpoint.state_dict_saver", _hook_checkpoint)
+    patch_on_import("torch.distributed.tensor._api", _hook_from_local)
     os.register_at_fork(after_in_child=lambda: listen(None))
 
 
@@ -123,9 +123,7 @@ def _hook_loading() -> None:
 
 
 def _hook_checkpoint(saver: ModuleType) -> None:
-    save = getattr(saver, "_save_state_dict", None)
-    if save is None:
-        return
+    save = required(saver, "_save_state_dict")
 
     @functools.wraps(save)
     def tell_and_save(*args: Any, **given: Any) -> Any:
@@ -140,10 +138,8 @@ def _hook_checkpoint(saver: ModuleType) -> None:
 
 
 def _hook_from_local(api: ModuleType) -> None:
-    function = getattr(api, "_FromTorchTensor", None)
-    if function is None:
-        return
-    forward = function.forward
+    function = required(api, "_FromTorchTensor")
+    forward = required(function, "forward")
 
     @functools.wraps(forward)
     def tell_and_forward(

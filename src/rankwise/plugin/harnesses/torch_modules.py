@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from rankwise._torch.harness.names import DISTRIBUTED, UTILITIES, WITH_A_DEVICE, Patch
 from rankwise.devices.device import Device
-from rankwise.plugin.harnesses.importing import ImportWatch
+from rankwise.support.importing import ImportWatch, when_imported
 
 if TYPE_CHECKING:
     from rankwise._torch.harness.cases import Launcher
@@ -30,12 +30,12 @@ def adapt_on_import(
             DeviceView(chosen.kind, chosen.backend, patch).show_to(module)
 
     def stop() -> None:
-        watch.stop()
-        _watches.remove(watch)
+        for watch in watches:
+            watch.stop()
+            _watches.remove(watch)
 
-    watch = ImportWatch((UTILITIES, *WITH_A_DEVICE), device, adapt)
-    _watches.append(watch)
-    watch.start()
+    watches = [when_imported(name, adapt, before=device) for name in (UTILITIES, *WITH_A_DEVICE)]
+    _watches.extend(watches)
     return stop
 
 
