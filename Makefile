@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+STACKS_BIN := .venv-stacks/bin
 
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -29,4 +30,11 @@ docs: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# Python compiles the few modules that are imported, which is quicker than letting pip compile them all.
+.venv-stacks/installed: pyproject.toml constraints.txt tests/stacks/requirements.txt
+	$(PYTHON) -m venv .venv-stacks
+	DS_BUILD_OPS=0 $(STACKS_BIN)/pip install --quiet --no-compile --constraint constraints.txt \
+		--requirement tests/stacks/requirements.txt --editable .
 	touch $@
