@@ -7,6 +7,7 @@ from torch import nn
 
 from rankwise._torch.device.cuda_disguise import built_for
 from rankwise.config.settings import Settings
+from rankwise.devices.profile import CUDA
 from rankwise.session.device_choice import DeviceUnavailable, choose
 from rankwise.virtual import disguise
 from rankwise.virtual.availability import unavailable_reason
@@ -84,7 +85,7 @@ def test_races_are_still_found():
 
 def test_a_cuda_wheel_is_refused(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert "install the CPU wheel" in unavailable_reason(as_cuda=True)
+    assert "install the CPU wheel" in unavailable_reason(CUDA)
 
 
 def test_a_build_that_fails_the_self_test_is_refused(monkeypatch, tmp_path):

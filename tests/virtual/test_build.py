@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rankwise._native.build import CACHE_VARIABLE, BuildError, Unit, build
+from rankwise.devices.profile import VIRTUAL
 from rankwise.virtual.library import build_library
 from tests.support import outside_environment, run_command
 
@@ -66,7 +67,7 @@ def test_a_cache_that_cannot_be_written_is_named(source, monkeypatch):
 
 
 def test_the_device_compiles_without_a_warning():
-    assert build_library(as_cuda=False).with_suffix(".log").read_text() == ""
+    assert build_library(VIRTUAL).with_suffix(".log").read_text() == ""
 
 
 def test_with_no_compiler_auto_takes_the_cpu_and_virtual_is_refused(tmp_path):

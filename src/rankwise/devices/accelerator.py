@@ -11,13 +11,8 @@ import torch
 import torch.distributed as dist
 
 from rankwise._torch.forking import minds_forks
+from rankwise.devices.profile import profile_of_kind
 
-# Vendors that are not listed are leased whole, since their ranks cannot be kept to a part.
-_VISIBILITY_VARIABLES = {
-    "cuda": "CUDA_VISIBLE_DEVICES",
-    "xpu": "ZE_AFFINITY_MASK",
-    "npu": "ASCEND_RT_VISIBLE_DEVICES",
-}
 _COUNT = "import torch; print(torch.accelerator.device_count())"
 
 
@@ -27,13 +22,14 @@ class Accelerator(NamedTuple):
 
     @property
     def can_be_divided(self) -> bool:
-        return self.kind in _VISIBILITY_VARIABLES
+        """If not, the devices are leased whole, since ranks cannot be kept to a part."""
+        return bool(profile_of_kind(self.kind).visibility_variables)
 
     def environment_for(self, indices: Sequence[int]) -> dict[str, str]:
         """The variables that make these devices, and no others, a process's devices 0, 1 and so on."""
         if not self.can_be_divided:
             return {}
-        variable = _VISIBILITY_VARIABLES[self.kind]
+        variable = profile_of_kind(self.kind).visibility_variables[0]
         visible = os.environ[variable].split(",") if os.environ.get(variable) else range(self.devices)
         return {variable: ",".join(str(visible[index]).strip() for index in indices)}
 
@@ -67,7 +63,7 @@ def backend_for(kind: str) -> str | None:
 
 
 def is_device_kind(name: str) -> bool:
-    if name in _VISIBILITY_VARIABLES:
+    if profile_of_kind(name).visibility_variables:
         return True
     try:
         return torch.device(name).type == name

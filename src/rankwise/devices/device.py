@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from rankwise.devices.profile import Profile, profile_of_kind
+
 
 @dataclass(frozen=True)
 class Device:
@@ -15,6 +17,10 @@ class Device:
     is_real: bool = False
     memory: str | int = 0
     """The capacity of each virtual device."""
+
+    @property
+    def profile(self) -> Profile:
+        return profile_of_kind(self.kind)
 
     @property
     def is_virtual(self) -> bool:

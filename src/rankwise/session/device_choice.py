@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from rankwise.config.settings import Settings
 from rankwise.devices.device import Device
+from rankwise.devices.profile import VIRTUAL_DEVICES, Profile
 from rankwise.launch.process import children
 from rankwise.support.errors import UsageError
 from rankwise.support.suggest import unknown_name
 from rankwise.virtual.availability import is_installed
 
 AUTO = "auto"
-VIRTUAL_CUDA = "virtual-cuda"
 
 _MAX_VIRTUAL_DEVICES = 127
-_COMMON_NAMES = (AUTO, "cpu", "virtual", VIRTUAL_CUDA, "cuda", "xpu")
+_COMMON_NAMES = (AUTO, "cpu", *VIRTUAL_DEVICES, "cuda", "xpu")
 
 
 class DeviceUnavailable(UsageError):
@@ -50,8 +50,9 @@ def one_device_name(names: str | Iterable[str]) -> str:
 
 def choose(name: str, size: int, settings: Settings) -> Choice:
     """A device that is asked for by name is never swapped for another."""
-    if name == VIRTUAL_CUDA:
-        return Choice(_find_with_room(name, size, settings), "the virtual device posing as CUDA, not a GPU")
+    if name in VIRTUAL_DEVICES and name != "virtual":
+        device = _find_with_room(name, size, settings)
+        return Choice(device, f"the virtual device posing as {device.kind.upper()}, not a GPU")
     if name != AUTO:
         return Choice(_find_with_room(name, size, settings))
     real = _real_kind()
@@ -79,20 +80,21 @@ def check_room(device: Device, size: int) -> None:
 def find(name: str, settings: Settings) -> Device:
     if name == "cpu":
         return Device(name, name, "gloo", settings.virtual_devices)
-    if name in ("virtual", VIRTUAL_CUDA):
-        if reason := _why_no_virtual_device(as_cuda=name == VIRTUAL_CUDA):
+    if profile := VIRTUAL_DEVICES.get(name):
+        if reason := _why_no_virtual_device(profile):
             raise DeviceUnavailable(reason)
-        kind, backend = ("cuda", "nccl") if name == VIRTUAL_CUDA else (name, "vccl")
-        return Device(name, kind, backend, settings.virtual_devices, memory=settings.virtual_memory)
+        return Device(
+            name, profile.kind, profile.backend, settings.virtual_devices, memory=settings.virtual_memory
+        )
     return _find_real(name)
 
 
 def install(device: Device, size: int = 0) -> None:
     """Make a virtual device known to torch in this process, and in those that `multiprocessing` starts."""
     if device.is_virtual:
-        from rankwise import virtual
+        from rankwise.virtual import installation
 
-        virtual.install(max(device.count, size), device.memory, as_cuda=device.name == VIRTUAL_CUDA)
+        installation.install(device.profile, max(device.count, size), device.memory)
         children.pass_on("device", functools.partial(install, device, size))
 
 
@@ -103,10 +105,10 @@ def _find_with_room(name: str, size: int, settings: Settings) -> Device:
 
 
 @functools.cache
-def _why_no_virtual_device(*, as_cuda: bool) -> str | None:
+def _why_no_virtual_device(profile: Profile) -> str | None:
     from rankwise.virtual.availability import unavailable_reason
 
-    return unavailable_reason(as_cuda=as_cuda)
+    return unavailable_reason(profile)
 
 
 def _real_kind() -> str | None:

@@ -12,6 +12,7 @@ def install(
     With `as_cuda` the devices answer as "cuda" and the backend as "nccl"; that needs torch's CPU wheel.
     The number of devices and their memory can be changed by calling this again before their first use.
     """
+    from rankwise.devices.profile import CUDA, VIRTUAL
     from rankwise.virtual import installation
 
-    installation.install(devices, memory, check=check, as_cuda=as_cuda)
+    installation.install(CUDA if as_cuda else VIRTUAL, devices, memory, check=check)

@@ -2,6 +2,7 @@
 
 import sys
 
+from rankwise.devices.profile import VIRTUAL, Profile
 from rankwise.support.errors import UsageError
 
 
@@ -11,12 +12,12 @@ def is_installed() -> bool:
     return library is not None and bool(library.is_loaded())
 
 
-def unavailable_reason(*, as_cuda: bool = False) -> str | None:
+def unavailable_reason(profile: Profile = VIRTUAL) -> str | None:
     """One line that says why not. Compiles the native part if it is not cached, but installs nothing."""
     from rankwise.virtual import installation
 
     try:
-        installation.prepare(as_cuda=as_cuda)
+        installation.prepare(profile)
     except UsageError as error:
         return str(error)
     return None

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise._torch.device import custom_device
+from rankwise.devices.profile import Profile, virtual_name
 from rankwise.support.errors import UsageError
 from rankwise.support.frames import Owner, owner_of
 from rankwise.support.units import parse_size
@@ -20,52 +21,54 @@ MAX_MEMORY = 2**62
 _OWNERS = (Owner.USER, Owner.LIBRARY, Owner.MACHINERY)
 
 
-def install(devices: int, memory: int | str, *, check: bool, as_cuda: bool) -> None:
+def install(profile: Profile, devices: int, memory: int | str, *, check: bool = True) -> None:
     if isinstance(devices, bool) or not isinstance(devices, int) or not 1 <= devices <= MAX_DEVICES:
         raise UsageError(f"the number of virtual devices must be from 1 to {MAX_DEVICES}, not {devices!r}")
     capacity = parse_size(memory)
     if not 0 < capacity <= MAX_MEMORY:
         raise UsageError(f"a virtual device cannot have {memory!r} of memory")
-    prepare(as_cuda=as_cuda)
+    prepare(profile)
     if library.is_loaded():
         state.configure(devices, capacity)
     else:
-        register(devices, capacity, as_cuda=as_cuda)
+        register(profile, devices, capacity)
     library.native().rankwise_exchange_checking(bool(check))
 
 
-def prepare(*, as_cuda: bool) -> None:
+def prepare(profile: Profile) -> None:
     """All that can be done, and can fail, without changing this process."""
     if library.is_loaded():
-        if as_cuda != (state.kind == "cuda"):
-            raise UsageError("one process cannot have both virtual and virtual-cuda")
+        if profile != state.profile:
+            names = sorted(map(virtual_name, (profile, state.profile)))
+            raise UsageError(f"one process cannot have both {' and '.join(names)}")
         return
     if (taken_by := custom_device.custom_device_name()) != custom_device.UNCLAIMED:
         raise UsageError(f"the virtual device cannot be used beside the out-of-tree device {taken_by}")
-    if as_cuda:
-        disguise.check_torch_build()
-        disguise.check_self_test(library.build_library(as_cuda=True))
+    if profile.is_out_of_tree:
+        library.build_library(profile)
     else:
-        library.build_library(as_cuda=False)
+        disguise.check_torch_build()
+        disguise.check_self_test(library.build_library(profile))
 
 
-def register(devices: int, capacity: int, *, as_cuda: bool) -> None:
-    native = library.load(as_cuda=as_cuda)
-    state.kind = "cuda" if as_cuda else "virtual"
+def register(profile: Profile, devices: int, capacity: int) -> None:
+    native = library.load(profile)
+    state.profile, state.kind = profile, profile.kind
     state.configure(devices, capacity)
     native.rankwise_register_device()
     native.rankwise_register_hooks()
     native.rankwise_register_operators()
     native.rankwise_register_autocast()
     native.rankwise_register_vccl()
-    if as_cuda:
-        disguise.put_on(_make_backend)
+    if profile.is_out_of_tree:
+        custom_device.register_device(profile.kind, device_module)
+        dist.Backend.register_backend(profile.backend, _make_backend, devices=[profile.kind])
+        custom_device.make_default_in_groups(profile.kind)
     else:
-        custom_device.register_device(state.kind, device_module)
-        dist.Backend.register_backend("vccl", _make_backend, devices=[state.kind])
-        custom_device.make_default_in_groups(state.kind)
-    kernels.register(as_cuda=as_cuda)
-    custom_device.allow_splitting()
+        disguise.put_on(_make_backend)
+    kernels.register(profile)
+    if profile.splits_groups:
+        custom_device.allow_splitting()
     # Saving reads a storage without any operator, but first asks each tagger where the storage is.
     torch.serialization.register_package(1, _check_saved_storage, lambda storage, location: None)
     native.rankwise_set_owner_of_file(_OWNER_OF_FILE)

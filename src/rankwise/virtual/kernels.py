@@ -9,15 +9,17 @@ from torch import Tensor
 
 from rankwise._torch.device import attention
 from rankwise._torch.device.custom_device import can_swap_data
+from rankwise.devices.profile import Profile
 from rankwise.virtual import batch_norm, state
 
 _libraries: list[torch.library.Library] = []
 
 
-def register(*, as_cuda: bool) -> None:
-    key = "CUDA" if as_cuda else "PrivateUse1"
+def register(profile: Profile) -> None:
+    key = profile.dispatch_key
     kernels = {"native_dropout": _dropout, **attention.KERNELS, **batch_norm.KERNELS}
-    kernels |= _softmax_kernels() if as_cuda else {}
+    if key == "CUDA":
+        kernels |= _softmax_kernels()
     kernels["_lazy_clone"] = torch.clone  # Copy-on-write cannot share this allocator's blocks.
     aten = torch.library.Library("aten", "IMPL")
     _libraries.append(aten)
@@ -30,7 +32,7 @@ def register(*, as_cuda: bool) -> None:
     for level in (key, f"Autograd{key}"):
         aten.impl("_thnn_fused_lstm_cell", _lstm_cell, level)
         aten.impl("_thnn_fused_gru_cell", _gru_cell, level)
-        if not as_cuda:
+        if profile.is_out_of_tree:
             aten.impl("_has_compatible_shallow_copy_type", _has_compatible_type, level)
 
 

@@ -1,12 +1,14 @@
 """Builds and loads the native part, and declares its C interface."""
 
 import ctypes
+import dataclasses
 import functools
 from pathlib import Path
 
 import torch
 
 from rankwise._native.build import BuildError, Unit, build
+from rankwise.devices.profile import Profile
 
 _NATIVE = Path(__file__).parent / "native"
 
@@ -30,10 +32,10 @@ _loaded: ctypes.CDLL | None = None
 
 
 @functools.cache
-def build_library(*, as_cuda: bool) -> Path:
+def build_library(profile: Profile) -> Path:
     if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
         raise BuildError("the virtual device needs a build of torch that has torch.distributed and gloo")
-    flags = ["-DRANKWISE_AS_CUDA"] if as_cuda else []
+    flags = [] if profile.is_out_of_tree else [f"-DRANKWISE_AS_{profile.dispatch_key}"]
     gather_single = f"-DRANKWISE_HAS_GATHER_SINGLE={int(_backend_declares('gather_single'))}"
     units = [
         Unit(_sources("core"), ["-O2", *flags]),
@@ -44,9 +46,9 @@ def build_library(*, as_cuda: bool) -> Path:
     return build("virtual device", units, sorted(_NATIVE.glob("*/*.h")))
 
 
-def load(*, as_cuda: bool) -> ctypes.CDLL:
+def load(profile: Profile) -> ctypes.CDLL:
     global _loaded
-    path = build_library(as_cuda=as_cuda)
+    path = build_library(profile)
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
@@ -56,6 +58,7 @@ def load(*, as_cuda: bool) -> ctypes.CDLL:
     for name, arguments in _ARGUMENTS.items():
         getattr(library, name).argtypes = arguments
     library.rankwise_snapshot.restype = library.rankwise_read_frame.restype = ctypes.c_void_p
+    _hand_over(profile, library)
     _loaded = library
     return library
 
@@ -68,6 +71,14 @@ def native() -> ctypes.CDLL:
     if _loaded is None:
         raise RuntimeError("the virtual device is not installed; call rankwise.virtual.install() first")
     return _loaded
+
+
+def _hand_over(profile: Profile, library: ctypes.CDLL) -> None:
+    """Each field goes as a list of strings, which native/core/profile.h reads."""
+    for field, value in dataclasses.asdict(profile).items():
+        values = value if isinstance(value, tuple | frozenset) else [value]
+        strings = (ctypes.c_char_p * len(values))(*(str(each).encode() for each in values))
+        library.rankwise_set_profile_field(field.encode(), strings, len(values))
 
 
 def _sources(folder: str) -> list[Path]:

@@ -5,11 +5,12 @@ import copy
 import torch
 import torch.distributed as dist
 
+from rankwise.devices.profile import CUDA
 from rankwise.virtual import installation
 
 
 def main() -> None:
-    installation.register(devices=2, capacity=2**30, as_cuda=True)
+    installation.register(CUDA, devices=2, capacity=2**30)
     for check in (_tensors, _streams, _storages, _training):
         if not check():
             raise SystemExit(f"wrong results from {check.__name__[1:]}")

@@ -2,13 +2,15 @@
 
 import torch
 
+from rankwise.devices.profile import VIRTUAL
 from rankwise.support.errors import UsageError
 from rankwise.support.units import format_size
 from rankwise.virtual.library import native
 
 DeviceLike = torch.device | str | int | None
 
-kind = "virtual"
+profile = VIRTUAL
+kind = profile.kind
 count = 0
 capacity = 0
 has_started = False

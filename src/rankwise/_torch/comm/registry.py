@@ -1,18 +1,8 @@
 """What c10d knows about its process groups and does not tell in public."""
 
-from typing import NamedTuple
-
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
-
-_TAGGED_BACKENDS = ("gloo", "mpi", "ucc")
-
-
-class BackendInfo(NamedTuple):
-    name: str
-    has_tags: bool
-    """NCCL and its kin ignore tags, and pair sends and receives by their order alone."""
 
 
 def members_of(group: dist.ProcessGroup) -> list[int] | None:
@@ -30,14 +20,13 @@ def label_of(group: dist.ProcessGroup) -> str:
     return f"group {group.group_name[:8] if description in ('', 'undefined') else description}"
 
 
-def backend_for(group: dist.ProcessGroup, device: torch.device) -> BackendInfo | None:
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str | None:
     """None if the group has no backend for the device, which the call itself will say."""
     try:
         backend = group._get_backend(device)
     except RuntimeError:
         return None
-    name = str(backend.name()).lower()
-    return BackendInfo(name, name in _TAGGED_BACKENDS)
+    return str(backend.name()).lower()
 
 
 def source_of(work: dist.Work) -> int:

@@ -8,6 +8,7 @@ import torch
 
 from rankwise._torch.memory.host_memory import torch_pin_helper
 from rankwise.devices.pinning import level_zero
+from rankwise.devices.profile import profile_of_kind
 
 _CUDA_HOST_REGISTER_PORTABLE = 1
 
@@ -36,11 +37,11 @@ def find_registrar() -> Registrar:
         return Registrar(_cuda_register, _cuda_unregister)
     if helper := torch_pin_helper(module):
         return Registrar(*helper, seen_by_torch=False)
-    if accelerator.type == "xpu":
+    if profile_of_kind(accelerator.type).pins_through_level_zero:
         try:
             drivers = level_zero.load()
         except OSError as error:
-            raise PinError(f"cannot pin memory in place on xpu: {error}") from error
+            raise PinError(f"cannot pin memory in place on {accelerator.type}: {error}") from error
         return Registrar(drivers.register, drivers.unregister, seen_by_torch=False)
     raise PinError(
         f"cannot pin memory in place on {accelerator.type}: "

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 
-from rankwise._torch.comm.registry import BackendInfo, backend_for, label_of, members_of
+from rankwise._torch.comm.registry import backend_name, label_of, members_of
+from rankwise.devices.profile import Profile, profile_of_backend
 from rankwise.records import comm
 from rankwise.sanitize.capture.outlet import Outlet
 
@@ -20,7 +21,7 @@ class Group:
     """This rank's index in `members`."""
     shared: bool
     """False in a world that is not the run's, whose ranks the matcher cannot identify."""
-    backends: dict[torch.device, BackendInfo | None] = field(default_factory=dict)
+    backends: dict[torch.device, Profile | None] = field(default_factory=dict)
 
 
 class Groups:
@@ -38,9 +39,10 @@ class Groups:
             known = self._known[id(handle)] = self._describe(handle), weakref.ref(handle)
         return known[0]
 
-    def backend(self, group: Group, handle: dist.ProcessGroup, device: torch.device) -> BackendInfo | None:
+    def profile(self, group: Group, handle: dist.ProcessGroup, device: torch.device) -> Profile | None:
         if device not in group.backends:
-            group.backends[device] = backend_for(handle, device)
+            name = backend_name(handle, device)
+            group.backends[device] = None if name is None else profile_of_backend(name)
         return group.backends[device]
 
     def creating(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rankwise._torch.comm.operators import Operator
+from rankwise.devices.profile import profile_of_backend
 from rankwise.records import comm
 from rankwise.records.ignoring import ignored_codes
 from rankwise.sanitize.capture.calls import Call, Infos, accesses, describe
@@ -56,9 +57,9 @@ class Recorder:
         if group is None or not (inputs or outputs):
             return None
         first = (outputs or inputs)[0]
-        backend = self.groups.backend(group, handle, first.device)
+        profile = self.groups.profile(group, handle, first.device)
         place = comm.NO_RANK if operator.peer_at is None else args[operator.peer_at]
-        if backend is None or (operator.peer_at is not None and not 0 <= place < len(group.members)):
+        if profile is None or (operator.peer_at is not None and not 0 <= place < len(group.members)):
             return None
         op = operator.name
         peer = place if operator.peer_at is None else group.members[place]
@@ -67,13 +68,13 @@ class Recorder:
         blocking = (
             operator.is_blocking(args) or site.entry in _BLOCKING_TRANSFERS or op == "monitored_barrier"
         )
-        call = Call(self.outlet.next_id(), op, group, backend.name, site, origin, blocking, peer)
+        call = Call(self.outlet.next_id(), op, group, profile.backend, site, origin, blocking, peer)
         reads, writes = accesses(op, inputs, outputs, place == group.place)
         self._check(call, reads, writes, thread, frames)
         if group.shared:
             splits = () if operator.splits_at is None else args[operator.splits_at : operator.splits_at + 2]
             sent, received = describe(op, inputs, outputs, len(group.members), splits)
-            tag = args[operator.tag_at] if operator.tag_at is not None and backend.has_tags else 0
+            tag = args[operator.tag_at] if operator.tag_at is not None and profile.has_tags else 0
             after = None if first.is_cpu else self._queue_on_stream(call, first.device)
             self._publish(call, group.key, sent, received, tag, operator.reduction(args), after)
             if operator.timeout_seconds(args) <= LONGEST_OWN_TIMEOUT_SECONDS:
@@ -118,7 +119,7 @@ class Recorder:
 
     def _queue_on_stream(self, call: Call, device: torch.device) -> int | None:
         """The blocking call that is ahead of this one on a device's stream."""
-        if call.backend == "gloo" or call.op not in _NEEDING_ALL:
+        if not profile_of_backend(call.backend).queues_on_streams or call.op not in _NEEDING_ALL:
             return None
         stream = torch.accelerator.current_stream(device)
         ahead = self._last_on_stream.get(stream)

@@ -1,5 +1,6 @@
 #include "packing.h"
 
+#include "../core/profile.h"
 #include "../operators/aliases.h"
 
 namespace rankwise {
@@ -10,6 +11,15 @@ using Op = c10d::ReduceOp;
 // The part of `bytes` from `offset` on, shaped like `tensor`.
 at::Tensor shaped_like(const at::Tensor& tensor, const at::Tensor& bytes, int64_t offset) {
   return at::from_blob(bytes.data_ptr<uint8_t>() + offset, tensor.sizes(), tensor.scalar_type());
+}
+
+// As a Profile spells it.
+const char* reduction_name(const Op& op) {
+  static const std::map<Op::RedOpType, const char*> names = {
+      {Op::SUM, "sum"},   {Op::AVG, "avg"}, {Op::PRODUCT, "product"}, {Op::MIN, "min"},
+      {Op::MAX, "max"},   {Op::BAND, "band"}, {Op::BOR, "bor"},       {Op::BXOR, "bxor"},
+      {Op::PREMUL_SUM, "premul_sum"}};
+  return names.at(op.op_);
 }
 
 }  // namespace
@@ -82,11 +92,12 @@ Reduction::Reduction(const Op& op, at::ScalarType dtype, int group_size)
       gloo_op_(op.op_ == Op::AVG || op.op_ == Op::PREMUL_SUM ? Op(Op::SUM) : op),
       dtype_(c10::toRealValueType(dtype)),
       group_size_(group_size) {
-  TORCH_CHECK_VALUE(op.op_ != Op::BAND && op.op_ != Op::BOR && op.op_ != Op::BXOR,
-                    "Cannot use a bitwise ReduceOp with vccl, because NCCL has none");
-  bool is_integer = dtype == at::kChar || dtype == at::kByte || dtype == at::kInt || dtype == at::kLong;
-  TORCH_CHECK_TYPE(is_integer || dtype == at::kBool || c10::isFloatingType(dtype_),
-                   "Input tensor data type is not supported for vccl, as for NCCL: ", dtype);
+  const std::string& backend = profile::text("backend");
+  bool is_bitwise = op.op_ == Op::BAND || op.op_ == Op::BOR || op.op_ == Op::BXOR;
+  TORCH_CHECK_VALUE(profile::lists("reductions", reduction_name(op)), "Cannot use the ",
+                    is_bitwise ? "bitwise " : "", "reduction ", reduction_name(op), " with ", backend);
+  TORCH_CHECK_TYPE(profile::lists("reduced_dtypes", dtype), "Input tensor data type is not supported for ",
+                   backend, " in a reduction: ", dtype);
   TORCH_CHECK_TYPE(dtype != at::kBool || op.op_ != Op::AVG, "Cannot use ReduceOp.AVG with boolean inputs");
   TORCH_CHECK_TYPE(op.op_ != Op::PREMUL_SUM || c10::isFloatingType(dtype_),
                    "PreMulSum needs a floating-point type");
