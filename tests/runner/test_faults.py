@@ -108,6 +108,15 @@ def test_own_error_that_mentions_a_connection(world):
     if world.rank == 0:
         pytest.skip("not here")
     raise ConnectionResetError("Connection closed by peer")
+
+def test_own_error_in_gloos_words(world):
+    if world.rank == 1:
+        raise RuntimeError("data server: Connection closed by peer")
+
+def test_own_error_in_gloos_words_beside_a_skip(world):
+    if world.rank == 0:
+        pytest.skip("not here")
+    raise RuntimeError("data server: Connection closed by peer")
 """
 
 
@@ -150,6 +159,8 @@ def test_a_skip_on_one_rank_skips_the_test(run):
     [
         ("skip_does_not_hide_a_late_failure", "failed", [(1,)]),
         ("own_error_that_mentions_a_connection", "failed", [(1,)]),
+        ("own_error_in_gloos_words", "failed", [(1,)]),
+        ("own_error_in_gloos_words_beside_a_skip", "failed", [(1,)]),
         ("same_error_everywhere", "failed", [(0, 1, 2, 3)]),
         ("different_errors", "failed", [(0,), (1,)]),
         ("failure_while_peer_sleeps", "failed", [(1,)]),
@@ -181,4 +192,4 @@ def test_a_time_out_shows_every_ranks_stack(run):
 
 def test_pytest_counts_one_result_for_each_test(run):
     assert run.status == 1
-    assert "26 failed, 8 passed, 1 skipped, 2 errors" in run.output
+    assert "28 failed, 8 passed, 1 skipped, 2 errors" in run.output

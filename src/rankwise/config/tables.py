@@ -8,16 +8,11 @@ import msgspec
 import tomlkit
 
 from rankwise.support.errors import UsageError
-from rankwise.support.files import read_text
 from rankwise.support.suggest import unknown_name
 
 MAX_TOML_BYTES = 16 * 2**20
 
 Table = TypeVar("Table", bound=msgspec.Struct)
-
-
-def read_toml(path: Path) -> tomlkit.TOMLDocument:
-    return parse_toml(read_text(path, max_bytes=MAX_TOML_BYTES), path)
 
 
 def parse_toml(text: str, path: Path) -> tomlkit.TOMLDocument:

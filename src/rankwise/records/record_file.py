@@ -65,10 +65,6 @@ def write_record(path: Path, run: Run) -> None:
     write_atomically(path, b"".join(encode(entry) + b"\n" for entry in entries))
 
 
-def is_record(first_line: bytes) -> bool:
-    return _format_of(first_line.removeprefix(codecs.BOM_UTF8)) is not None
-
-
 def read_record(path: Path) -> Run:
     try:
         with path.open("rb") as file:

@@ -1,6 +1,6 @@
 """Reads users' text files as people save them, and replaces files atomically."""
 
-import codecs
+import json
 import os
 import secrets
 import shutil
@@ -10,7 +10,7 @@ from rankwise.support.errors import UsageError
 
 
 def read_text(path: Path, *, max_bytes: int) -> str:
-    """The file's text with Unix line ends. UTF-8, or UTF-16 with a byte order mark."""
+    """The file's text with Unix line ends. It may be UTF-8, UTF-16 or UTF-32."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -18,9 +18,8 @@ def read_text(path: Path, *, max_bytes: int) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     if len(data) > max_bytes:
         raise UsageError(f"{path} is larger than the limit of {max_bytes:,} bytes")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text (at byte {error.start}); save it as UTF-8") from error
     return text.replace("\r\n", "\n").replace("\r", "\n")

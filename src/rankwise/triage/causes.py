@@ -7,6 +7,7 @@ import re
 import msgspec
 
 from rankwise.records.finding import Location
+from rankwise.support.lost_peers import sounds_like_lost_peer
 
 MAX_HEADLINE = 1000
 MAX_MESSAGE = 4000
@@ -100,10 +101,8 @@ _WRAPPER = _any_of(
     r"C\+\+ compile error$|^RuntimeError: \S+(?: \d+/\d+)? failed!|worker '\w+' crashed while running",
     r"^AssertionError: function \S+ failed when called with",
 )
-_LOST_PEER = _any_of(
-    r"Connection (?:closed|reset) by (?:remote )?peer|remote process exited|Broken pipe",
-    r"failed to recv, got 0 bytes|NCCL communicator was aborted|SignalException|^KeyboardInterrupt",
-)
+_STOPPED_FROM_OUTSIDE = _any_of(r"SignalException|^KeyboardInterrupt")
+"""A launcher does this to the other ranks when one has failed."""
 _TIMEOUT = _any_of(
     r"[Tt]imed out|Timeout(?:Error|Expired)\b|operation timeout|Timeout (?:\(?>|of )|wait timeout"
 )
@@ -147,13 +146,12 @@ def weigh(headline: str) -> Weight:
         return Weight.WRAPPER
     if headline.startswith(("assert ", "AssertionError")):
         return Weight.ERROR
-    for pattern, weight in (
-        (INFRASTRUCTURE, Weight.INFRASTRUCTURE),
-        (_LOST_PEER, Weight.LOST_PEER),
-        (_TIMEOUT, Weight.TIMEOUT),
-    ):
-        if pattern.search(headline):
-            return weight
+    if INFRASTRUCTURE.search(headline):
+        return Weight.INFRASTRUCTURE
+    if sounds_like_lost_peer(headline) or _STOPPED_FROM_OUTSIDE.search(headline):
+        return Weight.LOST_PEER
+    if _TIMEOUT.search(headline):
+        return Weight.TIMEOUT
     return Weight.ERROR
 
 

@@ -1,9 +1,9 @@
 """Reads snapshot files, which come from outside: no class is ever loaded, and sizes are bounded."""
 
-import codecs
 import contextlib
 import gzip
 import io
+import json
 import os
 import pickle
 import re
@@ -81,8 +81,7 @@ def _read(path: Path, max_bytes: int) -> bytes:
 def _pasted_stack(data: bytes) -> PastedStack | None:
     if len(data) > _MAX_STACK_BYTES or data.startswith(pickle.PROTO):
         return None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").replace("\xa0", " ")
+    text = data.decode(json.detect_encoding(data), errors="replace").replace("\xa0", " ")
     matches = filter(None, (_FRAME.fullmatch(line.strip()) for line in text.splitlines()))
     stack = tuple((match[1], int(match[2]), match[3]) for match in matches if " Addr" not in match[1])
     size = _VIEWER_SIZE.search(text)

@@ -1,20 +1,15 @@
 """Describes an exception in a rank, and tells its own errors from the echoes of another rank's."""
 
-import re
+import dis
 import traceback
 from collections.abc import Iterator
 
 from rankwise.support.frames import Owner, owner_of
+from rankwise.support.lost_peers import sounds_like_lost_peer
 from rankwise.support.text import cut_middle
 
 MAX_MESSAGE_CHARACTERS = 4_000
 MAX_TRACEBACK_CHARACTERS = 60_000
-
-_PEER_IS_GONE = re.compile(
-    r"Connection closed by peer|ncclRemoteError|remote process exited"
-    r"|gloo.{0,200}(Connection reset by peer|Connection refused|Broken pipe|Socket (unexpectedly )?closed)",
-    re.IGNORECASE,
-)
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
@@ -28,8 +23,21 @@ def causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def lost_peer(error: BaseException) -> bool:
+    """Backends are native code, so an error from a `raise` statement is the rank's own, whatever it says."""
     *_, first = causes(error)
-    return not isinstance(first, AssertionError | OSError) and bool(_PEER_IS_GONE.search(summarize(first)))
+    if isinstance(first, AssertionError | OSError) or _was_raised_in_python(first):
+        return False
+    return sounds_like_lost_peer(summarize(first))
+
+
+def _was_raised_in_python(error: BaseException) -> bool:
+    innermost = error.__traceback__
+    if innermost is None:
+        return False
+    while innermost.tb_next is not None:
+        innermost = innermost.tb_next
+    instruction = innermost.tb_frame.f_code.co_code[innermost.tb_lasti]
+    return dis.opname[instruction] == "RAISE_VARARGS"
 
 
 def summarize(error: BaseException) -> str:

@@ -1,9 +1,9 @@
 """Tells what kind of file it is given by its content, and reads it."""
 
-import codecs
 import contextlib
 import gzip
 import io
+import json
 import sys
 import zlib
 from collections.abc import Iterator
@@ -19,7 +19,6 @@ from rankwise.triage.results import Results
 
 STANDARD_INPUT = "-"
 _HEAD_BYTES = 1024
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _XML_STARTS = ("<?xml", "<testsuite", "<!DOCTYPE", "<!--")
 
 
@@ -55,7 +54,7 @@ def _open(path: str) -> Iterator[io.BufferedReader]:
 
 def _read(file: io.BufferedReader, results: Results) -> None:
     start = file.peek(_HEAD_BYTES)[:_HEAD_BYTES]
-    encoding = "utf-16" if start.startswith(_UTF16_MARKS) else "utf-8-sig"
+    encoding = json.detect_encoding(start.lstrip(b"\0"))  # A log that was rotated starts with padding.
     head = start.decode(encoding, errors="replace").lstrip()
     if head.startswith(_XML_STARTS):
         read_junit(file, results)

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from rankwise.records.run import Outcome, Run
 from rankwise.triage.causes import Cause
-from rankwise.triage.readers.findings import cause_of_finding
+from rankwise.triage.readers.findings import causes_of_findings
 from rankwise.triage.readers.scanner import causes_in
 from rankwise.triage.results import Failure, Results
 
@@ -13,7 +13,7 @@ _NO_TESTS_COLLECTED = 5
 
 def causes_of_outcome(outcome: Outcome) -> list[Cause]:
     if errors := [finding for finding in outcome.findings if finding.severity == "error"]:
-        return [cause_of_finding(finding) for finding in errors]
+        return causes_of_findings(errors, outcome.ranks)
     causes = causes_in(outcome.traceback, outcome.output, outcome.message)
     return [replace(cause, location=cause.location or outcome.location) for cause in causes]
 

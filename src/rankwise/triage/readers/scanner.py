@@ -9,15 +9,14 @@ import msgspec
 
 from rankwise.records.finding import name_ranks
 from rankwise.triage.causes import BROKEN_MACHINE, MAX_HEADLINE, Cause, Weight, cause_from
-from rankwise.triage.readers.findings import (
-    FINDING_START,
-    MAX_FINDING_LINES,
-    cause_of_finding,
-    cause_of_summary,
-    parse_finding,
-)
 from rankwise.triage.readers.line_errors import error_in_line
 from rankwise.triage.readers.lines import MAX_LINE, Line, clean
+from rankwise.triage.readers.printed_findings import (
+    FINDING_START,
+    MAX_FINDING_LINES,
+    cause_of_summary,
+    causes_of_printed,
+)
 from rankwise.triage.readers.tracebacks import Error, TracebackReader
 
 _MAX_ERRORS = 512
@@ -52,7 +51,7 @@ _SIGNAL_NAMES = {-number: number.name for number in signal.Signals}
 
 class _PrintedFinding(Error):
     def freeze(self) -> Cause:
-        return cause_of_finding(parse_finding(self.lines))
+        return causes_of_printed(self.lines)[0]
 
 
 class Scanner:
