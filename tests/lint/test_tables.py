@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 
-from rankwise.lint import cuda_api
+from rankwise.devices import cuda_api
 from rankwise.lint.rules.hidden_tests import TORCH_WRAPPERS
 
 

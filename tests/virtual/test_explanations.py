@@ -41,6 +41,26 @@ def test_hard_coded_cuda_gets_its_generic_form(call, hint):
     assert ran.findings[0].locations[0].line == call.__code__.co_firstlineno
 
 
+@pytest.mark.skipif(torch.xpu.is_available(), reason="these calls work where there is an XPU")
+@pytest.mark.parametrize(
+    ("call", "message", "hint"),
+    [
+        (lambda: torch.xpu.Stream(), "torch.xpu.Stream works only on XPU", "torch.Stream"),
+        (lambda: torch.xpu.set_device(0), "torch.xpu.set_device", "torch.accelerator.set_device_index"),
+        (lambda: torch.xpu.XPUGraph(), "torch.xpu.XPUGraph", "torch.xpu.is_available()"),
+        (lambda: torch.ones(1).xpu(), "asks for XPU", ".to(device)"),
+        (lambda: torch.Generator("xpu").seed(), "asks for XPU", ".to(device)"),
+        (lambda: dist.new_group(backend="xccl"), "asks for XCCL", "get_default_backend_for_device"),
+    ],
+)
+def test_hard_coded_xpu_is_named_as_xpu(call, message, hint):
+    (finding,) = run_on_ranks(call, ranks=1, device="virtual").findings
+    assert finding.code == "hard-coded-device"
+    assert message in finding.message
+    assert hint in finding.hint
+    assert "cuda" not in f"{finding.message} {finding.hint}".lower()
+
+
 @needs_no_cuda
 def test_it_is_explained_on_the_cpu_too():
     assert run_on_ranks(lambda: torch.ones(1).cuda(), ranks=2).codes == ["hard-coded-device"]

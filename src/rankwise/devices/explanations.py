@@ -4,19 +4,23 @@ import re
 import traceback
 from pathlib import PurePath
 
+from rankwise.devices import cuda_api
+from rankwise.devices.profile import CUDA, XPU, Profile
 from rankwise.records.finding import Finding, Location, locate
 from rankwise.support.frames import Owner, owner_of, raising_line
 
-_NO_CUDA = re.compile(
-    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver (version|initialization)|"
-    r"Cannot (initialize|get) CUDA|Cannot access accelerator device when none|"
-    r"not linked with support for cuda|from the '(Sparse)?CUDA' backend|dummy base class|"
-    r"torch\._C' has no attribute '_cuda|requires CUDA|CUDA is not available|on a CUDA device but|"
-    r"cuda(:\d+)? does(n't| not) match the current|Expected a cuda device|"
-    r"torch\.cuda\.\w+Tensor not available|Backend CUDA|device type cuda|libcuda|libnvidia|CUDA error",
-    re.IGNORECASE,
+_VENDORS = (CUDA, XPU)
+"""Those whose module every build of torch has, so that naming one fails only when it is used."""
+# What torch says of a device or a backend that it lacks. The names are filled in from each profile.
+_NO_DEVICE = (
+    r"not compiled with {kind}|No {kind} GPUs|{kind} driver (version|initialization)|{kind} error|"
+    r"Cannot (initialize|get) {kind}|not linked with support for {kind}|from the '(Sparse)?{kind}' backend|"
+    r"dummy base class _?{kind}|torch\._C' has no attribute '_{kind}|requires {kind}|"
+    r"{kind} is not available|on an? {kind} device but|{kind}(:\d+)? does(n't| not) match the current|"
+    r"Expected an? {kind} device|torch\.{kind}\.\w+Tensor not available|Backend {kind}|device type {kind}"
 )
-_NO_NCCL = re.compile(r"doesn't have NCCL built in|ProcessGroupNCCL is only supported with GPUs")
+_NO_NVIDIA = re.compile(r"no NVIDIA driver|libcuda|libnvidia|Cannot access accelerator device when none")
+_NOT_BUILT_IN = r"doesn't have {backend} built in|ProcessGroup{backend} is only supported with GPUs"
 _MIXED_DEVICES = re.compile(
     r"Expected all tensors to be on the same device|indices should be either on cpu or on the same device|"
     r"Input type \(.*\) and weight type \(.*\) should be the same|device type for generator but found|"
@@ -38,36 +42,6 @@ _UNSUPPORTED = {
     "a device graph": re.compile(r"Graph is not supported on device type"),
     "DLPack": re.compile(r"Unknown device type virtual for Dlpack"),
 }
-
-_GENERIC_CALLS = {
-    "Event": "torch.Event",
-    "Stream": "torch.Stream",
-    "current_device": "torch.accelerator.current_device_index",
-    "device": "torch.accelerator.device_index",
-    "mem_get_info": "torch.accelerator.get_memory_info",
-    "set_device": "torch.accelerator.set_device_index",
-    "stream": "the stream itself in a `with` statement",
-} | {
-    name: f"torch.accelerator.{name}"
-    for name in (
-        "current_stream",
-        "device_count",
-        "empty_cache",
-        "max_memory_allocated",
-        "max_memory_reserved",
-        "memory_allocated",
-        "memory_reserved",
-        "memory_stats",
-        "reset_accumulated_memory_stats",
-        "reset_peak_memory_stats",
-        "set_stream",
-        "synchronize",
-    )
-}
-_ON_DEVICE_MODULES = frozenset(
-    {"default_generators", "get_device_name", "get_device_properties", "get_rng_state", "get_rng_state_all"}
-    | {"initial_seed", "is_bf16_supported", "set_rng_state", "init"}
-)
 
 _Wording = tuple[str, str, str]
 """Code, message and hint."""
@@ -96,33 +70,40 @@ def _own_text(error: BaseException) -> str:
 def _hard_coded(
     error: BaseException, text: str, kind: str, locations: tuple[Location, ...]
 ) -> _Wording | None:
-    if kind == "cuda":
-        return None
-    if _NO_NCCL.search(text):
-        hint = "use torch.distributed.get_default_backend_for_device(device)."
-        return "hard-coded-device", f"the code asks for NCCL, but runs on {kind}: {text}", hint
-    called = _cuda_function(error)
-    if not called and not (_NO_CUDA.search(text) and _is_from_torch(error)):
-        return None
-    source = locations[0].source if locations else ""
-    named = re.findall(r"\bcuda\.(\w+)", source)
-    name = called if called in named or not named else named[-1]
-    if name in (None, "_lazy_init"):
-        what = "the code asks for a CUDA device"
+    for vendor in _VENDORS:
+        if vendor.kind == kind:
+            continue
+        if re.search(_NOT_BUILT_IN.format(backend=vendor.backend.upper()), text):
+            message = f"the code asks for {vendor.backend.upper()}, but runs on {kind}: {text}"
+            return (
+                "hard-coded-device",
+                message,
+                "use torch.distributed.get_default_backend_for_device(device).",
+            )
+        called = _function_of(vendor, error)
+        if called or (_says_lacking(vendor, text) and _is_from_torch(error)):
+            what, hint = _name_the_call(vendor, called, locations[0].source if locations else "")
+            return "hard-coded-device", f"{what}, but this rank runs on {kind}: {text}", hint
+    return None
+
+
+def _says_lacking(vendor: Profile, text: str) -> bool:
+    if vendor is CUDA and _NO_NVIDIA.search(text):
+        return True
+    return bool(re.search(_NO_DEVICE.format(kind=vendor.kind), text, re.IGNORECASE))
+
+
+def _name_the_call(vendor: Profile, called: str | None, source: str) -> tuple[str, str]:
+    """What the code asked for, and the hint. The name on the user's line counts before one inside torch."""
+    written = re.findall(rf"\b{vendor.kind}\.(\w+)", source)
+    name = called
+    if written and called not in written:
+        name = written[-1]
+    if name is None or name == "_lazy_init":
         hint = "use device = torch.accelerator.current_accelerator(), with .to(device) or device=device."
-    else:
-        what, hint = f"torch.cuda.{name} works only on CUDA", _generic_form(str(name))
-    return "hard-coded-device", f"{what}, but this rank runs on {kind}: {text}", hint
-
-
-def _generic_form(name: str) -> str:
-    if name in _GENERIC_CALLS:
-        return f"use {_GENERIC_CALLS[name]}, which works on every accelerator."
-    if name in _ON_DEVICE_MODULES:
-        return f"use torch.get_device_module().{name}, which works on other accelerators too."
-    if name.endswith("Tensor"):
-        return "use torch.tensor(..., dtype=..., device=torch.accelerator.current_accelerator())."
-    return "it has no generic form, so call it only where the device's type is cuda."
+        return f"the code asks for {vendor.kind.upper()}", hint
+    hint = cuda_api.hint_for(name, vendor.kind)
+    return f"torch.{vendor.kind}.{name} works only on {vendor.kind.upper()}", hint[0].lower() + hint[1:]
 
 
 def _is_from_torch(error: BaseException) -> bool:
@@ -133,14 +114,13 @@ def _is_from_torch(error: BaseException) -> bool:
     return not (frames[-1].line or "").startswith(("raise ", "assert "))
 
 
-def _cuda_function(error: BaseException) -> str | None:
-    """The function or class of torch.cuda that the error came out of."""
+def _function_of(vendor: Profile, error: BaseException) -> str | None:
+    """The function or class of the vendor's module, such as torch.cuda, that the error came out of."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
         parts = PurePath(code.co_filename).parts
-        if ("torch", "cuda") in (parts[-3:-1], parts[-4:-2]) and owner_of(
-            code.co_filename
-        ) is Owner.MACHINERY:
+        is_in_module = ("torch", vendor.kind) in (parts[-3:-1], parts[-4:-2])
+        if is_in_module and owner_of(code.co_filename) is Owner.MACHINERY:
             if code.co_name in ("__new__", "__init__", "__enter__"):
                 owner = frame.f_locals.get("cls") or type(frame.f_locals.get("self"))
                 return str(owner.__name__)
@@ -174,7 +154,9 @@ def _misplaced(text: str) -> _Wording | None:
 def _unsupported_feature(error: BaseException, text: str) -> str | None:
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
     # On torch's CUDA wheel it gets as far as asking for a GPU.
-    if _NO_CUDA.search(text) and any(name.endswith("torch/nn/parallel/scatter_gather.py") for name in files):
+    if _says_lacking(CUDA, text) and any(
+        name.endswith("torch/nn/parallel/scatter_gather.py") for name in files
+    ):
         return "nn.DataParallel"
     return next((name for name, pattern in _UNSUPPORTED.items() if pattern.search(text)), None)
 

@@ -1,17 +1,14 @@
 """Names in `torch.cuda`, apart from AMP, and the profiler's CUDA activity."""
 
-import re
 from collections.abc import Iterator
 
 import libcst as cst
 
-from rankwise.lint import cuda_api
+from rankwise.devices import cuda_api
 from rankwise.lint.editing.fixes import Fix
 from rankwise.lint.flags import DEPRECATED, DEVICE, Context, Flag, Role
 from rankwise.lint.guards import names_other_vendor
 from rankwise.lint.syntax.tree import Node, Tree, argument, dotted, last_name
-
-_LEGACY_TYPE = re.compile(r"[A-Z]\w*(Tensor|Storage)")
 
 
 def check(context: Context) -> Iterator[Flag]:
@@ -67,8 +64,8 @@ def _without(node: cst.BaseExpression, attributes: int) -> cst.BaseExpression:
 def _sites(context: Context, node: cst.BaseExpression, written: str) -> Iterator[Flag]:
     name = cuda_api.RENAMED.get(written, written)
     message = f"`torch.cuda.{written}` works only on CUDA"
-    if _LEGACY_TYPE.fullmatch(name):
-        hint = "Give `dtype=` and `device=` instead."
+    if cuda_api.LEGACY_TYPE.fullmatch(name):
+        hint = cuda_api.LEGACY_ADVICE
         yield Flag(DEVICE, node, message, hint, _tensor_from_list(context, node, name), Role.USE)
         return
     if not _is_portable(context.tree, node, name):

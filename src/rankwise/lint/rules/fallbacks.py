@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from rankwise.lint import cuda_api
+from rankwise.devices import cuda_api
 from rankwise.lint.flags import Context, Flag
 from rankwise.lint.syntax.tree import Node, Tree, argument, dotted, last_name, string, walk
 

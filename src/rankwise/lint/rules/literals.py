@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from rankwise.lint import cuda_api
+from rankwise.devices import cuda_api
 from rankwise.lint.editing.fixes import Fix
 from rankwise.lint.flags import DEVICE, Context, Flag, Role
 from rankwise.lint.guards import names_other_vendor
@@ -252,4 +252,4 @@ def _legacy_type_names(tree: Tree) -> Iterator[Flag]:
     for node in tree.all(cst.SimpleString):
         if "cuda" in node.value and re.fullmatch(r"torch\.cuda\.[A-Z]\w*Tensor", node.raw_value):
             message = f"{node.value} names a CUDA tensor type"
-            yield Flag(DEVICE, node, message, "Give `dtype=` and `device=` instead.", role=Role.USE)
+            yield Flag(DEVICE, node, message, cuda_api.LEGACY_ADVICE, role=Role.USE)

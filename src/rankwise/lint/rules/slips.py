@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from rankwise.lint import cuda_api
+from rankwise.devices import cuda_api
 from rankwise.lint.flags import DEPRECATED, Context, Flag
 from rankwise.lint.syntax.tree import Tree, last_name
 

@@ -7,9 +7,9 @@ PART = "Device"
 CODES = (
     Code(
         "hard-coded-device",
-        "A call that needs CUDA or NCCL failed on another device.",
+        "A call that needs one vendor's device or backend failed on another device.",
         '`torch.cuda.synchronize()`, `.cuda()`, a `"cuda"` device and the `"nccl"` backend work on one '
-        "vendor's hardware only.",
+        "vendor's hardware only. So do their counterparts for XPU.",
         "Use the generic form in the hint. `rankwise lint --fix` rewrites most of these without a run.",
     ),
     Code(

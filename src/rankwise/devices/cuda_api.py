@@ -1,15 +1,17 @@
-"""What each name in `torch.cuda` becomes. The tests check these tables against the installed torch."""
+"""What each name in `torch.cuda` becomes, for the linter and for the hints on errors. No torch.
 
+Other vendors' modules copy these names. The tests check the tables against the installed torch.
+"""
+
+import re
 from typing import NamedTuple
-
-from rankwise.lint.options import Release
 
 
 class Generic(NamedTuple):
     """A function of `torch.accelerator` that does the same on CUDA. Its argument is positional."""
 
     name: str
-    since: Release
+    since: tuple[int, int]
     needs_device: bool = False
     """Without a device the two forms differ, so this one is written only below a check for a device."""
 
@@ -51,6 +53,8 @@ TOP_LEVEL = {"OutOfMemoryError": (2, 5)}
 ANNOTATIONS = {"Stream": (2, 5), "Event": (2, 5)}
 """`torch` has a class of the same name for every accelerator."""
 
+LEGACY_TYPE = re.compile(r"[A-Z]\w*(Tensor|Storage)")
+LEGACY_ADVICE = "Give `dtype=` and `device=` instead, as in torch.tensor(values, dtype=..., device=...)."
 LEGACY_DTYPES = {
     "BFloat16Tensor": "bfloat16",
     "BoolTensor": "bool",
@@ -91,3 +95,18 @@ ADVICE = {
     "_sleep": "Queue real work, such as a large matrix product, to keep a stream busy.",
 }
 NO_EQUIVALENT = "Keep it behind torch.cuda.is_available(), with another path for other accelerators."
+
+
+def hint_for(name: str, kind: str) -> str:
+    """What to write in place of `torch.<kind>.<name>`, in a program that runs on an accelerator."""
+    name = RENAMED.get(name, name)
+    if LEGACY_TYPE.fullmatch(name):
+        return LEGACY_ADVICE
+    if name in ACCELERATOR:
+        return f"Use torch.accelerator.{ACCELERATOR[name].name}(), which works on every accelerator."
+    if name in ANNOTATIONS:
+        return f"Use torch.get_device_module().{name}, or torch.{name}."
+    if name in DEVICE_MODULE:
+        return f"Use torch.get_device_module().{name}, which works on other accelerators too."
+    advice = ADVICE.get(name, NO_EQUIVALENT) if kind == "cuda" else NO_EQUIVALENT.replace("cuda", kind)
+    return f"It has no generic form. {advice}"
