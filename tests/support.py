@@ -12,8 +12,9 @@ from pathlib import Path
 from rankwise.config.settings import Settings
 from rankwise.launch.process.program import Program
 from rankwise.session.device_choice import choose
-from rankwise.session.drivers.spawn import FunctionTask, returned_values, run_on_fresh_ranks
+from rankwise.session.drivers.spawn import returned_values, run_on_fresh_ranks
 from rankwise.session.job import Job
+from rankwise.session.rank.function import FunctionTask
 from rankwise.session.rank.script import ScriptTask
 from rankwise.session.supervisor.blame import Verdict, judge
 from rankwise.session.supervisor.result import Result

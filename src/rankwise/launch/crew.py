@@ -12,6 +12,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
+import msgspec
+
 from rankwise.launch.process.stacks import DUMP_SIGNAL, Stack
 from rankwise.launch.process.uplink import Descriptors, Entry
 from rankwise.launch.template import Template
@@ -25,23 +27,23 @@ _DUMP_SECONDS = 0.3
 _KILL_SECONDS = 10
 
 
-class Sent(NamedTuple):
+class Sent(msgspec.Struct, tag=True):
     rank: int
     frame: bytes
 
 
-class Published(NamedTuple):
+class Published(msgspec.Struct, tag=True):
     rank: int
     frames: list[bytes]
 
 
-class Printed(NamedTuple):
+class Printed(msgspec.Struct, tag=True):
     rank: int
     stream: Stream
     data: bytes
 
 
-class Exited(NamedTuple):
+class Exited(msgspec.Struct, tag=True):
     rank: int
     status: int
     """Negative for a signal."""
@@ -49,6 +51,7 @@ class Exited(NamedTuple):
 
 
 News = Sent | Published | Printed | Exited
+"""Plain data, so that another machine can pass it on."""
 
 
 class Terminal(NamedTuple):

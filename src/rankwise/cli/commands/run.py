@@ -11,11 +11,11 @@ from rankwise.cli.machine_options import machine_options
 from rankwise.cli.output import Output, json_option
 from rankwise.config.settings import Settings, load_project
 from rankwise.launch.process.program import Program
-from rankwise.launch.template import Template
 from rankwise.records.ignoring import known_codes
 from rankwise.records.record_file import write_record
 from rankwise.records.run import Run
 from rankwise.session.device_choice import AUTO, Choice, choose, device_names, one_device_name
+from rankwise.session.drivers.templates import Templates
 from rankwise.session.environment import describe_environment
 from rankwise.session.job import Job, check_world_size
 from rankwise.session.machines.rendezvous import Rendezvous
@@ -68,9 +68,11 @@ def command(
     if record:
         reserve(record)
     name = one_device_name(device) if device is not None else device_names(settings.device or AUTO)[0]
-    # Forks of one interpreter hash strings alike, which would hide a loop over a set. A second one is
-    # started now, so that it imports torch while this one does.
-    others = [] if ranks == "1" else [Template.start("rankwise.session.rank.lifecycle")]
+    templates = Templates()
+    click.get_current_context().call_on_close(templates.close)
+    if ranks != "1":
+        # Forks of one interpreter hash strings alike, which would hide a loop over a set.
+        templates.start_extra()
     size, choice = _fit(ranks, name, settings)
     if choice.reason:
         click.echo(f"rankwise: using {choice}", err=True)
@@ -89,7 +91,7 @@ def command(
         is_script=True,
     )
     environment = describe_environment(["rankwise", *sys.argv[1:]])
-    outcome, status, reported_on = launch(script, job, output.echo_ranks, rendezvous, settings, others)
+    outcome, status, reported_on = launch(script, job, output.echo_ranks, rendezvous, settings, templates)
     if reported_on:
         click.echo(
             f"rankwise: the run {'failed' if status else 'passed'}; its report is on {reported_on}", err=True

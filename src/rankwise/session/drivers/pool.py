@@ -11,8 +11,7 @@ from rankwise.launch.crew import Terminal
 from rankwise.launch.leases import Lease
 from rankwise.launch.network import LOOPBACK
 from rankwise.launch.output import Echo
-from rankwise.launch.template import Template
-from rankwise.session.drivers import templates
+from rankwise.session.drivers.templates import Templates
 from rankwise.session.job import Job
 from rankwise.session.machines.cluster import Cluster
 from rankwise.session.supervisor.loop import run_job
@@ -41,24 +40,20 @@ class Pool:
 
         `preload` is called in a template that is a new interpreter.
         """
-        self._preload = preload
+        self._templates = Templates(expected_jobs=jobs, preload=preload)
         self.cluster: Cluster | None = None
-        self.why_not_forked = ""
         self.unclean_exits: list[str] = []
         self._terminal = terminal
         self._lease_folder = lease_folder
-        self._has_many_jobs = jobs >= templates.MANY_JOBS
-        self._forked: dict[Device, Template] = {}
-        self._ready: dict[Device, Template] = {}
         self._idle: dict[Hashable, _Held] = {}
+
+    @property
+    def why_not_forked(self) -> str:
+        return self._templates.why_not_forked
 
     def fork_templates(self, devices: Iterable[Device], harmless_threads: Set[int]) -> None:
         """Copy this process now. Without such a copy, or where it is unsafe, a new interpreter is used."""
-        try:
-            for device in devices:
-                self._forked[device] = templates.fork_template(harmless_threads)
-        except templates.ForkIsUnsafe as reason:
-            self.why_not_forked = str(reason)
+        self._templates.fork(devices, harmless_threads)
 
     def run(self, job: Job, echo: Echo | None, *, keep_devices: bool = False, here: bool = False) -> Result:
         """`here` keeps the job off the cluster's other machines.
@@ -82,7 +77,7 @@ class Pool:
         return result
 
     def open_site(self, device: Device, ranks: range, address: str = LOOPBACK) -> LocalSite:
-        return LocalSite([self._template(device)], ranks, self._terminal, address=address)
+        return LocalSite(self._templates.for_job(device), ranks, self._terminal, address=address)
 
     def dismiss_idle_ranks(self) -> None:
         for key in list(self._idle):
@@ -91,8 +86,7 @@ class Pool:
     def close(self) -> None:
         while self._idle:
             _close(self._idle.popitem()[1])
-        for template in [*self._forked.values(), *self._ready.values()]:
-            template.close()
+        self._templates.close()
 
     def _dismiss(self, key: Hashable) -> None:
         held = self._idle.pop(key)
@@ -105,37 +99,17 @@ class Pool:
             return _Held(Team([own, *cluster.remote_sites(job.size)], cluster.address), None)
         if self._lease_folder is None or not job.device.is_real:
             return _Held(Team([self.open_site(job.device, range(job.size))]), None)
-        template = self._template(job.device)
+        templates = self._templates.for_job(job.device)
         self.dismiss_idle_ranks()  # Waiting for devices while holding some could deadlock.
         accelerator = Accelerator(job.device.kind, job.device.count)
         wanted = min(job.size, accelerator.devices) if accelerator.can_be_divided else accelerator.devices
         lease = Lease(self._lease_folder, wanted, accelerator.devices)
         try:
             environment = accelerator.environment_for(lease.indices)
-            return _Held(Team([LocalSite([template], range(job.size), self._terminal, environment)]), lease)
+            return _Held(Team([LocalSite(templates, range(job.size), self._terminal, environment)]), lease)
         except BaseException:
             lease.release()
             raise
-
-    def _template(self, device: Device) -> Template:
-        if (template := self._ready.get(device)) is not None:
-            template.collect_exits()
-            if template.alive:
-                return template
-            template.close()
-        if device in self._forked:
-            template = self._ready[device] = self._forked.pop(device)
-            try:
-                templates.prepare(template, device, thoroughly=self._has_many_jobs)
-                templates.check_autograd(template, device)
-                return template
-            except templates.ForkIsUnsafe as reason:
-                self.why_not_forked = str(reason)
-                template.close()
-        template = self._ready[device] = Template.start()
-        templates.prepare(template, device, thoroughly=self._has_many_jobs)
-        template.call(self._preload)
-        return template
 
 
 def _close(held: _Held) -> None:

@@ -12,10 +12,9 @@ from rankwise.launch.crew import Terminal
 from rankwise.launch.forking import python_threads
 from rankwise.launch.network import LOOPBACK
 from rankwise.launch.output import Echo
-from rankwise.launch.template import Template
 from rankwise.records.run import Outcome
 from rankwise.session.device_choice import choose
-from rankwise.session.drivers import templates
+from rankwise.session.drivers.templates import Templates
 from rankwise.session.job import Job
 from rankwise.session.machines.agent import Agent
 from rankwise.session.machines.rendezvous import Rendezvous
@@ -36,37 +35,29 @@ class Ending(NamedTuple):
 
 
 def launch(
-    name: str, job: Job, echo: Echo, rendezvous: Rendezvous | None, settings: Settings, others: list[Template]
+    name: str, job: Job, echo: Echo, rendezvous: Rendezvous | None, settings: Settings, templates: Templates
 ) -> Ending:
-    """`job.size` is this machine's share of the ranks. They come from a fork of this process and `others`."""
-    with contextlib.ExitStack() as clean_up:
-        try:
-            sources = [templates.fork_template(python_threads()), *others]
-        except templates.ForkIsUnsafe:
-            sources = [Template.start(), *others]
-        for template in sources:
-            clean_up.callback(template.close)
-        if rendezvous is None:
-            return _lead(name, job, echo, [_open_site(sources, job.device, range(job.size))], LOOPBACK)
-        from rankwise.session.machines.joining import join
+    """`job.size` is this machine's share of the ranks."""
+    templates.fork([job.device], python_threads(), has_run_user_code=False)
+    if rendezvous is None:
+        return _lead(name, job, echo, [_open_site(templates, job.device, range(job.size))], LOOPBACK)
+    from rankwise.session.machines.joining import join
 
-        role = join(rendezvous, job.size, describe_task=lambda _: None)
-        if isinstance(role, Agent):
-            return _follow(role, job, sources, settings)
-        ending = Ending(None, 2)
-        try:
-            whole = dataclasses.replace(job, size=role.offered_ranks)
-            own = _open_site(sources, job.device, range(job.size), role.address)
-            ending = _lead(name, whole, echo, [own, *role.remote_sites(whole.size)], role.address)
-            return ending
-        finally:
-            role.close(ending.exit_status, ending.outcome)
+    role = join(rendezvous, job.size, describe_task=lambda _: None)
+    if isinstance(role, Agent):
+        return _follow(role, job, templates, settings)
+    ending = Ending(None, 2)
+    try:
+        whole = dataclasses.replace(job, size=role.offered_ranks)
+        own = _open_site(templates, job.device, range(job.size), role.address)
+        ending = _lead(name, whole, echo, [own, *role.remote_sites(whole.size)], role.address)
+        return ending
+    finally:
+        role.close(ending.exit_status, ending.outcome)
 
 
-def _open_site(sources: list[Template], device: Device, ranks: range, address: str = LOOPBACK) -> LocalSite:
-    for template in sources:
-        templates.prepare(template, device)
-    return LocalSite(sources, ranks, Terminal(), address=address)
+def _open_site(templates: Templates, device: Device, ranks: range, address: str = LOOPBACK) -> LocalSite:
+    return LocalSite(templates.for_job(device), ranks, Terminal(), address=address)
 
 
 def _lead(name: str, job: Job, echo: Echo, sites: list[Site], address: str) -> Ending:
@@ -76,11 +67,11 @@ def _lead(name: str, job: Job, echo: Echo, sites: list[Site], address: str) -> E
     return Ending(outcome, 128 + received[0] if received else int(outcome.status != "passed"))
 
 
-def _follow(agent: Agent, job: Job, sources: list[Template], settings: Settings) -> Ending:
+def _follow(agent: Agent, job: Job, templates: Templates, settings: Settings) -> Ending:
     goodbye = agent.serve(
         make_task=lambda _: job.task,
         find_device=lambda name, ranks: choose(name, ranks, settings).device,
-        open_site=lambda device, ranks: _open_site(sources, device, ranks, agent.address),
+        open_site=lambda device, ranks: _open_site(templates, device, ranks, agent.address),
     )
     return Ending(goodbye.outcome, goodbye.exit_status, "" if agent.is_alone else agent.leader)
 

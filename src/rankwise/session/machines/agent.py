@@ -68,7 +68,7 @@ class Agent:
                     self._obey(command)
             for key, site in self._sites.items():
                 for news in site.poll(0):
-                    self._link.send(protocol.encode(getattr(protocol, type(news).__name__)(key, *news)))
+                    self._link.send(protocol.encode(protocol.Relayed(key, news)))
         self.is_alone = True
         finding = lost_machine_finding(f"{self.leader} was lost: {reason}")
         outcome = Outcome(test="", status="failed", message=finding.headline, findings=(finding,))

@@ -79,11 +79,10 @@ class RemoteSite:
         self._follower.sort_mail(0 if self._inbox else timeout)
         news: list[SiteNews] = []
         for report in self._inbox:
-            if getattr(report, "rank", None) in self.running:
-                kind = getattr(crew, type(report).__name__)
-                news.append(kind(*msgspec.structs.astuple(report)[1:]))
-                if isinstance(report, protocol.Exited):
-                    self.running.remove(report.rank)
+            if isinstance(report, protocol.Relayed) and report.news.rank in self.running:
+                news.append(report.news)
+                if isinstance(report.news, crew.Exited):
+                    self.running.remove(report.news.rank)
         self._inbox.clear()
         if reason := self._follower.why_lost:
             news += [Lost(rank, f"{self._follower} was lost: {reason}") for rank in self.running]

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from rankwise.launch.crew import Stream
+from rankwise.launch.crew import News
 from rankwise.launch.process.stacks import Stack
 from rankwise.records.run import Outcome
 from rankwise.session.job import Placement
@@ -72,26 +72,8 @@ class Goodbye(msgspec.Struct, tag=True):
     outcome: Outcome | None = None
 
 
-class Sent(_ForSite, tag=True):
-    rank: int
-    frame: bytes
-
-
-class Published(_ForSite, tag=True):
-    rank: int
-    frames: list[bytes]
-
-
-class Printed(_ForSite, tag=True):
-    rank: int
-    stream: Stream
-    data: bytes
-
-
-class Exited(_ForSite, tag=True):
-    rank: int
-    status: int
-    stack: Stack
+class Relayed(_ForSite, tag=True):
+    news: News
 
 
 class Stacks(_ForSite, tag=True):
@@ -99,7 +81,7 @@ class Stacks(_ForSite, tag=True):
 
 
 Command = Assign | Tell | Signal | AskStacks | Close | Goodbye | Refusal
-Report = Hello | Sent | Published | Printed | Exited | Stacks | Refusal
+Report = Hello | Relayed | Stacks | Refusal
 
 encode = msgspec.msgpack.encode
 decode_command = msgspec.msgpack.Decoder(Command).decode

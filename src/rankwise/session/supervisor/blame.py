@@ -28,26 +28,21 @@ class Verdict:
 
 
 def judge(result: Result) -> Verdict:
+    """A checker's finding explains the ranks that it names. Any other's fault is a finding of its own."""
     states = result.ranks
-    findings = _fold([*result.findings, *_explanations(result)])
-    explained = {rank for finding in findings if _names_a_cause(finding) for rank in finding.ranks}
-    suspects = [state for state in states if state.rank not in explained]
-    faults = _failure_findings(suspects)
-    has_cause = bool(faults) or has_error(findings) or any(state.skip for state in states)
-    faults += _crash_findings([state for state in suspects if _crashed_on_its_own(state, has_cause)])
     skip = next((state.skip for state in states if state.skip), None)
-    if not faults and not has_error(findings) and skip is None:
+    of_checkers = fold([*result.findings, *_explanations(result)])
+    faults = _own_faults(states, of_checkers)
+    if not faults and not has_error(of_checkers) and skip is None:
         faults = _unexplained_findings(states)
-    findings = sorted([*faults, *findings], key=lambda finding: finding.severity != "error")
+    findings = sorted([*faults, *of_checkers], key=lambda finding: finding.severity != "error")
     blamed = {rank for finding in findings if finding.severity == "error" for rank in finding.ranks}
     if has_error(findings):
-        shown = blamed | {at.rank for finding in findings for at in finding.locations}
-        told = {rank for fault in faults for rank in fault.ranks}
-        told |= {state.rank for state in states if _only_stopped(state) and state.rank in shown}
-        notes = _footnotes(states, told, {finding.code for finding in findings})
+        skip = None
+        notes = _footnotes(states, faults, findings, blamed)
         findings[0] = replace(findings[0], details="\n".join([*findings[0].details.splitlines(), *notes]))
     outcomes = tuple(_rank_outcome(state, state.rank in blamed) for state in states)
-    return Verdict(findings, outcomes, None if has_error(findings) else skip)
+    return Verdict(findings, outcomes, skip)
 
 
 def timeout_finding(late: Sequence[RankState], what: str) -> Finding:
@@ -70,18 +65,31 @@ def lost_machine_finding(reason: str, *ranks: int) -> Finding:
     return Finding(code="machine-lost", message=reason, ranks=ranks)
 
 
-def _names_a_cause(finding: Finding) -> bool:
-    return finding.severity == "error" and finding.code != "timeout"
+def _own_faults(states: Sequence[RankState], of_checkers: Sequence[Finding]) -> list[Finding]:
+    explained = _explained_ranks(of_checkers)
+    suspects = [state for state in states if state.rank not in explained]
+    failures = _failure_findings(suspects)
+    has_cause = bool(failures) or has_error(of_checkers) or any(state.skip for state in states)
+    return failures + _crash_findings([state for state in suspects if _crashed_on_its_own(state, has_cause)])
+
+
+def _explained_ranks(findings: Iterable[Finding]) -> set[int]:
+    """A time-out names ranks, but no cause."""
+    ranks: set[int] = set()
+    for finding in findings:
+        if finding.severity == "error" and finding.code != "timeout":
+            ranks.update(finding.ranks)
+    return ranks
 
 
 def _explanations(result: Result) -> list[Finding]:
     """Of the ranks that no finding names. On the others, an error is what followed from that finding."""
-    named = {rank for finding in result.findings if _names_a_cause(finding) for rank in finding.ranks}
+    named = _explained_ranks(result.findings)
     failures = (failure for state in result.ranks if state.rank not in named for failure in state.failures)
     return [failure.explanation for failure in failures if failure.explanation]
 
 
-def _fold(findings: Iterable[Finding]) -> list[Finding]:
+def fold(findings: Iterable[Finding]) -> list[Finding]:
     """Ranks that report the same code at the same lines share one finding."""
     folded: dict[Hashable, Finding] = {}
     for finding in findings:
@@ -131,12 +139,14 @@ def _crashed_on_its_own(state: RankState, has_cause: bool) -> bool:
     return state.crashed and not (has_cause and aborted_by_backend)
 
 
-def _describe_exit(state: RankState) -> str:
+def _describe_exit(state: RankState, auxiliary: str = "was ") -> str:
     status = state.exit_status or 0
     if status >= 0:
-        return f"exited with status {status}" + ("" if state.finished else " before its code had ended")
-    name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-    return f"was killed by {name}" + (" as it exited" if state.finished else "")
+        ending = "" if state.finished else " before its code had ended"
+        return f"exited with status {status}{ending}"
+    names = {known.value: known.name for known in signal.Signals}
+    ending = " as it exited" if state.finished else ""
+    return f"{auxiliary}killed by {names.get(-status, f'signal {-status}')}{ending}"
 
 
 def _crash_findings(states: Iterable[RankState]) -> list[Finding]:
@@ -148,7 +158,7 @@ def _crash_findings(states: Iterable[RankState]) -> list[Finding]:
 
 def _crash_finding(states: Sequence[RankState]) -> Finding:
     first, ranks = states[0], tuple(state.rank for state in states)
-    what = _describe_exit(first) if len(ranks) == 1 else _describe_exit(first).replace("was", "were")
+    what = _describe_exit(first, "was " if len(ranks) == 1 else "were ")
     from_outside = first.exit_status == -signal.SIGKILL and not first.stack.threads
     return Finding(
         code="rank-crashed",
@@ -185,7 +195,14 @@ def _stacks(states: Iterable[RankState]) -> str:
     return "\n".join(f"stack of {name_ranks(ranks)}:\n{stack}" for stack, ranks in alike.items())
 
 
-def _footnotes(states: Iterable[RankState], told: set[int], codes: set[str]) -> list[str]:
+def _footnotes(
+    states: Sequence[RankState], faults: Sequence[Finding], findings: Sequence[Finding], blamed: set[int]
+) -> list[str]:
+    """What became of the ranks whose end no finding tells."""
+    shown = blamed | {at.rank for finding in findings for at in finding.locations}
+    told = {rank for fault in faults for rank in fault.ranks}
+    told |= {state.rank for state in states if _only_stopped(state) and state.rank in shown}
+    codes = {finding.code for finding in findings}
     alike: defaultdict[str, list[int]] = defaultdict(list)
     for state in states:
         if state.rank not in told and (note := _aftermath(state, codes)):
@@ -205,12 +222,12 @@ def _aftermath(state: RankState, codes: set[str]) -> str:
         what = "connection closed by peer" if failure.lost_peer else _headline(failure.message)
         return f"then failed{_place(failure.location)}: {what}"
     if state.crashed:
-        return f"then {_describe_exit(state).removeprefix('was ')}"
+        return f"then {_describe_exit(state, auxiliary='')}"
     if state.skip:
         return f"{'failed as expected' if state.skip.is_expected_failure else 'skipped'}: {state.skip.reason}"
-    return (
-        f"had to be stopped{_place(next(iter(locate(state.stack.user_line)), None))}" if state.stopped else ""
-    )
+    if state.stopped:
+        return f"had to be stopped{_place(next(iter(locate(state.stack.user_line)), None))}"
+    return ""
 
 
 def _place(location: Location | None) -> str:

@@ -1,4 +1,22 @@
-"""Follows one job from its start until every rank has ended or been stopped."""
+"""Follows one job from its start until every rank has ended or been stopped.
+
+A rank goes through these states, which `RankState` records:
+
+    starting -> running -> finished -> released -> exited
+                   |          `-> idle, if all passed and the job allows reuse
+                   `-> stopped, by a signal of ours
+
+A rank that is finished waits to be released, because its exit closes sockets that a slower peer may still
+need. While running, it may also conclude: it fails or skips, and goes on to its teardown.
+
+The job is in one of three moods, which decide what the clock is checked against:
+
+- All is well. Only the time-outs count: one for starting, and the job's own from then on.
+- A rank has skipped (`_concluded_at`). The others run on, since they may yet fail, and are stopped only when
+  all of them wait for a rank that will never come.
+- A fault is known (`_stop_at`). The others get a short grace to fail on their own or to notice, and are then
+  stopped. Those that have concluded get longer, for their teardown.
+"""
 
 import math
 import signal
@@ -19,6 +37,7 @@ from rankwise.session.supervisor.site import Lost, SiteNews
 from rankwise.session.supervisor.team import Team
 
 _TICK_SECONDS = 0.02
+"""Events do not wake the supervisor, so this is how late it may see one."""
 _CALM_TICK_SECONDS = 0.1
 _CALM_AFTER_SECONDS = 2
 _MOST_CALM_EVENTS = 200
@@ -28,12 +47,15 @@ _START_SECONDS = 300
 _GRACE_SECONDS = 1.0
 """After a failure, for the other ranks to fail on their own or to notice."""
 _FINDING_GRACE_SECONDS = 0.2
+"""The same after a watcher's error, which has waited for late ranks already."""
 _CLEAN_UP_SECONDS = 10
 """For the teardown of a rank that has failed, and for any rank's exit handlers."""
 _LINGER_SECONDS = 1.0
 """How long a finished rank keeps its sockets open for slower peers, if it cannot wait for them all."""
 _TERMINATE_SECONDS = 0.3
+"""From SIGTERM to SIGKILL."""
 _SAMPLE_SECONDS = 0.5
+"""Between two looks at the stacks of ranks that may be stranded."""
 
 
 def run_job(team: Team, job: Job, echo: Echo | None = None) -> Result:
@@ -93,7 +115,7 @@ class Supervisor:
             case Published():
                 self._watchers.receive(news.rank, news.frames)
             case Printed():
-                self._result.transcript.add(*news)
+                self._result.transcript.add(news.rank, news.stream, news.data)
             case Sent() if not state.stopped:
                 self._hear_message(state, messages.decode(news.frame))
             case Exited():
@@ -192,22 +214,32 @@ class Supervisor:
         return idle and not has_error(self._result.findings) and not self._watchers.leaked()
 
     def _enforce_deadlines(self) -> None:
-        alive = [state for state in self._ranks if state.exit_status is None]
-        busy = [state for state in alive if state.is_busy and not state.stopped]
-        for state in alive:
+        busy = [state for state in self._ranks if state.is_busy and not state.stopped]
+        self._hurry_exits()
+        if self._stop_at < math.inf:
+            self._wind_down(busy)
+        elif busy:
+            self._enforce_time_outs(busy)
+
+    def _hurry_exits(self) -> None:
+        for state in self._ranks:
+            if state.exit_status is not None:
+                continue
             waited = self._clock - self._changed_at[state.rank]
             if state.stopped and waited > _TERMINATE_SECONDS:
                 self._team.signal(state.rank, signal.SIGKILL)
             elif state.released and not state.stopped and waited > _CLEAN_UP_SECONDS:
                 self._time_out([state], f"did not exit within {_CLEAN_UP_SECONDS} s")
+
+    def _wind_down(self, busy: list[RankState]) -> None:
         if self._clock > self._stop_at + _CLEAN_UP_SECONDS:
             self._stop(busy)
         elif self._clock > self._stop_at:
             self._stop([state for state in busy if not state.has_concluded])
             self._stop_if_all_are_stranded([state for state in busy if state.has_concluded])
-        elif self._stop_at < math.inf or not busy:
-            return
-        elif self._job.timeout and self._clock > self._started_at + self._job.timeout:
+
+    def _enforce_time_outs(self, busy: list[RankState]) -> None:
+        if self._job.timeout and self._clock > self._started_at + self._job.timeout:
             self._time_out(busy, f"did not finish within {self._job.timeout:g} s")
         elif self._started_at == math.inf and self._clock > _START_SECONDS:
             self._time_out(busy, f"did not start within {_START_SECONDS} s")
@@ -221,11 +253,9 @@ class Supervisor:
         self._sampled_at = self._clock
         stranded = self._watchers.stranded()
         unknown = [state for state in busy if state.rank not in stranded]
-        if (
-            self._watchers
-            and self._started_at < math.inf
-            and not all(state.has_concluded for state in unknown)
-        ):
+        # Where a watcher sees the ranks' calls, its word is final for those that still run the user's code.
+        is_watched = bool(self._watchers) and self._started_at < math.inf
+        if is_watched and not all(state.has_concluded for state in unknown):
             return
         if self._are_blocked([state.rank for state in unknown]):
             self._stop(busy)

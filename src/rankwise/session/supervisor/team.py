@@ -87,4 +87,4 @@ class Team:
             if isinstance(news, Exited):
                 self._exit_statuses[news.rank] = news.status
             elif isinstance(news, Printed):
-                self._said_when_idle.add(*news)
+                self._said_when_idle.add(news.rank, news.stream, news.data)
