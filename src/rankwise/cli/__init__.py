@@ -27,6 +27,25 @@ class _LazyGroup(click.Group):
         command: click.Command = module.command
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args:
+            _ask_for_a_command(ctx)
+        return super().parse_args(ctx, args)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if isinstance(command, click.Group) and not rest:
+            _ask_for_a_command(click.Context(command, parent=ctx, info_name=name))
+        return name, command, rest
+
+
+def _ask_for_a_command(ctx: click.Context) -> NoReturn:
+    """click 8.1 would call this a success, and later versions raise an error that 8.1 lacks."""
+    click.echo(ctx.get_help(), err=True)
+    ctx.exit(2)
+
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="rankwise")
@@ -38,9 +57,6 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     """Each command returns its exit status."""
     try:
         sys.exit(rankwise.main(arguments, prog_name="rankwise", standalone_mode=False))
-    except click.exceptions.NoArgsIsHelpError as error:
-        error.show()
-        sys.exit(2)
     except click.ClickException as error:
         _refuse(error.format_message())
     except UsageError as error:

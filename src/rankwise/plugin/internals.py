@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any
 
 import pytest
@@ -22,12 +22,24 @@ class _TestCaseVariant(TestCaseFunction):
         parent: Any = self.parent
         return parent.obj(self.originalname)
 
+    def setup(self) -> None:
+        if pytest.version_tuple >= (8, 2):
+            super().setup()
+            return
+        # Before that, pytest looks the method up by the item's name, which here has an id in it.
+        name, self.name = self.name, self.originalname
+        try:
+            super().setup()
+        finally:
+            self.name = name
+
 
 def with_parameter_id(item: pytest.Function, name: str) -> pytest.Function:
     """A copy of the item with one more part in its id. Unlike parametrize, this serves unittest cases too."""
-    call: Any = (
-        getattr(item, "callspec", None) or (vars(python).get("CallSpec") or vars(python)["CallSpec2"])()
-    )
+    call: Any = getattr(item, "callspec", None)
+    if call is None:
+        call_class = vars(python).get("CallSpec") or vars(python)["CallSpec2"]
+        call = call_class()
     call = dataclasses.replace(call, _idlist=[*call._idlist, name])
     kind: Any = _TestCaseVariant if type(item) is TestCaseFunction else type(item)
     copy: pytest.Function = kind.from_parent(
@@ -97,9 +109,26 @@ def failure_text(text: str, path: str, line: int, message: str) -> Any:
     return ReprExceptionInfo(ReprTracebackNative([text + "\n"]), ReprFileLocation(path, line, message))
 
 
-def restore_subtest_arguments(report: pytest.SubtestReport, serialized: dict[str, Any]) -> None:
+def is_subtest(report: pytest.TestReport) -> bool:
+    """Subtests come from pytest itself since version 9, and before that from the plugin pytest-subtests."""
+    if pytest.version_tuple >= (9,):
+        return isinstance(report, pytest.SubtestReport)
+    plugin = sys.modules.get("pytest_subtests.plugin") or sys.modules.get("pytest_subtests")
+    return plugin is not None and isinstance(report, plugin.SubTestReport)
+
+
+def restore_subtest_arguments(report: Any, serialized: dict[str, Any]) -> None:
     """pytest takes their repr once more when it reads a report, which turns `i=1` into `i='1'`."""
     object.__setattr__(report.context, "kwargs", serialized["_subtest.context"]["kwargs"])
+
+
+def register_fixture(name: str, function: Callable[..., object], node: pytest.Collector) -> None:
+    if hasattr(pytest, "register_fixture"):  # From pytest 9.1.
+        pytest.register_fixture(name=name, func=function, node=node)
+        return
+    holder = ModuleType(name)
+    setattr(holder, name, pytest.fixture(name=name)(function))
+    node.session._fixturemanager.parsefactories(holder, node.nodeid)
 
 
 def keep_only(config: pytest.Config, plugin: object, hooks: Iterable[str]) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import pytest
 
 from rankwise.config.settings import MAX_WORLD_SIZE
@@ -21,7 +22,18 @@ DESCRIPTION = (
 
 _DEFAULT_SIZE = 2
 _SIZE_KEYS = ("n", "min", "max")
-_KEYS = (*_SIZE_KEYS, "devices", "requires", "backend", "timeout", "init", "reuse", "sanitize")
+_NAMES = (str | list[str], "a name or a list of names")
+_SWITCH = (bool, "True or False")
+_OTHER_KEYS: dict[str, tuple[Any, str]] = {
+    "devices": _NAMES,
+    "requires": _NAMES,
+    "backend": (str, "a backend's name"),
+    "timeout": (Annotated[float, msgspec.Meta(ge=0)], "a number of seconds"),
+    "init": _SWITCH,
+    "reuse": _SWITCH,
+    "sanitize": (bool | dict[str, bool], "True or False, or like {'lost-result': False}"),
+}
+"""Each argument's type, and how to say it."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +63,20 @@ class RanksMarker:
 
 def read_marker(item: pytest.Item) -> RanksMarker | None:
     """A function's marker is laid over its class's, and that over its module's."""
-    marks = [mark for node in reversed(list(item.iter_parents())) for mark in reversed(node.own_markers)]
-    given: dict[str, Any] | None = None
+    marks = []
+    for node in item.listchain():
+        marks += [mark for mark in reversed(node.own_markers) if mark.name == "ranks"]
+    if not marks:
+        return None
+    given: dict[str, Any] = {}
     try:
-        for mark in (mark for mark in marks if mark.name == "ranks"):
+        for mark in marks:
             arguments = _arguments(mark)
-            replaced = _SIZE_KEYS if arguments.keys() & _SIZE_KEYS else ()
-            given = {key: value for key, value in (given or {}).items() if key not in replaced} | arguments
-        return None if given is None else _check(given)
+            if arguments.keys() & _SIZE_KEYS:
+                for key in _SIZE_KEYS:
+                    given.pop(key, None)
+            given.update(arguments)
+        return _marker(given)
     except UsageError as error:
         raise UsageError(f"@pytest.mark.ranks: {error}") from None
 
@@ -66,50 +84,52 @@ def read_marker(item: pytest.Item) -> RanksMarker | None:
 def _arguments(mark: pytest.Mark) -> dict[str, Any]:
     if len(mark.args) + ("n" in mark.kwargs) > 1:
         raise UsageError("give several world sizes as one list, such as ranks([2, 4])")
-    for key in mark.kwargs:
-        if key not in _KEYS:
-            raise unknown_name("argument", key, _KEYS)
-    arguments = {key: value for key, value in mark.kwargs.items() if value is not None}
-    return arguments | ({"n": mark.args[0]} if mark.args else {})
+    arguments = {}
+    if mark.args:
+        arguments["n"] = mark.args[0]
+    for key, value in mark.kwargs.items():
+        if key not in _SIZE_KEYS and key not in _OTHER_KEYS:
+            raise unknown_name("argument", key, [*_SIZE_KEYS, *_OTHER_KEYS])
+        if value is not None:
+            arguments[key] = value
+    return arguments
 
 
-def _check(given: dict[str, Any]) -> RanksMarker:
-    sanitize = given.get("sanitize")
+def _marker(given: dict[str, Any]) -> RanksMarker:
+    checked = {key: _checked(key, value) for key, value in given.items() if key in _OTHER_KEYS}
+    sanitize = checked.get("sanitize")
     switches: dict[str, bool] = {}
-    if isinstance(sanitize, Mapping):
+    if isinstance(sanitize, dict):
         for name, is_on in sanitize.items():
-            switches |= dict.fromkeys(known_codes([name]), _typed({name: is_on}, name, bool, "True or False"))
+            for code in known_codes([name]):
+                switches[code] = is_on
         sanitize = None
-    elif not isinstance(sanitize, bool | None):
-        raise UsageError(f"sanitize must be True, False or like {{'lost-result': False}}, not {sanitize!r}")
-    timeout = _typed(given, "timeout", int | float, "a number of seconds")
-    if timeout is not None and (isinstance(timeout, bool) or not timeout >= 0):
-        raise UsageError(f"timeout must be a number of seconds, not {timeout!r}")
+    requires = checked.get("requires", [])
+    if isinstance(requires, str):
+        requires = [requires]
     return RanksMarker(
         sizes=_sizes(given),
-        devices=device_names(_names(given, "devices")) if "devices" in given else None,
-        requires=check_capability_names(_names(given, "requires")),
-        backend=_typed(given, "backend", str, "a backend's name"),
-        timeout=timeout,
-        init=_typed(given, "init", bool, "True or False") is not False,
-        reuse=_typed(given, "reuse", bool, "True or False"),
+        devices=device_names(checked["devices"]) if "devices" in checked else None,
+        requires=check_capability_names(requires),
+        backend=checked.get("backend"),
+        timeout=checked.get("timeout"),
+        init=checked.get("init", True),
+        reuse=checked.get("reuse"),
         sanitize=sanitize,
         switches=switches,
     )
 
 
-def _typed(given: dict[str, Any], key: str, kind: Any, wanted: str) -> Any:
-    if key in given and not isinstance(given[key], kind):
-        raise UsageError(f"{key} must be {wanted}, not {given[key]!r}")
-    return given.get(key)
-
-
-def _names(given: dict[str, Any], key: str) -> list[str]:
-    names = given.get(key, [])
-    names = [names] if isinstance(names, str) else names
-    if not isinstance(names, list | tuple | set | frozenset) or not all(isinstance(n, str) for n in names):
-        raise UsageError(f"{key} must be a name or a list of names, not {given[key]!r}")
-    return sorted(names) if isinstance(names, set | frozenset) else list(names)
+def _checked(key: str, value: object) -> Any:
+    kind, wanted = _OTHER_KEYS[key]
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)  # Test ids must come in the same order in every process.
+    elif isinstance(value, float):
+        value = float(value)  # msgspec refuses numpy's.
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        raise UsageError(f"{key} must be {wanted}, not {value!r}") from None
 
 
 def _sizes(given: dict[str, Any]) -> SizeRange | tuple[int, ...]:

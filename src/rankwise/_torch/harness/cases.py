@@ -19,10 +19,20 @@ import torch.distributed as dist
 
 from rankwise._torch.harness import devices as harness_devices
 from rankwise._torch.harness.names import DISTRIBUTED, PENDING, UTILITIES, Patch
+from rankwise._torch.patching import replace, required
+
+
+class _TorchTest:
+    def skip_reason(self, status: object) -> str | None:
+        """torch's decorators skip by exiting with one of these statuses."""
+        for skip in sys.modules[DISTRIBUTED].TEST_SKIPS.values():
+            if skip.exit_code == status:
+                return str(skip.message)
+        return None
 
 
 @dataclass(frozen=True)
-class IsolatedTest:
+class IsolatedTest(_TorchTest):
     """A test of a `MultiProcessTestCase`."""
 
     owner: Any
@@ -34,7 +44,7 @@ class IsolatedTest:
     """How many pytest's process saw when it read `world_size`."""
 
     def set_up(self, rank: int, size: int, folder: Path) -> None:
-        sys.modules[DISTRIBUTED].MultiProcessTestCase.run_test = _run_test
+        replace(sys.modules[DISTRIBUTED].MultiProcessTestCase, "run_test", lambda _own: _run_test)
         if torch.accelerator.device_count() != self.devices:  # The class may work its size out from them.
             self.owner.world_size = self.world_size
         harness_devices.enter_rank()
@@ -45,7 +55,7 @@ class IsolatedTest:
 
 
 @dataclass(frozen=True)
-class ContinuousTest:
+class ContinuousTest(_TorchTest):
     """A test of a `MultiProcContinuousTest`. Its ranks are set up once for several tests."""
 
     owner: Any
@@ -72,25 +82,24 @@ class Launch:
     first_rank_status: int | None = None
     """The status that rank 0 must exit with, if the test names one."""
 
-
-Launcher = Callable[[Launch], None]
-
-
-def skip_reason(test: object, status: object) -> str | None:
-    """torch's decorators skip by exiting with one of these statuses. In another harness they are failures."""
-    skips = sys.modules[DISTRIBUTED].TEST_SKIPS if isinstance(test, IsolatedTest | ContinuousTest) else {}
-    return next((skip.message for skip in skips.values() if skip.exit_code == status), None)
+    @property
+    def reuse(self) -> bool:
+        return isinstance(self.test, ContinuousTest)
 
 
-def replace_launchers(module: Any, patch: Patch, launch: Launcher) -> None:
+StartRanks = Callable[[Launch], None]
+
+
+def replace_launchers(module: Any, patch: Patch, launch: StartRanks) -> None:
     """A subclass that starts or awaits its processes in a way of its own keeps them."""
     _replace_isolated(module, patch, launch)
     _replace_continuous(module, patch, launch)
 
 
-def _replace_isolated(module: Any, patch: Patch, launch: Launcher) -> None:
-    base = module.MultiProcessTestCase
-    start_own_processes, join_own_processes = base._start_processes, base._join_processes
+def _replace_isolated(module: Any, patch: Patch, launch: StartRanks) -> None:
+    base = required(module, "MultiProcessTestCase")
+    start_own_processes = required(base, "_start_processes")
+    join_own_processes = required(base, "_join_processes")
 
     def start_processes(case: Any, process_class: object) -> None:
         # A fork has what `setUp` left in memory, and our ranks would not.
@@ -125,9 +134,10 @@ def _replace_isolated(module: Any, patch: Patch, launch: Launcher) -> None:
     patch(base, "_join_processes", join_processes)
 
 
-def _replace_continuous(module: Any, patch: Patch, launch: Launcher) -> None:
-    base = module.MultiProcContinuousTest
-    start_own_workers, wait_for_own_workers = base._spawn_processes.__func__, base._worker_run_main_wait
+def _replace_continuous(module: Any, patch: Patch, launch: StartRanks) -> None:
+    base = required(module, "MultiProcContinuousTest")
+    start_own_workers = required(base, "_spawn_processes").__func__
+    wait_for_own_workers = required(base, "_worker_run_main_wait")
 
     def spawn_processes(owner: Any, size: int) -> None:
         if _overrides(owner, base, "_worker_loop", "_worker_run_main_wait"):

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 
 from rankwise._torch.harness.names import DEVICE_TYPES, DISTRIBUTED, DTENSOR, FSDP, UTILITIES, Patch
+from rankwise._torch.patching import required
 
 Test = Callable[..., object]
 
 _FLAGS = {"cuda": "TEST_CUDA", "hpu": "TEST_HPU", "xpu": "TEST_XPU"}
-_FSDP_ENTRIES = {"FSDPTestMixin": "_run", "FSDPTest": "_run", "FSDPTestContinuous": "_init_pg"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class DeviceView:
     kind: str
     backend: str
     patch: Patch
+    patch_optional: Patch
+    """For a name that some supported version of torch lacks, or sets only on some machines."""
 
     def show_to(self, module: Any) -> None:
         """Call it when the module has been imported, before any other has taken names from it."""
@@ -77,12 +79,13 @@ class DeviceView:
             is_met = self.kind != "cpu" and (backends is None or _admits(backends, self.backend))
             return unittest.skipUnless(is_met, f"it needs an accelerator's backend, not {self.backend}")
 
-        for function in (skip_if_lt_x_gpu, requires_world_size, requires_accelerator_dist_backend):
-            self.patch(module, function.__name__, function)
+        self.patch(module, "skip_if_lt_x_gpu", skip_if_lt_x_gpu)
+        self.patch(module, "requires_accelerator_dist_backend", requires_accelerator_dist_backend)
+        self.patch_optional(module, "requires_world_size", requires_world_size)
         # Torch asks only whether these were built, and leaves the rest to the count of devices.
         for name in {"nccl", "xccl"} - {self.backend}:
             reason = f"it needs {name}, and the backend is {self.backend}"
-            self.patch(module, f"requires_{name}", functools.partial(unittest.skip, reason))
+            self.patch_optional(module, f"requires_{name}", functools.partial(unittest.skip, reason))
         self.patch(module, "skip_if_no_gpu", self._needing(_world_size))
         self.patch(module, "at_least_x_gpu", lambda x: self._count() >= max(x, 1))
         self.patch(module, "HAS_ACCELERATOR", self.kind != "cpu")
@@ -125,11 +128,16 @@ class DeviceView:
         self.patch(module, "DEVICE_TYPE", self.kind)
         self.patch(module, "DISTRIBUTED_BACKEND", self.backend)
         self.patch(module, "DEVICE_COUNT", count)
-        if hasattr(module, "FSDPTestContinuous"):
-            self.patch(module.FSDPTestContinuous, "world_size", count)
-        for name, entry in _FSDP_ENTRIES.items():
-            if self.kind != "cpu" and entry in vars(owner := getattr(module, name, object)):
-                self.patch(owner, entry, _selecting_device(vars(owner)[entry].__func__))
+        continuous = getattr(module, "FSDPTestContinuous", None)  # Optional: older versions lack it.
+        if continuous is not None:
+            self.patch(continuous, "world_size", count)
+        if self.kind == "cpu":
+            return
+        for owner in (getattr(module, "FSDPTestMixin", None), required(module, "FSDPTest")):
+            if owner is not None and "_run" in vars(owner):  # Which of them has one differs between versions.
+                self.patch(owner, "_run", _selecting_device(vars(owner)["_run"].__func__))
+        if continuous is not None:
+            self.patch(continuous, "_init_pg", _selecting_device(required(continuous, "_init_pg").__func__))
 
     def _teach_dtensor(self, module: Any) -> None:
         """It finds the device by itself, but has a fixed list of backends."""
@@ -159,7 +167,7 @@ class DeviceView:
         known = (base for base in module.DeviceTypeTestBase.__subclasses__() if base.device_type == self.kind)
         base = next(known, module.PrivateUse1TestBase)
         # Left to itself the class finds these out on import, which starts the device and so rules out forks.
-        self.patch(base, "primary_device", f"{self.kind}:0")
+        self.patch_optional(base, "primary_device", f"{self.kind}:0")
         if base is not module.PrivateUse1TestBase:
             return
         self.patch(base, "device_type", self.kind)

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from rankwise.plugin.options import read_options
+from rankwise.plugin.options import Options, read_options
 from rankwise.session.device_choice import AUTO
 from rankwise.support.errors import UsageError
 
@@ -25,6 +25,16 @@ def _register(config: pytest.Config) -> None:
         options = read_options(config)
         is_named = options.devices_are_from_option or options.devices != (AUTO,)
         if is_named and not config.pluginmanager.hasplugin(_NAME):
-            from rankwise.plugin.harnesses.hooks import Harnesses
+            _switch_on(config, options)
 
-            config.pluginmanager.register(Harnesses(config, options), _NAME)
+
+def _switch_on(config: pytest.Config, options: Options) -> None:
+    from rankwise.plugin.harnesses.deepspeed import DeepSpeedAdapter
+    from rankwise.plugin.harnesses.launcher import Launcher
+    from rankwise.plugin.harnesses.torch import TorchAdapter
+
+    launcher = Launcher(config, options)
+    launcher.adapters += [TorchAdapter(config, launcher), DeepSpeedAdapter(launcher)]
+    for adapter in launcher.adapters:
+        config.pluginmanager.register(adapter)
+    config.pluginmanager.register(launcher, _NAME)

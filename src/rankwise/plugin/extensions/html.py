@@ -24,7 +24,7 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(f"rankwise: {error}") from None
 
 
-def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter", config: pytest.Config) -> None:
     if path := _target(config):
         terminalreporter.line(f"rankwise: the report is {path}")
 

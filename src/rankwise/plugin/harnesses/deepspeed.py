@@ -8,20 +8,17 @@ import inspect
 import os
 import sys
 import unittest
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
+from rankwise.plugin import internals
+from rankwise.plugin.harnesses.launcher import Launcher
 from rankwise.session.job import check_world_size
 from rankwise.support.errors import UsageError
-
-if TYPE_CHECKING:
-    from rankwise.plugin.harnesses.launcher import Launcher
-
-Launching = Callable[[], contextlib.AbstractContextManager["Launcher"]]
 
 _TEST_FLAG = "is_dist_test"
 _FIXTURE_FLAG = "is_dist_fixture"
@@ -48,53 +45,73 @@ class MethodBody:
             case._current_test, method = method, case.run
         method(**self.arguments)
 
+    def skip_reason(self, status: object) -> None:
+        """This harness skips by exceptions alone."""
 
-def is_test_class(candidate: type) -> bool:
-    return getattr(candidate, _TEST_FLAG, False) is True
+
+class DeepSpeedAdapter:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._fixture_names: set[str] = set()
+
+    def needs_ranks(self, item: pytest.Item) -> bool:
+        return _is_test(item) or not self._fixture_names.isdisjoint(getattr(item, "fixturenames", ()))
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str, obj: object) -> None:
+        """Until 8.4 pytest takes such a class for a fixture itself. Ours comes later, and so hides it."""
+        if _is_fixture_class(obj):
+            self._fixture_names.add(name)
+            internals.register_fixture(name, self._fixture_for(obj), collector)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if isinstance(item, pytest.Function) and _is_test(item) and "request" not in item.fixturenames:
+            item.fixturenames.append("request")
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
+        """The project's conftest starts its own processes for a class with the flag, so that is lowered."""
+        __tracebackhide__ = True
+        if not isinstance(item, pytest.Function) or not _is_test(item):
+            return (yield)
+
+        def run_test() -> None:
+            __tracebackhide__ = True
+            flag.undo()
+            call = _call(item.cls, item.originalname, item.funcargs)
+            with self._launcher.launching():
+                sizes = _sizes_of_test(call, item.get_closest_marker("world_size"))
+                _launch(call, sizes, self._launcher, is_fixture=False)
+
+        with pytest.MonkeyPatch.context() as flag, pytest.MonkeyPatch.context() as patch:
+            flag.setattr(item.cls, _TEST_FLAG, False)
+            patch.setattr(item, "runtest", run_test)
+            return (yield)
+
+    def _fixture_for(self, owner: Any) -> Any:
+        """An ordinary fixture that asks for the fixtures that the class's `run` asks for."""
+
+        def fixture(**fixtures: object) -> None:
+            __tracebackhide__ = True
+            call = _call(owner, "run", fixtures)
+            with self._launcher.launching():
+                _launch(call, owner().world_size, self._launcher, is_fixture=True)
+
+        request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        _self, *wanted = inspect.signature(owner.run).parameters.values()
+        others = [parameter for parameter in wanted if parameter.name != request.name]
+        fixture.__signature__ = inspect.Signature([request, *others])  # type: ignore[attr-defined]
+        return fixture
 
 
-def is_fixture_class(candidate: object) -> bool:
+def _is_test(item: pytest.Item) -> bool:
+    return getattr(getattr(item, "cls", None), _TEST_FLAG, False) is True
+
+
+def _is_fixture_class(candidate: object) -> bool:
     is_flagged = inspect.isclass(candidate) and getattr(candidate, _FIXTURE_FLAG, False) is True
     return is_flagged and hasattr(candidate, "run") and not inspect.isabstract(candidate)
-
-
-def ask_for_request(item: pytest.Function) -> None:
-    if "request" not in item.fixturenames:
-        item.fixturenames.append("request")
-
-
-@contextlib.contextmanager
-def taking_over(item: pytest.Function, launching: Launching) -> Iterator[None]:
-    """The project's conftest starts its own processes for a class with the flag, so the flag is lowered."""
-
-    def run_test() -> None:
-        __tracebackhide__ = True
-        flag.undo()
-        call = _call(item.cls, item.originalname, item.funcargs)
-        with launching() as launcher:
-            _launch(call, _sizes_of_test(call, item.get_closest_marker("world_size")), launcher)
-
-    with pytest.MonkeyPatch.context() as flag, pytest.MonkeyPatch.context() as patch:
-        flag.setattr(item.cls, _TEST_FLAG, False)
-        patch.setattr(item, "runtest", run_test)
-        yield
-
-
-def register_fixture(owner: Any, name: str, node: pytest.Collector, launching: Launching) -> None:
-    """An ordinary fixture that asks for the fixtures that the class's `run` asks for."""
-
-    def fixture(**fixtures: object) -> None:
-        __tracebackhide__ = True
-        call = _call(owner, "run", fixtures)
-        with launching() as launcher:
-            _launch(call, owner().world_size, launcher)
-
-    request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    _self, *wanted = inspect.signature(owner.run).parameters.values()
-    others = [parameter for parameter in wanted if parameter.name != request.name]
-    fixture.__signature__ = inspect.Signature([request, *others])  # type: ignore[attr-defined]
-    if hasattr(pytest, "register_fixture"):  # From pytest 9.1.
-        pytest.register_fixture(name=name, func=fixture, node=node)
 
 
 def _call(owner: Any, name: str, fixtures: Mapping[str, Any]) -> MethodBody:
@@ -117,9 +134,11 @@ def _sizes_of_test(call: MethodBody, marker: pytest.Mark | None) -> object:
     return marker.args[0]
 
 
-def _launch(call: MethodBody, sizes: object, launcher: "Launcher") -> None:
+def _launch(call: MethodBody, sizes: object, launcher: Launcher, *, is_fixture: bool) -> None:
     __tracebackhide__ = True
-    listed = list(map(check_world_size, sizes if isinstance(sizes, list | tuple | range) else [sizes]))
+    if not isinstance(sizes, list | tuple | range):
+        sizes = [sizes]
+    listed = [check_world_size(size) for size in sizes]
     if not listed:
         raise UsageError("the list of world sizes is empty")
     case = call.owner()  # Any of the attributes may be a property.
@@ -130,9 +149,10 @@ def _launch(call: MethodBody, sizes: object, launcher: "Launcher") -> None:
                 size,
                 timeout=getattr(case, "exec_timeout", None),
                 init=getattr(case, "init_distributed", True),
-                backend=_backend(case, launcher.device.backend),
+                backend=_backend(case, launcher.choice.device.backend),
                 reuse=getattr(case, "reuse_dist_env", False),
                 has_torchrun_variables=getattr(case, "set_dist_env", True),
+                is_fixture=is_fixture,
             )
     except unittest.SkipTest as request:
         raise pytest.skip.Exception(str(request), _use_item_location=True) from None

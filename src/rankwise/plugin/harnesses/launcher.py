@@ -1,74 +1,134 @@
-"""Gives another harness's test its ranks, and turns their verdict into that test's own."""
+"""Gives ranks to another harness's test while it runs. This is all that the harnesses have in common."""
 
+import contextlib
 import functools
 import os
 import sys
 import unittest
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, Protocol
 
 import pytest
+from msgspec.structs import replace
 
+from rankwise._torch.harness import adapting
 from rankwise._torch.harness.names import WITH_A_DEVICE
 from rankwise.config.settings import Settings
-from rankwise.launch.template import TemplateError
-from rankwise.plugin.coverage_data import CoverageCollector
-from rankwise.plugin.harnesses import task, torch_modules
+from rankwise.devices.device import Device
+from rankwise.launch.process import children
+from rankwise.plugin.harnesses import task, verdicts
 from rankwise.plugin.options import Options
-from rankwise.plugin.parent import pools
-from rankwise.plugin.state import harmless_threads
-from rankwise.records.finding import Finding, FindingError, name_ranks
+from rankwise.plugin.parent.driver import Driver, RanksCannotStart
+from rankwise.plugin.parent.reports import describe
+from rankwise.plugin.state import IN_RANK, uncaptured
+from rankwise.records.finding import FindingError
 from rankwise.records.run import Outcome
-from rankwise.session.device_choice import Choice, DeviceUnavailable, check_room
+from rankwise.session.device_choice import AUTO, Choice, DeviceUnavailable, check_room, choose, install
 from rankwise.session.job import Job, check_world_size
-from rankwise.session.supervisor.blame import Verdict, judge
+from rankwise.session.supervisor.blame import judge
 from rankwise.session.supervisor.outcomes import to_outcome
 from rankwise.session.supervisor.result import Result
 from rankwise.support.errors import UsageError
 
-if TYPE_CHECKING:
-    from rankwise._torch.harness.cases import Launch
+
+class Adapter(Protocol):
+    """A plugin for one harness. It calls `Launcher.run`, within `launching`, in place of that harness."""
+
+    def needs_ranks(self, item: pytest.Item) -> bool: ...
 
 
 class Launcher:
-    def __init__(self, config: pytest.Config, options: Options, choice: Choice, tests: int) -> None:
-        self.device = device = choice.device
-        self.outcomes: list[Outcome] = []
-        """Of the launches that no report has taken yet."""
-        self.outer_timeout: float | None = None
-        self.budget: pytest.Mark | None = None
+    def __init__(self, config: pytest.Config, options: Options) -> None:
+        self.adapters: list[Adapter] = []
         self._config = config
         self._options = options
-        self._choice = choice
-        self._coverage = CoverageCollector()
-        # On a real device these imports start the driver, after which a template could not fork.
-        modules = [] if device.is_real else [name for name in WITH_A_DEVICE if name in sys.modules]
-        self._pool = pools.open_pool(config, tests, functools.partial(torch_modules.preload, device, modules))
+        self._driver = Driver(config, options)
+        self._item: pytest.Item | None = None
+        self._timer: Any = None
+        """pytest-timeout's settings for this test."""
+        self._outcomes: list[Outcome] = []
+        """Of the launches that no report has taken yet."""
         self._idle_owner: type | None = None
 
-    def fork_template(self) -> None:
-        if self._options.settings.warm_start:
-            with task.inherited_by_forks(self._config):
-                self._pool.fork_templates([self.device], harmless_threads(self._config))
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        tests = sum(map(self._needs_ranks, session.items))
+        with self._driver.serving(session):
+            if tests and not self._config.getoption("collectonly") and self.device_if_available():
+                self._open(tests)
+                with task.inherited_by_forks(self._config):
+                    self._driver.fork_templates([self.choice.device])
+            return (yield)
 
-    def notes(self) -> list[str]:
-        notes = pools.closing_notes(self._pool, self._choice)
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, object, object]:
+        self._item = item
+        try:
+            return (yield)
+        finally:
+            self._timer = None
+            if IN_RANK not in self._config.stash:
+                self._dismiss_idle_ranks(unless_of=getattr(nextitem, "cls", None))
+
+    @pytest.hookimpl(optionalhook=True, wrapper=True)
+    def pytest_timeout_set_timer(self, settings: Any) -> Generator[None, object, object]:
+        self._timer = settings
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._needs_ranks(item) and isinstance(self._choice_or_error, UsageError):
+            # The harness would skip for want of the device.
+            pytest.fail(str(self._choice_or_error), pytrace=False)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if not self._outcomes or (report.when == "setup" and report.passed):
+            return report
+        outcome = verdicts.merged(self._outcomes)
+        self._outcomes = []
+        if call.excinfo is None or not call.excinfo.errisinstance(FindingError):
+            outcome = replace(outcome, status="passed", message="", location=None)  # The report tells.
+        notes = self._driver.notes(self.choice)
         if len(self._options.devices) > 1:
-            notes.append(f"tests of other harnesses ran on {self.device.name} alone, the first device named")
-        return notes
+            notes.append(f"tests of other harnesses ran on {outcome.device} alone, the first device named")
+        describe(item, report, outcome, notes)
+        return report
 
-    def run_for_torch(self, launch: "Launch") -> None:
-        from rankwise._torch.harness.cases import ContinuousTest
+    @property
+    def choice(self) -> Choice:
+        if isinstance(self._choice_or_error, UsageError):
+            raise self._choice_or_error
+        return self._choice_or_error
 
-        self.run(
-            launch.test,
-            launch.size,
-            timeout=launch.timeout,
-            environment=launch.environment,
-            reuse=isinstance(launch.test, ContinuousTest),
-            may_crash=launch.may_crash,
-            first_rank_status=launch.first_rank_status,
-        )
+    def device_if_available(self) -> Device | None:
+        if isinstance(self._choice_or_error, UsageError):
+            return None
+        return self._choice_or_error.device
+
+    @contextlib.contextmanager
+    def launching(self) -> Iterator[None]:
+        """Meanwhile the supervisor keeps pytest-timeout's limit, and so can show every rank's stack."""
+        __tracebackhide__ = True
+        timer, hooks = self._timer, self._config.hook
+        if timer is not None:
+            hooks.pytest_timeout_cancel_timer(item=self._item)
+        try:
+            if IN_RANK in self._config.stash:
+                raise UsageError("this test's class starts ranks by itself, so it cannot have a ranks marker")
+            if not self._driver.is_open:
+                self._open(1)
+            yield
+        except (UsageError, RanksCannotStart) as error:
+            raise pytest.fail.Exception(str(error), pytrace=False) from None
+        finally:
+            if timer is not None:
+                hooks.pytest_timeout_set_timer(item=self._item, settings=timer)
 
     def run(
         self,
@@ -83,15 +143,20 @@ class Launcher:
         reuse: bool = False,
         may_crash: bool = False,
         first_rank_status: int | None = None,
+        is_fixture: bool = False,
     ) -> None:
         """Returns only if the body has run on every rank and nothing failed."""
         __tracebackhide__ = True
-        environment = dict(os.environ) if environment is None else environment
+        if environment is None:
+            environment = dict(os.environ)
+        budget = None
+        if self._item is not None and not is_fixture:
+            budget = self._item.get_closest_marker("memory_budget")
         job = Job(
             task.BodyTask.of(
-                body, self.budget, environment, has_torchrun_variables, self._coverage.settings()
+                body, budget, environment, has_torchrun_variables, self._driver.coverage.settings()
             ),
-            self.device,
+            self.choice.device,
             check_world_size(size),
             backend=backend if init else None,
             init=init,
@@ -104,66 +169,56 @@ class Launcher:
         result = self._run(job, body.owner)
         verdict = judge(result)
         if not verdict.failed and verdict.skip is None:
-            result.findings += _omissions(result, first_rank_status)
+            result.findings += verdicts.omissions(result, first_rank_status)
             verdict = judge(result)
-        self.outcomes.append(to_outcome(body.name, job, result, verdict))
-        _raise_unless_passed(verdict)
+        self._outcomes.append(to_outcome(body.name, job, result, verdict))
+        verdicts.raise_unless_passed(verdict)
 
-    def dismiss_idle_ranks(self, unless_of: type | None = None) -> None:
-        if self._idle_owner is not unless_of:
-            self._pool.dismiss_idle_ranks()
-            self._idle_owner = None
+    @functools.cached_property
+    def _choice_or_error(self) -> Choice | UsageError:
+        """A harness settles on one device when it is imported, so only the first that is named can serve."""
+        name = self._options.devices[0]
+        try:
+            with uncaptured(self._config) if self._item is None else contextlib.nullcontext():
+                choice = choose(name, 2 if name == AUTO else 1, self._options.settings)
+                install(choice.device)
+        except UsageError as error:
+            return error
+        children.pass_on("harness", functools.partial(adapting.show_device_in_rank, choice.device))
+        return choice
 
-    def finish(self, session: pytest.Session) -> None:
-        pools.dismiss_idle_ranks(self._pool, session)
+    def _needs_ranks(self, item: pytest.Item) -> bool:
+        return any(adapter.needs_ranks(item) for adapter in self.adapters)
 
-    def close(self) -> None:
-        self._pool.close()
-        self._coverage.hand_over()
+    def _open(self, tests: int) -> None:
+        device = self.choice.device
+        modules = []
+        if not device.is_real:  # There these imports start the driver, and a template could then not fork.
+            modules = [name for name in WITH_A_DEVICE if name in sys.modules]
+        self._driver.open(tests, functools.partial(adapting.preload, device, modules))
 
     def _run(self, job: Job, owner: type) -> Result:
         if job.init:
             try:
-                check_room(self.device, job.size)
+                check_room(job.device, job.size)
             except DeviceUnavailable as lack:
                 raise unittest.SkipTest(str(lack)) from None
         if job.reuse:
-            self.dismiss_idle_ranks(unless_of=owner)
+            self._dismiss_idle_ranks(unless_of=owner)
             self._idle_owner = owner
-        try:
-            result = self._pool.run(job, pools.echo, keep_devices=job.reuse)
-        except (TemplateError, OSError) as error:
-            raise pytest.fail.Exception(f"the ranks could not be started: {error}", pytrace=False) from None
-        self._coverage.add(result)
-        return result
+        return self._driver.run(job, shows_output=True, keep_devices=job.reuse)
+
+    def _dismiss_idle_ranks(self, unless_of: type | None) -> None:
+        if self._idle_owner is not None and self._idle_owner is not unless_of:
+            self._driver.pool.dismiss_idle_ranks()
+            self._idle_owner = None
 
     def _timeout(self, of_harness: object) -> float:
         """The harness's limit stands unless the project has set one."""
         if of_harness is not None and not (isinstance(of_harness, int | float) and of_harness >= 0):
             raise UsageError(f"the harness's time-out must be a number of seconds, not {of_harness!r}")
-        of_project = self._options.settings.timeout
-        chosen = of_project if of_harness is None or of_project != Settings().timeout else of_harness
-        return min(filter(None, (chosen, self.outer_timeout)), default=0)
-
-
-def _omissions(result: Result, first_rank_status: int | None) -> list[Finding]:
-    """What is still wrong when no rank has failed."""
-    if absent := tuple(state.rank for state in result.ranks if not state.values(task.BEGAN)):
-        message = f"{name_ranks(absent)} ended before the test began"
-        return [Finding(code="missing-rank", message=message, ranks=absent)]
-    first = result.ranks[0]
-    status = next(iter(first.values(task.EXITED)), first.exit_status)
-    if first_rank_status not in (None, status):
-        message = f"rank 0 exited with status {status}, and the test expects {first_rank_status}"
-        return [Finding(code="rank-crashed", message=message, ranks=(0,))]
-    return []
-
-
-def _raise_unless_passed(verdict: Verdict) -> None:
-    __tracebackhide__ = True
-    if verdict.failed:
-        raise FindingError(*(finding for finding in verdict.findings if finding.severity == "error"))
-    if verdict.skip is not None and verdict.skip.is_expected_failure:
-        pytest.xfail(verdict.skip.reason)
-    if verdict.skip is not None:
-        raise unittest.SkipTest(verdict.skip.reason)
+        chosen = self._options.settings.timeout
+        if of_harness is not None and chosen == Settings().timeout:
+            chosen = of_harness
+        of_pytest = self._timer.timeout if self._timer is not None else None
+        return min(filter(None, (chosen, of_pytest)), default=0)

@@ -20,14 +20,12 @@ from unittest import mock
 import cloudpickle
 import pytest
 
-from rankwise._torch.harness.cases import skip_reason
+from rankwise._torch.harness.adapting import show_device_in_rank
 from rankwise.launch.process import shutdown
 from rankwise.plugin import internals
 from rankwise.plugin.coverage_data import CoverageSettings, measuring
 from rankwise.plugin.harnesses.importing import import_test_module
-from rankwise.plugin.harnesses.torch_modules import show_device_in_rank
 from rankwise.session.messages import Failure, Skip
-from rankwise.session.rank.script import debug_on_terminal
 from rankwise.support.errors import UsageError
 
 if TYPE_CHECKING:
@@ -57,6 +55,9 @@ class Body(Protocol):
         """Once in each process. The ranks share `folder`."""
 
     def run(self, rank: int) -> None: ...
+
+    def skip_reason(self, status: object) -> str | None:
+        """Why the test is skipped, if its harness skips by exiting with this status."""
 
 
 @contextlib.contextmanager
@@ -99,6 +100,8 @@ class BodyTask:
         return cls(pickled, module, environment, has_torchrun_variables, coverage)
 
     def prepare(self, rank: "Rank") -> None:
+        from rankwise.session.rank.script import debug_on_terminal
+
         is_first = _environment_of_last_test is None
         self._take_surroundings(rank)
         if is_first:
@@ -155,7 +158,7 @@ class _Witness:
             except SystemExit as request:
                 if self._error is None and request.code not in (0, None):
                     raise
-                if skip_reason(body, request.code) and not isinstance(self._error, unittest.SkipTest):
+                if body.skip_reason(request.code) and not isinstance(self._error, unittest.SkipTest):
                     raise  # The harness takes this error for a reason to skip.
         if self._error is not None:
             raise self._error
@@ -207,7 +210,7 @@ def _concluding(rank: "Rank", body: Body | None = None) -> Iterator[None]:
     except (unittest.SkipTest, pytest.skip.Exception) as request:
         rank.skip(Skip(str(request)))
     except SystemExit as request:
-        if reason := skip_reason(body, request.code):
+        if body is not None and (reason := body.skip_reason(request.code)):
             rank.skip(Skip(reason))
         elif rank.job.may_crash and isinstance(request.code, int | None):
             rank.send(EXITED, int(request.code or 0))

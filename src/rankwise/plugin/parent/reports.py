@@ -83,8 +83,8 @@ class MergedReports:
         self._with_output = with_output
         self._verdict = judge(result)
         received = [self._read(state.rank, data) for state in result.ranks for data in state.values(REPORT)]
-        self._subtests = [entry for entry in received if isinstance(entry.report, pytest.SubtestReport)]
-        self._phases = [entry for entry in received if not isinstance(entry.report, pytest.SubtestReport)]
+        self._subtests = [entry for entry in received if internals.is_subtest(entry.report)]
+        self._phases = [entry for entry in received if not internals.is_subtest(entry.report)]
 
     def all(self) -> list[pytest.TestReport]:
         """Set-up, subtests, call and teardown. Exactly one of the phases holds the test's result."""
@@ -109,7 +109,7 @@ class MergedReports:
         report.location = self._item.location
         if isinstance(report.longrepr, list):
             report.longrepr = tuple(report.longrepr)
-        if isinstance(report, pytest.SubtestReport):
+        if internals.is_subtest(report):
             internals.restore_subtest_arguments(report, data["report"])
         return RankReport(rank, report, msgspec.convert(data["failure"], Failure | None))
 

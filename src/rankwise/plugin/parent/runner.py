@@ -2,24 +2,19 @@
 
 import functools
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
-from rankwise.launch.template import TemplateError
 from rankwise.plugin import internals
-from rankwise.plugin.coverage_data import CoverageCollector
 from rankwise.plugin.options import Options
-from rankwise.plugin.parent import pools
+from rankwise.plugin.parent.driver import Driver, RanksCannotStart
 from rankwise.plugin.parent.machines import lead_or_serve
 from rankwise.plugin.parent.planning import Plan, Refusal, plan
 from rankwise.plugin.parent.reports import MergedReports, local_report, replay_warnings
 from rankwise.plugin.rank import task
-from rankwise.plugin.state import harmless_threads, uncaptured
+from rankwise.plugin.state import uncaptured
 from rankwise.session.job import Job
-
-if TYPE_CHECKING:
-    from rankwise.session.drivers.pool import Pool
 
 _OUTER_TIMEOUT = pytest.StashKey[float]()
 
@@ -29,28 +24,19 @@ class RankRunner:
         self._config = config
         self._options = options
         self._plans: dict[pytest.Item, Plan | Refusal] = {}
-        self._pool: Pool | None = None
-        self._coverage = CoverageCollector()
+        self._driver = Driver(config, options)
         self._random_state = task.RandomState()
 
-    # Innermost, so that this ends before pytest-cov takes stock.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         items = [item for item in session.items if item.get_closest_marker("ranks")]
         if not items or self._config.getoption("collectonly"):
             return (yield)
-        try:
+        with self._driver.serving(session):
             with uncaptured(self._config):
                 self._plans = {item: plan(item, self._options) for item in items}
-            self._open_pool(session)
-            result = yield
-            if self._pool is not None:
-                pools.dismiss_idle_ranks(self._pool, session)
-            return result
-        finally:
-            if self._pool is not None:
-                self._pool.close()
-            self._coverage.hand_over()
+            self._open(session)
+            return (yield)
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
     def pytest_timeout_set_timer(self, item: pytest.Item, settings: Any) -> bool | None:
@@ -79,17 +65,16 @@ class RankRunner:
         if item.get_closest_marker("ranks"):
             pytest.fail("another plugin ran this ranks test without its ranks", pytrace=False)
 
-    def _open_pool(self, session: pytest.Session) -> None:
+    def _open(self, session: pytest.Session) -> None:
         plans = [entry for entry in self._plans.values() if isinstance(entry, Plan)]
         if not plans and self._options.torchrun is None:
             return
-        self._pool = pools.open_pool(self._config, len(plans))
-        if self._options.settings.warm_start:
-            with task.inherited_by_forks(session, self._random_state):
-                devices = dict.fromkeys(entry.choice.device for entry in plans)
-                self._pool.fork_templates(devices, harmless_threads(self._config))
+        self._driver.open(len(plans))
+        with task.inherited_by_forks(session, self._random_state):
+            self._driver.fork_templates(dict.fromkeys(entry.choice.device for entry in plans))
         if torchrun := self._options.torchrun:
-            self._pool.cluster = lead_or_serve(torchrun, session, self._pool, self._options, self._task)
+            pool = self._driver.pool
+            pool.cluster = lead_or_serve(torchrun, session, pool, self._options, self._task)
 
     def _reports(self, item: pytest.Item, next_item: pytest.Item | None) -> list[pytest.TestReport]:
         entry = self._plans[item]
@@ -98,8 +83,8 @@ class RankRunner:
             return [setup, local_report(item, "teardown")]
         try:
             return self._run(item, entry, next_item)
-        except (TemplateError, OSError) as error:
-            reason = f"the ranks could not be started: {error}"
+        except RanksCannotStart as error:
+            reason = str(error)
             failed = local_report(item, "setup", lambda: pytest.fail(reason, pytrace=False))
             return [failed, local_report(item, "teardown")]
 
@@ -117,13 +102,11 @@ class RankRunner:
     def _missing_capabilities(self, entry: Plan) -> str | None:
         from rankwise.doctor.examination import missing_capabilities
 
-        assert self._pool is not None
-        device, run = entry.choice.device, functools.partial(self._pool.run, echo=None, here=True)
+        device, run = entry.choice.device, functools.partial(self._driver.pool.run, echo=None, here=True)
         missing = missing_capabilities(device, entry.marker.requires, backend=entry.marker.backend, run=run)
         return "; ".join(f"{device.name} lacks {name} ({why})" for name, why in missing.items()) or None
 
     def _run(self, item: pytest.Item, entry: Plan, next_item: pytest.Item | None) -> list[pytest.TestReport]:
-        assert self._pool is not None
         job = self._job(item, entry, None)
         following = self._plans.get(next_item) if next_item is not None else None
         shares_ranks = False
@@ -132,19 +115,24 @@ class RankRunner:
             shares_ranks = next_job.reuse and next_job.crew_key == job.crew_key
         if shares_ranks:
             job = self._job(item, entry, next_item)
-        is_live = pools.shows_output_live(self._config)
-        result = self._pool.run(job, pools.echo if is_live else None, keep_devices=shares_ranks)
-        self._coverage.add(result)
+        is_live = self._shows_output_live()
+        result = self._driver.run(job, shows_output=is_live, keep_devices=shares_ranks)
         replay_warnings(item, result)
-        for reason in (reason for state in result.ranks for reason in state.values(task.EXIT)):
-            item.session.shouldstop = reason
-        if self._pool.cluster is not None and not self._pool.cluster.is_whole:
+        for state in result.ranks:
+            for reason in state.values(task.EXIT):
+                item.session.shouldstop = reason
+        cluster = self._driver.pool.cluster
+        if cluster is not None and not cluster.is_whole:
             item.session.shouldfail = "a machine was lost"
-        notes = pools.closing_notes(self._pool, entry.choice)
+        notes = self._driver.notes(entry.choice)
         return MergedReports(item, job, result, notes, with_output=not is_live).all()
+
+    def _shows_output_live(self) -> bool:
+        is_captured = self._config.getoption("capture", "no") not in ("no", "tee-sys")
+        return not is_captured or bool(self._config.getoption("setupshow", False))
 
     def _job(self, item: pytest.Item, entry: Plan, next_item: pytest.Item | None) -> Job:
         return entry.job(self._task(item, next_item), self._options, item.stash.get(_OUTER_TIMEOUT, None))
 
     def _task(self, item: pytest.Item, next_item: pytest.Item | None) -> task.TestTask:
-        return task.TestTask.of(item, next_item, self._coverage.settings())
+        return task.TestTask.of(item, next_item, self._driver.coverage.settings())

@@ -91,13 +91,12 @@ class RankSession:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
-        """unittest methods take no fixtures, so they get `self.world`."""
-        case = getattr(item, "instance", None)
-        if isinstance(case, unittest.TestCase) and not hasattr(type(case), "world"):
-            case.world = self._rank.world  # type: ignore[attr-defined]
-        if not item.get_closest_marker("xfail"):
-            internals.on_unittest_failure(item, self._fail_at_once)
-        return (yield)
+        if getattr(item, "instance", None) is not None:
+            self._equip_test_case(item)
+            return (yield)
+        yield  # Before 8.2, pytest makes a unittest case only during the set-up.
+        self._equip_test_case(item)
+        return None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -118,7 +117,7 @@ class RankSession:
         if _passed_unexpectedly(report):
             failure = None  # Whether it did is for all the ranks together to say.
         self._send(report, failure)
-        if isinstance(report, pytest.SubtestReport):
+        if internals.is_subtest(report):
             if failure is not None and report.failed:
                 self._failed_subtests.append(failure)
         elif failure is not None and (report.failed or failure.lost_peer):
@@ -150,6 +149,14 @@ class RankSession:
     def pytest_leave_pdb(self) -> None:
         if sys.gettrace() is None:  # Otherwise a breakpoint is set, and the debugger will be back.
             self._rank.give_back_terminal()
+
+    def _equip_test_case(self, item: pytest.Item) -> None:
+        """unittest methods take no fixtures, so they get `self.world`."""
+        case = getattr(item, "instance", None)
+        if isinstance(case, unittest.TestCase) and not hasattr(type(case), "world"):
+            case.world = self._rank.world  # type: ignore[attr-defined]
+        if not item.get_closest_marker("xfail"):
+            internals.on_unittest_failure(item, self._fail_at_once)
 
     def _tear_down_at_exit(self) -> None:
         """Fixtures were kept for a next test that has not come. Python would only print their errors."""
