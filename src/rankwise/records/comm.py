@@ -67,6 +67,8 @@ class CommEvent(_Event, frozen=True, tag=0):
     """A call of this rank that must finish before this one starts, though the host does not wait."""
     members: tuple[int, ...] = ()
     """Only for `new_group`; empty for all ranks."""
+    pickled: bool = False
+    """It is one of the calls by which a function such as `all_gather_object` moves Python objects."""
 
 
 class GroupUsed(_Event, frozen=True, tag=1):

@@ -16,11 +16,25 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from rankwise._torch.comm.operators import Operator, operators
-from rankwise._torch.patching import never_compiled, wrap_method
+from rankwise._torch.patching import never_compiled, replace, required, wrap_method
 
 __tracebackhide__ = True
 
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+_STARTING_METHODS = (
+    "allgather",
+    "allreduce",
+    "alltoall",
+    "barrier",
+    "broadcast",
+    "gather",
+    "recv",
+    "reduce",
+    "scatter",
+    "send",
+)
+"""The methods of a group that start work. Variants differ by version, but all begin with one of these."""
 
 Run = Callable[[], Any]
 """Does what the program asked for, and returns its result."""
@@ -107,7 +121,7 @@ def _hook_operators() -> None:
 
 
 def _hook_wait_tensor() -> None:
-    overload = torch.ops._c10d_functional.wait_tensor.default
+    overload = required(torch.ops._c10d_functional, "wait_tensor").default
 
     def kernel(keys: Any, tensor: torch.Tensor) -> Any:
         run = functools.partial(overload._handle.redispatch_boxed, keys & _BELOW, tensor)
@@ -141,16 +155,17 @@ def _hook_group_methods() -> None:
 
         return method
 
-    for name in list(vars(dist.ProcessGroup)):
-        signatures = getattr(dist.ProcessGroup, name).__doc__ or "" if not name.startswith("__") else ""
-        if name != "_end_coalescing" and _returns_work(signatures):
-            wrap_method(dist.ProcessGroup, name, starts_work)
+    for name in starting_methods():
+        wrap_method(dist.ProcessGroup, name, starts_work)
     wrap_method(dist.ProcessGroup, "_start_coalescing", begins_batch)
     wrap_method(dist.ProcessGroup, "_end_coalescing", ends_batch)
 
 
-def _returns_work(signatures: str) -> bool:
-    return any(" -> " in line and line.rstrip().endswith("Work") for line in signatures.splitlines())
+def starting_methods() -> list[str]:
+    """Such as `allreduce`, `all_gather_single` and `_reduce_scatter_base`."""
+    for name in _STARTING_METHODS:
+        required(dist.ProcessGroup, name)
+    return [name for name in vars(dist.ProcessGroup) if name.replace("_", "").startswith(_STARTING_METHODS)]
 
 
 def _hook_work() -> None:
@@ -194,11 +209,9 @@ def _seconds(timeout: object, *_: object) -> float:
 
 
 def _hook_group_lifetime() -> None:
-    create, close_one, close_all = (
-        c10d._new_process_group_helper,
-        c10d._unregister_process_group,
-        c10d._unregister_all_process_groups,
-    )
+    create = required(c10d, "_new_process_group_helper")
+    close_one = required(c10d, "_unregister_process_group")
+    close_all = required(c10d, "_unregister_all_process_groups")
     signature = inspect.signature(create)
 
     @functools.wraps(create)
@@ -228,11 +241,12 @@ def _hook_group_lifetime() -> None:
 
 
 def _hook_backward() -> None:
-    run_engine = torch.autograd._engine_run_backward
+    def runs_engine(original: Any) -> Any:
+        @functools.wraps(original)
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            run = functools.partial(original, *args, **kwargs)
+            return run() if _listener is None else _listener.backward(run)
 
-    @functools.wraps(run_engine)
-    def backward(*args: Any, **kwargs: Any) -> Any:
-        run = functools.partial(run_engine, *args, **kwargs)
-        return run() if _listener is None else _listener.backward(run)
+        return backward
 
-    torch.autograd._engine_run_backward = backward
+    replace(torch.autograd, "_engine_run_backward", runs_engine)

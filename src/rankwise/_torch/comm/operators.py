@@ -1,11 +1,13 @@
 """The `c10d::*` operators through which every process group communicates, and what their arguments mean."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from rankwise._torch.patching import TorchChangedError, required
 
 _NAMES = {
     "_allgather_base_": "all_gather_into_tensor",
@@ -21,7 +23,24 @@ _NAMES = {
     "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor",
 }
 _REDUCTIONS = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
-_unbox_group = dist.ProcessGroup.unbox
+_ARGUMENTS_RELIED_ON = {
+    "_allgather_base_": ("async_op",),
+    "_reduce_scatter_base_": ("reduce_op",),
+    "allgather_": (),
+    "allreduce_": ("reduce_op", "async_op", "timeout"),
+    "alltoall_": (),
+    "alltoall_base_": ("output_split_sizes",),
+    "barrier": ("async_op",),
+    "broadcast_": ("root_rank",),
+    "gather_": ("root_rank",),
+    "recv_": ("src", "tag"),
+    "reduce_": ("reduce_op", "root_rank"),
+    "reduce_scatter_": ("reduce_op",),
+    "scatter_": ("root_rank",),
+    "send": ("dst", "tag"),
+}
+"""Operators and arguments are found by name, so one that torch renamed would go unchecked without a word."""
+_unbox_group: Callable[[Any], dist.ProcessGroup] = required(dist.ProcessGroup, "unbox")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,19 +74,34 @@ class Operator:
         return self.async_at is not None and self.async_at < len(args) and not args[self.async_at]
 
     def timeout_seconds(self, args: Sequence[Any]) -> float:
-        given = self.timeout_at is not None and self.timeout_at < len(args) and args[self.timeout_at] > 0
-        return args[self.timeout_at or 0] / 1000 if given else float("inf")
+        if self.timeout_at is None or self.timeout_at >= len(args) or args[self.timeout_at] <= 0:
+            return float("inf")
+        return float(args[self.timeout_at] / 1000)
 
 
 def operators() -> list[Operator]:
     """Listed at run time, since each version of torch has a few more."""
-    names = [name[6:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("c10d::")]
-    overloads = {name: getattr(torch.ops.c10d, name).default for name in names if "." not in name}
-    return [operator for name, overload in overloads.items() if (operator := _describe(name, overload))]
+    found = {}
+    for qualified_name in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified_name.partition("::")
+        if namespace == "c10d" and "." not in name and (operator := _describe(name)):
+            found[name] = operator
+    for name, arguments in _ARGUMENTS_RELIED_ON.items():
+        if name not in found:
+            raise TorchChangedError(f"operator c10d::{name} that takes a process group")
+        for argument in arguments:
+            if argument not in _positions(found[name].overload):
+                raise TorchChangedError(f"argument {argument} in the operator c10d::{name}")
+    return list(found.values())
 
 
-def _describe(name: str, overload: Any) -> Operator | None:
-    at = {argument.name: index for index, argument in enumerate(overload._schema.arguments)}
+def _positions(overload: Any) -> dict[str, int]:
+    return {argument.name: index for index, argument in enumerate(overload._schema.arguments)}
+
+
+def _describe(name: str) -> Operator | None:
+    overload = getattr(torch.ops.c10d, name).default
+    at = _positions(overload)
     if at.get("process_group") not in (1, 2):
         return None
     return Operator(
@@ -86,4 +120,6 @@ def _describe(name: str, overload: Any) -> Operator | None:
 def _flatten(value: Any) -> list[torch.Tensor]:
     if type(value) is not list:
         return [value]
-    return [tensor for inner in value for tensor in inner] if value and type(value[0]) is list else value
+    if value and type(value[0]) is list:
+        return [tensor for inner in value for tensor in inner]
+    return value

@@ -9,21 +9,11 @@ import torch
 from rankwise.records.comm import NO_RANK, Origin, TensorInfo
 from rankwise.sanitize.capture.groups import Group
 from rankwise.sanitize.capture.regions import is_dense
+from rankwise.sanitize.collectives import TRANSFERS, Collective, Payload, Who, collective_named
 from rankwise.sanitize.guesses.call_sites import CallSite
 from rankwise.support.frames import Line
 
 _DTYPES = {value: str(value)[6:] for value in vars(torch).values() if isinstance(value, torch.dtype)}
-_GATHERS = ("all_gather", "all_gather_into_tensor", "all_gather_coalesced", "gather", "gather_into_tensor")
-_SAME_INPUTS = {
-    "all_reduce",
-    "reduce",
-    "broadcast",
-    "all_gather_into_tensor",
-    "all_gather_coalesced",
-    "gather_into_tensor",
-    "reduce_scatter_tensor",
-}
-_LISTS = {"all_gather", "gather", "scatter", "reduce_scatter", "all_to_all"}
 
 Infos = tuple[TensorInfo, ...]
 
@@ -52,7 +42,11 @@ class Call:
 
     @property
     def is_transfer(self) -> bool:
-        return self.op in ("send", "recv")
+        return self.op in TRANSFERS
+
+    @property
+    def collective(self) -> Collective:
+        return collective_named(self.op)
 
     def shares_order_with(self, other: "Call") -> bool:
         same = self.group is other.group and self.backend == other.backend
@@ -60,23 +54,21 @@ class Call:
 
 
 def accesses(
-    op: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor], is_root: bool
+    collective: Collective, inputs: list[torch.Tensor], outputs: list[torch.Tensor], is_root: bool
 ) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
     """What this rank's part of the call reads, and what it writes."""
-    if op == "all_reduce":
-        return inputs, outputs
-    if op in ("barrier", "monitored_barrier"):
-        return (), ()
-    if op == "send" or (op == "broadcast" and is_root) or (op == "gather_into_tensor" and not is_root):
-        return inputs, ()
-    return ((), outputs) if op in ("recv", "broadcast") else (inputs, outputs)
+    reads = inputs if collective.senders.includes(is_root=is_root) else ()
+    writes = outputs if collective.receivers.includes(is_root=is_root) else ()
+    return reads, writes
 
 
 def info(tensor: torch.Tensor, *, strides: bool = True) -> TensorInfo:
     dtype, shape = _DTYPES.get(tensor.dtype) or str(tensor.dtype), tuple(tensor.shape)
     if tensor.layout is not torch.strided:
         return TensorInfo(f"sparse {dtype}", shape)
-    return TensorInfo(dtype, shape, tensor.stride() if strides and not tensor.is_contiguous() else None)
+    if strides and not tensor.is_contiguous():
+        return TensorInfo(dtype, shape, tensor.stride())
+    return TensorInfo(dtype, shape)
 
 
 def _listed(tensor: torch.Tensor, strides: bool) -> TensorInfo:
@@ -92,26 +84,27 @@ def show(tensor: torch.Tensor) -> str:
 
 
 def describe(
-    op: str,
+    collective: Collective,
     inputs: list[torch.Tensor],
     outputs: list[torch.Tensor],
     members: int,
     splits: Sequence[list[int]],
 ) -> tuple[Infos, Infos]:
     """The `inputs` and `outputs` of the call's event."""
-    if op == "all_reduce" and len(inputs) == 1:
-        return (info(inputs[0]),), ()
-    # On the host, gathers copy element by element. So do all backends for a list of gathered tensors.
-    strides = op not in _GATHERS or (op != "all_gather" and not inputs[0].is_cpu)
-    if op in _SAME_INPUTS or op == "send":
-        return tuple([info(tensor, strides=strides) for tensor in inputs]), ()
-    if op == "recv":
+    payload = collective.payload
+    is_copied_by_element = collective.gathers and (collective.packs_outputs or inputs[0].is_cpu)
+    strides = not is_copied_by_element
+    if payload is Payload.MESSAGE and collective.senders is Who.NOBODY:
         return (), (info(outputs[0]),)
-    if op in _LISTS:
-        sent, received = ([_listed(tensor, strides) for tensor in side] for side in (inputs, outputs))
+    if payload in (Payload.SAME, Payload.MESSAGE):
+        return tuple([info(tensor, strides=strides) for tensor in inputs]), ()
+    if payload is Payload.LIST:
+        sent = [_listed(tensor, strides) for tensor in inputs]
+        received = [_listed(tensor, strides) for tensor in outputs]
         return _folded(sent), _folded(received)
-    if op == "all_to_all_single":
-        return _pieces(inputs[0], splits[1], members), _pieces(outputs[0], splits[0], members)
+    if payload is Payload.ROWS:
+        output_splits, input_splits = splits
+        return _pieces(inputs[0], input_splits, members), _pieces(outputs[0], output_splits, members)
     return (), ()
 
 

@@ -1,5 +1,6 @@
 """Turns each call of the dispatcher into an event, after the checks that can stop it."""
 
+import functools
 import sys
 import time
 from collections.abc import Sequence
@@ -22,16 +23,13 @@ from rankwise.sanitize.capture.groups import Groups
 from rankwise.sanitize.capture.origins import Origins
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.threads import Started, Threads, ThreadState
-from rankwise.sanitize.guesses.call_sites import CallSites
+from rankwise.sanitize.collectives import BLOCKING_TRANSFER_FUNCTIONS, PICKLING_FUNCTIONS
+from rankwise.sanitize.guesses.call_sites import CallSite, CallSites
 
 __tracebackhide__ = True
 
 LONGEST_OWN_TIMEOUT_SECONDS = 15
 """A time-out up to this long on one call is the program's way to deal with a missing peer."""
-
-_NEEDING_ALL = {"all_reduce", "all_gather", "all_gather_into_tensor", "reduce_scatter_tensor"}
-"""No member can finish these before all have started them."""
-_BLOCKING_TRANSFERS = {"send", "recv", "send_object_list", "recv_object_list"}
 
 
 class Recorder:
@@ -66,14 +64,16 @@ class Recorder:
         site, frames = self._sites.find(caller)
         origin = self.origins.origin(op, site, frames, thread)
         blocking = (
-            operator.is_blocking(args) or site.entry in _BLOCKING_TRANSFERS or op == "monitored_barrier"
+            operator.is_blocking(args)
+            or site.entry in BLOCKING_TRANSFER_FUNCTIONS
+            or op == "monitored_barrier"
         )
         call = Call(self.outlet.next_id(), op, group, profile.backend, site, origin, blocking, peer)
-        reads, writes = accesses(op, inputs, outputs, place == group.place)
+        reads, writes = accesses(call.collective, inputs, outputs, place == group.place)
         self._check(call, reads, writes, thread, frames)
         if group.shared:
             splits = () if operator.splits_at is None else args[operator.splits_at : operator.splits_at + 2]
-            sent, received = describe(op, inputs, outputs, len(group.members), splits)
+            sent, received = describe(call.collective, inputs, outputs, len(group.members), splits)
             tag = args[operator.tag_at] if operator.tag_at is not None and profile.has_tags else 0
             after = None if first.is_cpu else self._queue_on_stream(call, first.device)
             self._publish(call, group.key, sent, received, tag, operator.reduction(args), after)
@@ -114,12 +114,13 @@ class Recorder:
             ignored=tuple(ignored_codes()),
             after=after,
             members=members,
+            pickled=_moves_objects(call.site),
         )
         self.outlet.publish(event)
 
     def _queue_on_stream(self, call: Call, device: torch.device) -> int | None:
         """The blocking call that is ahead of this one on a device's stream."""
-        if not profile_of_backend(call.backend).queues_on_streams or call.op not in _NEEDING_ALL:
+        if not profile_of_backend(call.backend).queues_on_streams or call.peer != comm.NO_RANK:
             return None
         stream = torch.accelerator.current_stream(device)
         ahead = self._last_on_stream.get(stream)
@@ -164,3 +165,8 @@ class Recorder:
         message = f"two threads make collectives on {call.group.label} at the same time"
         hint = "threads run in another order on each rank. Give each its own group from dist.new_group()."
         self.outlet.stop_at(self.outlet.finding("thread-race", message, hint, sorted(places, key=str)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _moves_objects(site: CallSite) -> bool:
+    return any(code.co_name in PICKLING_FUNCTIONS for code in site.codes)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rankwise.records.comm import NO_RANK, CommEvent, TensorInfo
 from rankwise.records.finding import Finding, Location, Severity, locate, name_ranks
+from rankwise.sanitize.collectives import TRANSFERS, Collective, collective_named
 
 _MOST_VARIANTS = 4
 _MOST_TENSORS = 3
@@ -36,10 +37,15 @@ class Posted:
 
     @property
     def is_transfer(self) -> bool:
-        return self.event.op in ("send", "recv")
+        return self.event.op in TRANSFERS
 
     @property
-    def stream(self) -> tuple[str, str]:
+    def collective(self) -> Collective:
+        return collective_named(self.event.op)
+
+    @property
+    def channel(self) -> tuple[str, str]:
+        """Its group and backend."""
         return self.event.group, self.event.backend
 
     def phrase(self) -> str:

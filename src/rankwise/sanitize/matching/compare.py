@@ -4,25 +4,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from rankwise.records.comm import CommEvent, TensorInfo
+from rankwise.records.comm import NO_RANK, CommEvent, TensorInfo
+from rankwise.sanitize.collectives import Payload
 from rankwise.sanitize.matching.calls import Fault, Posted, contrast, fault, list_tensors, tensors_of
-from rankwise.sanitize.matching.tensors import difference, layout_name, strides_of
-
-_ALL_GATHERS = {"all_gather", "all_gather_into_tensor"}
-"""Backends run these two alike, so ranks may mix them."""
-_ONE_FOR_EACH_MEMBER = {
-    "all_gather",
-    "gather",
-    "scatter",
-    "reduce_scatter",
-    "all_to_all",
-    "all_to_all_single",
-}
+from rankwise.sanitize.matching.tensors import Difference, difference, layout_name, strides_of
 
 _HINTS = {
-    "dtype": "nothing is converted on the way, so one type's bytes are read as another. Cast first.",
-    "shape": "both ends must have the same size. Pad to a common size, or exchange the sizes first.",
-    "layout": "the bytes travel in memory order, so the elements arrive shuffled. "
+    Difference.DTYPE: "nothing is converted on the way, so one type's bytes are read as another. Cast first.",
+    Difference.SHAPE: "both ends must have the same size. Pad to a common size, or exchange the sizes first.",
+    Difference.LAYOUT: "the bytes travel in memory order, so the elements arrive shuffled. "
     "Call .contiguous() on both ends.",
 }
 _OUT_OF_STEP = (
@@ -49,7 +39,8 @@ def compare_collective(calls: Sequence[Posted]) -> Fault | None:
     first = calls[0].event
     alike = _signature(first)
     if all(_signature(call.event) == alike for call in calls):
-        if first.op not in _ONE_FOR_EACH_MEMBER or (first.inputs == first.outputs and len(first.inputs) == 1):
+        has_equal_parts = first.inputs == first.outputs and len(first.inputs) == 1
+        if has_equal_parts or not calls[0].collective.has_parts:
             return None
         return _compare_routes(calls)
     found = _compare_ops(calls) or _compare_roots(calls) or _compare_data(calls) or _compare_reductions(calls)
@@ -57,7 +48,8 @@ def compare_collective(calls: Sequence[Posted]) -> Fault | None:
         return None
     if len({call.event.origin.thread for call in calls}) > 1:
         return thread_race(calls)
-    if len({call.name for call in calls}) > 1 and any("object" in call.name for call in calls):
+    # The sizes of pickles mean nothing to the user, so name the functions that met.
+    if len({call.event.origin.api for call in calls}) > 1 and any(call.event.pickled for call in calls):
         return _op_fault(calls)
     return found
 
@@ -77,8 +69,8 @@ def _signature(event: CommEvent) -> tuple[object, ...]:
 
 
 def _compare_ops(calls: Sequence[Posted]) -> Fault | None:
-    ops = {call.event.op for call in calls}
-    return _op_fault(calls) if len(ops) > 1 and ops != _ALL_GATHERS else None
+    ops = {call.collective.runs_as or call.event.op for call in calls}
+    return _op_fault(calls) if len(ops) > 1 else None
 
 
 def _op_fault(calls: Sequence[Posted]) -> Fault:
@@ -91,31 +83,32 @@ def _op_fault(calls: Sequence[Posted]) -> Fault:
 
 
 def _compare_roots(calls: Sequence[Posted]) -> Fault | None:
+    if len({call.event.peer for call in calls}) == 1:
+        return None
     hint = "every rank must name the same root. src and dst count in the whole world, not in the group."
-    return _compare_argument(calls, "root", lambda call: f"root {call.event.peer}", hint)
+    return _argument_fault(calls, "root", lambda call: f"root {call.event.peer}", hint)
 
 
 def _compare_reductions(calls: Sequence[Posted]) -> Fault | None:
-    hint = "every rank must pass the same op. If they do, unrelated calls have met: check their order."
-    return _compare_argument(calls, "reduce op", lambda call: call.event.reduce_op, hint)
-
-
-def _compare_argument(
-    calls: Sequence[Posted], what: str, say: Callable[[Posted], str], hint: str
-) -> Fault | None:
-    if len(set(map(say, calls))) == 1:
+    if len({call.event.reduce_op for call in calls}) == 1:
         return None
+    hint = "every rank must pass the same op. If they do, unrelated calls have met: check their order."
+    return _argument_fault(calls, "reduce op", lambda call: call.event.reduce_op, hint)
+
+
+def _argument_fault(calls: Sequence[Posted], what: str, say: Callable[[Posted], str], hint: str) -> Fault:
     message = f"the ranks disagree on the {what} of {calls[0].name}: {contrast(calls, say)}"
     return fault("argument-mismatch", message, hint, calls, lambda call: f"{tensors_of(call)} {say(call)}")
 
 
 def _compare_data(calls: Sequence[Posted]) -> Fault | None:
-    ops = {call.event.op for call in calls}
-    if not ops <= _ONE_FOR_EACH_MEMBER:
+    if not all(call.collective.has_parts for call in calls):
         return _compare_inputs(calls)
     found = _compare_routes(calls)
-    # Uneven inputs are the plainer way to say it, where they are the cause.
-    return (_compare_inputs(calls) or found) if found and ops == {"all_gather"} else found
+    if found and calls[0].collective.packs_outputs:
+        # Uneven inputs are the plainer way to say it, where they are the cause.
+        return _compare_inputs(calls) or found
+    return found
 
 
 def _compare_inputs(calls: Sequence[Posted]) -> Fault | None:
@@ -123,14 +116,14 @@ def _compare_inputs(calls: Sequence[Posted]) -> Fault | None:
     first = calls[0].event
     for inputs in dict.fromkeys(call.event.inputs for call in calls):
         if len(inputs) != len(first.inputs):
-            return _inputs_fault("shape", calls, lambda call: f"{len(call.event.inputs)} tensors")
+            return _inputs_fault(Difference.SHAPE, calls, lambda call: f"{len(call.event.inputs)} tensors")
         for index, pair in enumerate(zip(first.inputs, inputs, strict=True)):
             if what := difference(*pair, reduced=bool(first.reduce_op)):
                 return _inputs_fault(what, calls, _show_input(what, index))
     return None
 
 
-def _show_input(what: str, index: int) -> Callable[[Posted], str]:
+def _show_input(what: Difference, index: int) -> Callable[[Posted], str]:
     def show(call: Posted) -> str:
         tensors = call.event.inputs[index : index + 1]
         return _show(what, tensors[0]) if tensors else "nothing"
@@ -138,19 +131,19 @@ def _show_input(what: str, index: int) -> Callable[[Posted], str]:
     return show
 
 
-def _inputs_fault(what: str, calls: Sequence[Posted], say: Callable[[Posted], str]) -> Fault:
-    message = f"the ranks give {calls[0].name} different {what}s: {contrast(calls, say)}"
+def _inputs_fault(what: Difference, calls: Sequence[Posted], say: Callable[[Posted], str]) -> Fault:
+    message = f"the ranks give {calls[0].name} different {what.name.lower()}s: {contrast(calls, say)}"
     apart = len({(call.event.origin.lines[:1], call.event.origin.subject) for call in calls}) > 1
     hint = _HINTS[what]
-    if apart and what != "layout" and calls[0].event.peer < 0:
+    if apart and what is not Difference.LAYOUT and calls[0].event.peer == NO_RANK:
         hint = f"these look like unrelated calls: {_OUT_OF_STEP}"
-    return fault(f"{what}-mismatch", message, hint, calls, say)
+    return fault(what.value, message, hint, calls, say)
 
 
 def _compare_routes(calls: Sequence[Posted]) -> Fault | None:
     for route in _routes(calls):
         what = difference(route.sent, route.expected, reduced=bool(route.sender.event.reduce_op))
-        if what == "shape" and _splits_differ(route):
+        if what is Difference.SHAPE and _splits_differ(route):
             return _splits_fault(route)
         if what:
             return _route_fault(what, route)
@@ -159,10 +152,10 @@ def _compare_routes(calls: Sequence[Posted]) -> Fault | None:
 
 def _routes(calls: Sequence[Posted]) -> Iterator[_Route]:
     """Who sends what to whom. Ranks that say the same are asked once, which keeps this linear."""
-    op, root = calls[0].event.op, calls[0].event.peer
+    collective, root = calls[0].collective, calls[0].event.peer
     place = {rank: index for index, rank in enumerate(calls[0].group.members)}
-    senders = [call for call in calls if op != "scatter" or call.rank == root]
-    receivers = [call for call in calls if op != "gather" or call.rank == root]
+    senders = [call for call in calls if collective.senders.includes(is_root=call.rank == root)]
+    receivers = [call for call in calls if collective.receivers.includes(is_root=call.rank == root)]
     if all(len(call.event.outputs) == 1 for call in receivers):
         senders = list({call.event.inputs: call for call in senders}.values())
     if all(len(call.event.inputs) == 1 for call in senders):
@@ -186,17 +179,18 @@ def _splits_differ(route: _Route) -> bool:
     events = route.sender.event, route.receiver.event
     uneven = any(len(event.inputs) > 1 or len(event.outputs) > 1 for event in events)
     same_rows = math.prod(route.sent.shape[1:]) == math.prod(route.expected.shape[1:])
-    return events[0].op == "all_to_all_single" and uneven and same_rows
+    return route.sender.collective.payload is Payload.ROWS and uneven and same_rows
 
 
 def _splits_fault(route: _Route) -> Fault:
+    def rows(pieces: Sequence[TensorInfo]) -> list[int]:
+        counts = [piece.shape[0] for piece in pieces]
+        if len(counts) == 1:
+            return counts * len(route.sender.group.members)
+        return counts
+
     def splits(call: Posted) -> str:
-        count = len(call.group.members)
-        sends, receives = (
-            [piece.shape[0] for piece in pieces] * (count if len(pieces) == 1 else 1)
-            for pieces in (call.event.inputs, call.event.outputs)
-        )
-        return f"input splits {sends}, output splits {receives}"
+        return f"input splits {rows(call.event.inputs)}, output splits {rows(call.event.outputs)}"
 
     return fault(
         "argument-mismatch",
@@ -208,9 +202,9 @@ def _splits_fault(route: _Route) -> Fault:
     )
 
 
-def _route_fault(what: str, route: _Route) -> Fault:
+def _route_fault(what: Difference, route: _Route) -> Fault:
     sender, sent, receiver, expected = route
-    if what == "layout":
+    if what is Difference.LAYOUT:
         ends = f"a {layout_name(sent)} tensor", layout_name(expected)
     else:
         ends = str(sent), str(expected)
@@ -222,8 +216,8 @@ def _route_fault(what: str, route: _Route) -> Fault:
             return f"{list_tensors([sent])} into {_show(what, expected)}"
         return _show(what, sent if call is sender else expected)
 
-    return fault(f"{what}-mismatch", message, _HINTS[what], {sender, receiver}, note)
+    return fault(what.value, message, _HINTS[what], {sender, receiver}, note)
 
 
-def _show(what: str, tensor: TensorInfo) -> str:
-    return f"{tensor} strides {strides_of(tensor)}" if what == "layout" else str(tensor)
+def _show(what: Difference, tensor: TensorInfo) -> str:
+    return f"{tensor} strides {strides_of(tensor)}" if what is Difference.LAYOUT else str(tensor)

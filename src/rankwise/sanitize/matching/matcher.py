@@ -128,7 +128,7 @@ class Matcher:
         if (call := self._just_failed.pop(rank, None)) is not None:
             call.handled = True
             if call.rejected:
-                self._refusals.setdefault(call.stream, Counter())[rank] += 1
+                self._refusals.setdefault(call.channel, Counter())[rank] += 1
             else:
                 self._open_calls.give_up_on(call)
 
@@ -203,7 +203,7 @@ class Matcher:
         if fault.ignored or any(call.rejected and call.handled for call in fault.calls):
             return True
         # A refused call still takes its place here, so ranks stay in step only if all were refused alike.
-        groups = {call.stream: call.group for call in fault.calls if call.stream in self._refusals}
+        groups = {call.channel: call.group for call in fault.calls if call.channel in self._refusals}
         return any(
             len({self._refusals[key][rank] for rank in group.members}) > 1 for key, group in groups.items()
         )

@@ -38,7 +38,7 @@ class OpenCalls:
         if event.op == "new_group":
             return self._create(rank, event)
         call = Posted(rank, event, self.groups[event.group])
-        if self._unreliable and call.stream in self._unreliable:
+        if self._unreliable and call.channel in self._unreliable:
             call.matched_at = event.time
             return call
         self._open[rank][event.id] = call
@@ -64,14 +64,14 @@ class OpenCalls:
 
     def give_up_on(self, call: Posted) -> None:
         """After a call has failed there is no telling which calls the backend will pair."""
-        stream = call.stream
-        self._unreliable.add(stream)
+        channel = call.channel
+        self._unreliable.add(channel)
         dropped = [other for calls in self.unmatched() for other in calls]
         for other in dropped:
-            if other.stream == stream:
+            if other.channel == channel:
                 del self._open[other.rank][other.event.id]
-        self._channels.pop(stream, None)
-        self._mailboxes = {key: box for key, box in self._mailboxes.items() if key[:2] != stream}
+        self._channels.pop(channel, None)
+        self._mailboxes = {key: box for key, box in self._mailboxes.items() if key[:2] != channel}
 
     def need(self, call: Posted) -> Need:
         if call.event.op == "new_group":
@@ -126,7 +126,7 @@ class OpenCalls:
         return call
 
     def _channel(self, call: Posted) -> Channel:
-        key = call.stream
+        key = call.channel
         if key not in self._channels:
             self._channels[key] = Channel(call.group)
         return self._channels[key]

@@ -1,5 +1,6 @@
 """Whether two tensors can be the two ends of one transfer."""
 
+import enum
 import itertools
 import math
 import operator
@@ -10,20 +11,31 @@ from rankwise.records.comm import TensorInfo
 _BITS = re.compile(r"\d+")
 
 
-def difference(one: TensorInfo, other: TensorInfo, *, reduced: bool = False) -> str | None:
-    """`dtype`, `shape` or `layout`; None if they fit."""
+class Difference(enum.Enum):
+    """Each value is the code of the finding."""
+
+    DTYPE = "dtype-mismatch"
+    SHAPE = "shape-mismatch"
+    LAYOUT = "layout-mismatch"
+
+
+def difference(one: TensorInfo, other: TensorInfo, *, reduced: bool = False) -> Difference | None:
+    """None if they fit."""
     if one == other:
         return None
     counts = math.prod(one.shape), math.prod(other.shape)
     if counts == (0, 0):
         return None
     if one.dtype != other.dtype:
-        return (
-            None if not reduced and (_holds_bytes_of(one, other) or _holds_bytes_of(other, one)) else "dtype"
-        )
+        are_same_bytes = _holds_bytes_of(one, other) or _holds_bytes_of(other, one)
+        if are_same_bytes and not reduced:
+            return None
+        return Difference.DTYPE
     if counts[0] != counts[1] or not _one_flattens_other(one.shape, other.shape):
-        return "shape"
-    return "layout" if _memory_order(one) != _memory_order(other) else None
+        return Difference.SHAPE
+    if _memory_order(one) != _memory_order(other):
+        return Difference.LAYOUT
+    return None
 
 
 def strides_of(tensor: TensorInfo) -> tuple[int, ...]:

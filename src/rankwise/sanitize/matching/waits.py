@@ -1,4 +1,14 @@
-"""The wait-for graph: which stalled ranks can never go on."""
+"""The proof of a deadlock: which stalled ranks can never go on.
+
+A rank is stalled when each of its threads waits for calls, and blocked when each waits for a call that some
+other rank has yet to make. A rank that is not blocked may still do anything, so assume that it makes every
+call asked of it. That frees some blocked ranks, of which the same is then assumed. The ranks that are left
+are doomed. Each needs a rank that is doomed or gone, so following those needs leads to a cycle or to a rank
+that has left. No clock takes part, and so a rank that is only slow is never in a proof.
+
+A report of a stall may be out of date, and the proof still holds. The first doomed rank to go on would need
+a call from another doomed rank. That one published all its calls before it stalled, and they were not enough.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -20,12 +30,6 @@ class Blocked(NamedTuple):
 
 
 class WaitGraph:
-    """A rank's report that it is stalled may be out of date, and the proof still holds.
-
-    The first rank of a doomed set to go on would need a call from another of the set. That call would have
-    been published before that other rank stalled, so it would be in the open_calls.
-    """
-
     def __init__(self, open_calls: OpenCalls, stalls: Mapping[int, Sequence[Wait]]) -> None:
         self._size = open_calls.size
         self._open_calls = open_calls
@@ -38,6 +42,7 @@ class WaitGraph:
 
     def doomed(self, gone: Collection[int]) -> set[int]:
         """The ranks that stay blocked even if every rank that can still run makes every call asked of it."""
+        # Threads that wait for one collective share a need, which is counted once, under its id.
         lacking: dict[int, int] = {}
         needed_by: defaultdict[int, list[int]] = defaultdict(list)
         frees: defaultdict[int, list[int]] = defaultdict(list)

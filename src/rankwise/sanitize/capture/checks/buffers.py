@@ -9,6 +9,7 @@ from rankwise._torch.tensors.access import storage_of
 from rankwise.sanitize.capture.calls import Call, show
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.regions import Region, is_dense
+from rankwise.sanitize.collectives import Collective, Payload, Who
 
 __tracebackhide__ = True
 
@@ -26,14 +27,14 @@ def check_buffers(
 ) -> None:
     if reads is writes and len(reads) == 1 and _is_plainly_dense(reads[0]):
         return
-    # Every backend copies these lists through a buffer of its own.
-    if call.op != "reduce_scatter":
+    collective = call.collective
+    if not collective.packs_inputs:
         _check_dense(outlet, call, reads)
-    if call.op in ("all_gather", "all_gather_coalesced"):
+    if collective.packs_outputs:
         _check_dense(outlet, call, [t for t in writes if not _is_plainly_dense(t) and _repeats(t)])
     elif writes is not reads:
         _check_dense(outlet, call, writes)
-    if call.op == "all_to_all_single" and call.group and len(call.group.members) > 1:
+    if collective.payload is Payload.ROWS and call.group and len(call.group.members) > 1:
         _check_rows_are_blocks(outlet, call, (*reads, *writes))
     if len(writes) > 1 and (pair := _overlap(_spans(writes))):
         message = f"outputs {pair[0]} and {pair[1]} of {call.name} share memory, so one overwrites the other"
@@ -97,12 +98,8 @@ def _overlap(spans: list[_Span]) -> tuple[int, int] | None:
 
 def _input_overwritten(call: Call, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> str:
     """A hint, if an output lies on an input in a way that the call does not allow."""
-    group = call.group
-    if (
-        group is None
-        or len(group.members) == 1
-        or call.op in ("all_gather", "all_gather_coalesced", "reduce_scatter")
-    ):
+    group, collective = call.group, call.collective
+    if group is None or len(group.members) == 1 or collective.packs_inputs or collective.packs_outputs:
         return ""
     if {id(storage_of(tensor)) for tensor in reads}.isdisjoint([id(storage_of(tensor)) for tensor in writes]):
         return ""
@@ -110,18 +107,18 @@ def _input_overwritten(call: Call, reads: Sequence[torch.Tensor], writes: Sequen
         for target in _spans(writes):
             if source.storage != target.storage or not source.region.overlaps(target.region):
                 continue
-            if call.op == "all_to_all_single":
+            if collective.payload is Payload.ROWS:
                 return "an all-to-all cannot run in place. Receive into torch.empty_like(input)."
-            if not _is_own_slot(call.op, source, target, group.place):
+            if not _is_own_slot(collective, source, target, group.place):
                 return _IN_PLACE_HINT
     return ""
 
 
-def _is_own_slot(op: str, source: _Span, target: _Span, place: int) -> bool:
-    if op in ("all_to_all", "gather", "scatter"):
-        positions = {"gather": {target.position}, "scatter": {source.position}}
-        return source.region == target.region and positions.get(op, {source.position, target.position}) == {
-            place
-        }
+def _is_own_slot(collective: Collective, source: _Span, target: _Span, place: int) -> bool:
+    if collective.payload is Payload.LIST:
+        # Only the root of a gather receives, and it has a single input. A scatter is the other way round.
+        is_own_input = collective.receivers is Who.ROOT or source.position == place
+        is_own_output = collective.senders is Who.ROOT or target.position == place
+        return source.region == target.region and is_own_input and is_own_output
     part, whole = sorted((source.region, target.region), key=lambda region: region.end - region.start)
     return source.position == target.position and part.start == whole.start + place * (part.end - part.start)
