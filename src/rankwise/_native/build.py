@@ -20,6 +20,7 @@ from rankwise.support.errors import UsageError
 
 CACHE_VARIABLE = "RANKWISE_CACHE_DIR"
 _TORCH = Path(torch.__file__).parent
+_SHARED_HEADERS = sorted(Path(__file__).parent.glob("*.h"))
 _COMPILERS = ("g++", "clang++", "c++")
 _GET_A_COMPILER = "install g++ or clang (`apt install g++`, `dnf install gcc-c++`), or name one in CXX"
 
@@ -37,6 +38,7 @@ class Unit(NamedTuple):
 
 def build(title: str, units: Sequence[Unit], headers: Sequence[Path] = ()) -> Path:
     """The shared library, compiled now unless it is cached. `title` is like `virtual device`."""
+    headers = [*_SHARED_HEADERS, *headers]
     shared = _digest(_torch_build(), *_common_flags(), *(header.read_bytes() for header in headers))
     keys = [_digest(shared, *unit.flags, *(path.read_bytes() for path in unit.sources)) for unit in units]
     library = cache_folder() / f"{title.replace(' ', '-')}-{_digest(*keys)}.so"

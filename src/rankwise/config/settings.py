@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from rankwise.config.tables import MAX_TOML_BYTES, convert_table, parse_toml
+from rankwise.records.ignoring import package_name
 from rankwise.support.files import read_text
 from rankwise.support.units import parse_size
 
@@ -20,7 +21,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     reuse: bool = False
     sanitize: bool = True
     ignore: tuple[str, ...] = ()
-    """Finding codes that are switched off at run time."""
+    """Finding codes that are switched off at run time, everywhere or as in `stream-race:lightning`."""
+    packages: tuple[str, ...] = ()
+    """Installed packages that count as the user's own code."""
     warm_start: bool = True
     virtual_devices: Annotated[int, msgspec.Meta(ge=1, le=MAX_WORLD_SIZE)] = 2
     virtual_memory: str | int = "16GiB"
@@ -30,6 +33,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
 
     def __post_init__(self) -> None:
         parse_size(self.virtual_memory)
+        for package in self.packages:
+            package_name(package)
 
 
 class Project(NamedTuple):

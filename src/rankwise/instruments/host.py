@@ -9,7 +9,7 @@ from typing import Protocol
 from rankwise.instruments.catalogue import CHECKERS, Checker
 from rankwise.instruments.scope import Scope
 from rankwise.records.finding import Finding, FindingError
-from rankwise.records.ignoring import ignored_codes
+from rankwise.records.ignoring import ignored_codes, is_ignored
 from rankwise.records.instrument import Instrument
 from rankwise.records.run import Attachment
 
@@ -62,7 +62,7 @@ class Host:
 
     def report(self, finding: Finding) -> None:
         """For a finding that no instrument made."""
-        if finding.code not in ignored_codes():
+        if not is_ignored(finding):
             self.sink.report(finding)
 
     def mute(self) -> None:
@@ -76,7 +76,7 @@ class Host:
                 continue
             with slot.guard():
                 finding = slot.instrument.explain(error)
-                if finding is not None and slot.wants(finding.code):
+                if finding is not None and not is_ignored(finding):
                     return finding
         return None
 

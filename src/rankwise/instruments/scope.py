@@ -1,8 +1,10 @@
 """What the checkers are asked to look at."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from rankwise.devices.device import Device
+from rankwise.records.ignoring import under_settings
 
 
 @dataclass(frozen=True)
@@ -13,3 +15,9 @@ class Scope:
     ignored: frozenset[str] = frozenset()
     must_see_leaks: bool = False
     """The ranks will be used again, so work that is left in flight matters even if every code is off."""
+    packages: frozenset[str] = frozenset()
+    """Installed packages that count as the user's own code."""
+
+    def in_force(self) -> AbstractContextManager[None]:
+        """Put this process under `ignored` and `packages`."""
+        return under_settings(self.packages, self.ignored)

@@ -14,6 +14,7 @@ from rankwise.plugin.parent.recorder import RunRecorder
 from rankwise.plugin.parent.runner import RankRunner
 from rankwise.plugin.state import IN_RANK, THREADS_AT_START, uncaptured
 from rankwise.plugin.variants import Expander
+from rankwise.records.ignoring import under_settings
 from rankwise.session.device_choice import AUTO, find, install
 from rankwise.session.world import World
 from rankwise.support.errors import UsageError
@@ -58,6 +59,9 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Expander(chosen), "rankwise-expander")
         if IN_RANK in config.stash:
             return
+        in_force = contextlib.ExitStack()
+        in_force.enter_context(under_settings(chosen.settings.packages, chosen.ignore))
+        config.add_cleanup(in_force.close)
         for name in chosen.devices if chosen.devices_are_from_option else ():
             if name != AUTO:
                 find(name, chosen.settings)

@@ -6,7 +6,7 @@ import pytest
 
 from rankwise.config.settings import Settings
 from rankwise.plugin.state import project
-from rankwise.records.ignoring import known_codes
+from rankwise.records.ignoring import ignore_rules
 from rankwise.session.device_choice import AUTO, device_names
 from rankwise.session.job import check_world_size
 from rankwise.session.machines.rendezvous import UnderTorchrun
@@ -47,6 +47,6 @@ def read_options(config: pytest.Config) -> Options:
         devices=device_names(AUTO if named is None else named),
         devices_are_from_option=given.rankwise_device is not None,
         ranks=None if given.rankwise_ranks is None else check_world_size(given.rankwise_ranks),
-        ignore=known_codes(settings.ignore) if settings.ignore else frozenset(),
+        ignore=ignore_rules(settings.ignore),
         torchrun=UnderTorchrun.from_environment(),
     )

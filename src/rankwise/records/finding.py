@@ -7,7 +7,7 @@ from typing import Literal
 
 import msgspec
 
-from rankwise.support.frames import Line
+from rankwise.support.frames import Line, Route, installed_path, module_of, top_package
 
 Severity = Literal["error", "warning"]
 
@@ -21,6 +21,8 @@ class Location(msgspec.Struct, frozen=True):
     """The text of the line."""
     note: str = ""
     """What happened there, such as `float32[4, 4] strides (1, 4)`."""
+    inside: str = ""
+    """The library, for a line of its own that the user's line before this one led to."""
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,6 +34,8 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     locations: tuple[Location, ...] = ()
     details: str = ""
     """Preformatted lines shown below the locations: a traceback, a stack or a table."""
+    responsible: str | None = None
+    """The installed module at fault, where the checker can tell. Empty if the user's own code is."""
 
     def __str__(self) -> str:
         lines = [*_location_lines(self.locations), *self.details.splitlines()]
@@ -42,6 +46,13 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def headline(self) -> str:
         return f"{self.severity}[{self.code}]: {self.message}"
+
+    @property
+    def responsible_modules(self) -> list[str]:
+        """Where the checker cannot tell, every installed module that has a line here shares the blame."""
+        if self.responsible is not None:
+            return [self.responsible]
+        return [module_of(location.path) for location in self.locations]
 
 
 class FindingError(RuntimeError):
@@ -55,12 +66,24 @@ class FindingError(RuntimeError):
         return "\n".join(map(str, self.args))
 
 
-def locate(line: Line | None, rank: int | None = None, note: str = "") -> tuple[Location, ...]:
-    """The location of a line with its source text, ready for `Finding.locations`; empty for no line."""
-    if line is None:
+def locate(
+    where: Route | Line | None, rank: int | None = None, note: str = "", *, with_source: bool = True
+) -> tuple[Location, ...]:
+    """Ready for `Finding.locations`: the user's line, then those of libraries. Empty for no line."""
+    if where is None:
         return ()
-    path, number = line
-    return (Location(path, number, rank, source=linecache.getline(path, number).strip(), note=note),)
+    route = where if isinstance(where, Route) else Route(where)
+
+    def source(line: Line) -> str:
+        return linecache.getline(*line).strip() if with_source else ""
+
+    locations = [Location(*route.line, rank, source=source(route.line), note=note)]
+    for line in route.library_lines:
+        library = top_package(module_of(line[0]))
+        locations.append(
+            Location(*line, rank, source=source(line), note=f"(inside {library})", inside=library)
+        )
+    return tuple(locations)
 
 
 def has_error(findings: Iterable[Finding]) -> bool:
@@ -88,6 +111,11 @@ def short_path(path: str) -> str:
         return path
 
 
+def shown_path(path: str) -> str:
+    """For people to read: an installed file from its package on, and any other as `short_path`."""
+    return installed_path(path) or short_path(path)
+
+
 def _location_lines(locations: Iterable[Location]) -> list[str]:
     """Aligned rows, in which ranks that did the same thing share a row."""
     folded: dict[Location, list[int]] = {}
@@ -96,7 +124,7 @@ def _location_lines(locations: Iterable[Location]) -> list[str]:
         if location.rank is not None:
             ranks.append(location.rank)
     rows = [
-        (name_ranks(ranks) if ranks else "", f"{short_path(at.path)}:{at.line}", at.source, at.note)
+        (name_ranks(ranks) if ranks else "", f"{shown_path(at.path)}:{at.line}", at.source, at.note)
         for at, ranks in folded.items()
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -12,6 +12,9 @@ class Holding(msgspec.Struct, frozen=True, kw_only=True):
     path: str = ""
     """Empty when no line of the user's is known."""
     line: int = 0
+    library_path: str = ""
+    """With `library_line`, the line inside an installed package that the user's line led to."""
+    library_line: int = 0
     what: str = ""
     """In plain words, such as `gradient accumulation in backward`."""
     stack: tuple[str, ...] = ()

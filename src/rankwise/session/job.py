@@ -10,6 +10,7 @@ from rankwise.devices.device import Device
 from rankwise.instruments.scope import Scope
 from rankwise.records.codes import communication
 from rankwise.support.errors import UsageError
+from rankwise.support.frames import own_packages
 
 
 class Task(Protocol):
@@ -34,6 +35,8 @@ class Job:
     """Seconds; 0 is no limit."""
     sanitize: bool = True
     ignore: frozenset[str] = frozenset()
+    packages: frozenset[str] = field(default_factory=own_packages)
+    """Those in force where the job is made, since that process reads the ranks' stacks too."""
     reuse: bool = False
     is_script: bool = False
     """Scripts end as under torchrun: each in its own time, and with any exit of status 0."""
@@ -49,7 +52,9 @@ class Job:
 
     @property
     def scope(self) -> Scope:
-        return Scope(self.device, self.size, self.ignored_codes, must_see_leaks=self.reuse)
+        return Scope(
+            self.device, self.size, self.ignored_codes, must_see_leaks=self.reuse, packages=self.packages
+        )
 
     @property
     def crew_key(self) -> tuple[Device, int, str | None, bool]:

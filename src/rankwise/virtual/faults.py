@@ -7,8 +7,9 @@ import warnings
 from collections.abc import Callable
 
 from rankwise.records.finding import Finding, Location, locate, name_ranks
-from rankwise.records.ignoring import ignored_codes
-from rankwise.virtual import state
+from rankwise.records.ignoring import is_ignored
+from rankwise.support.frames import Route, module_of
+from rankwise.virtual import responsibility, state
 from rankwise.virtual.library import FaultHandler, native
 
 # As in native/core/streams.h.
@@ -31,7 +32,8 @@ class Side(ctypes.Structure):
     _fields_ = (
         ("raw_op", ctypes.c_char_p),
         ("file", ctypes.c_char_p),
-        *((name, ctypes.c_int32) for name in ("line", "device", "stream", "writes", "rank")),
+        ("library_file", ctypes.c_char_p),
+        *((name, ctypes.c_int32) for name in ("line", "library_line", "device", "stream", "writes", "rank")),
     )
 
     @property
@@ -53,9 +55,23 @@ class Side(ctypes.Structure):
             return "a future's stream"
         return f"stream {self.stream}" if self.stream else "the default stream"
 
+    @property
+    def route(self) -> Route | None:
+        if not self.file:
+            return None
+        line = (os.fsdecode(self.file), self.line)
+        library_file = os.fsdecode(self.library_file or b"")
+        if not module_of(library_file):
+            return Route(line)
+        return Route(line, ((library_file, self.library_line),))
+
+    @property
+    def access(self) -> responsibility.Access:
+        is_side_stream = self.device >= 0 and 0 < self.stream < _FIRST_CALLBACK_STREAM
+        return responsibility.Access(self.route, (self.device, self.stream) if is_side_stream else None)
+
     def at(self, rank: int | None, note: str = "") -> tuple[Location, ...]:
-        line = (os.fsdecode(self.file), self.line) if self.file else None
-        return locate(line, rank, note or f"{self.op} {self.verb} on {self.place}")
+        return locate(self.route, rank, note or f"{self.op} {self.verb} on {self.place}")
 
 
 class Fault(ctypes.Structure):
@@ -64,7 +80,7 @@ class Fault(ctypes.Structure):
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal in every turn of a loop, and for all that follows from not waiting for one line."""
-        return self.kind, self.earlier.file, self.earlier.line
+        return self.kind, self.earlier.route
 
 
 listener: Callable[[Fault], None] | None = None
@@ -77,9 +93,9 @@ def _on_fault(address: int, can_raise: int) -> None:
         listener(fault)
         return
     finding = describe(fault, None)
-    if finding.code in ignored_codes():
+    if is_ignored(finding):
         return
-    if can_raise:
+    if can_raise and finding.severity == "error":
         native().rankwise_raise(str(finding).encode(errors="replace"))
     else:
         warnings.warn(str(finding), RuntimeWarning, stacklevel=2)
@@ -92,9 +108,9 @@ def describe(fault: Fault, rank: int | None) -> Finding:
     if fault.kind == FaultKind.SHARED_DEVICE:
         return _shared_device(fault, rank)
     code, message, hint, locations = _WORDINGS[FaultKind(fault.kind)](fault, rank)
-    return Finding(
-        code=code, message=message, hint=hint, ranks=() if rank is None else (rank,), locations=locations
-    )
+    ranks = () if rank is None else (rank,)
+    finding = Finding(code=code, message=message, hint=hint, ranks=ranks, locations=locations)
+    return responsibility.assign(finding, fault.earlier.access, fault.later.access)
 
 
 _Wording = tuple[str, str, str, tuple[Location, ...]]

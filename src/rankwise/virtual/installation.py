@@ -11,14 +11,13 @@ import torch.distributed as dist
 from rankwise._torch.device import custom_device
 from rankwise.devices.profile import Profile, virtual_name
 from rankwise.support.errors import UsageError
-from rankwise.support.frames import Owner, owner_of
+from rankwise.support.frames import after_owners_change, owner_of
 from rankwise.support.units import parse_size
 from rankwise.virtual import disguise, faults, kernels, library, state
 from rankwise.virtual.module import device_module
 
 MAX_DEVICES = 127
 MAX_MEMORY = 2**62
-_OWNERS = (Owner.USER, Owner.LIBRARY, Owner.MACHINERY)
 
 
 def install(profile: Profile, devices: int, memory: int | str, *, check: bool = True) -> None:
@@ -72,6 +71,7 @@ def register(profile: Profile, devices: int, capacity: int) -> None:
     # Saving reads a storage without any operator, but first asks each tagger where the storage is.
     torch.serialization.register_package(1, _check_saved_storage, lambda storage, location: None)
     native.rankwise_set_owner_of_file(_OWNER_OF_FILE)
+    after_owners_change.append(native.rankwise_forget_owners)
     native.rankwise_set_fault_handler(faults.HANDLER)
     atexit.register(_stop_calling_python)
 
@@ -82,7 +82,7 @@ def _stop_calling_python() -> None:
 
 
 def _owner_of_file(filename: bytes) -> int:
-    return _OWNERS.index(owner_of(os.fsdecode(filename)))
+    return owner_of(os.fsdecode(filename)).value
 
 
 _OWNER_OF_FILE = library.OwnerOfFile(_owner_of_file)

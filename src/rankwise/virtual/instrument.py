@@ -1,11 +1,13 @@
 """The device checks inside one rank."""
 
 import os
+from collections import Counter
 
 import msgspec
 
 from rankwise.devices.explanations import explain_error
 from rankwise.records.finding import Finding, locate
+from rankwise.records.ignoring import is_ignored
 from rankwise.records.instrument import Reporter
 from rankwise.virtual import faults, state
 from rankwise.virtual.library import DeviceUseObserver, native
@@ -34,6 +36,7 @@ class DeviceErrors:
 class VirtualDeviceChecks(DeviceErrors):
     def __init__(self) -> None:
         self._told: set[tuple[object, ...]] = set()
+        self._counts: Counter[str] = Counter()
         self._first_uses: dict[int, tuple[str, int] | None] = {}
         self._observer = DeviceUseObserver(self._on_device_use)
         self._was_checking = True
@@ -75,9 +78,13 @@ class VirtualDeviceChecks(DeviceErrors):
             self._reporter.crashed(error)
 
     def _report(self, fault: faults.Fault) -> None:
-        if fault.identity in self._told or len(self._told) >= _MAX_FINDINGS:
+        if self._counts["error"] >= _MAX_FINDINGS or (fault.identity, "error") in self._told:
             return
         finding = faults.describe(fault, self._reporter.rank)
-        if self._reporter.wants(finding.code):
-            self._told.add(fault.identity)
-            self._reporter.report(finding)
+        # A library's warning must not use up the place of an error of the user's.
+        key = (fault.identity, finding.severity)
+        if key in self._told or self._counts[finding.severity] >= _MAX_FINDINGS or is_ignored(finding):
+            return
+        self._told.add(key)
+        self._counts[finding.severity] += 1
+        self._reporter.report(finding)

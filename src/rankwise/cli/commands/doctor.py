@@ -11,7 +11,7 @@ from rankwise.devices.capability_names import CAPABILITY_NAMES, NAMES_BY_TOPIC, 
 from rankwise.devices.device import Device
 from rankwise.records.capabilities import Capabilities
 from rankwise.records.finding import Finding, FindingError, has_error
-from rankwise.records.ignoring import known_codes
+from rankwise.records.ignoring import ignore_rules
 from rankwise.records.run import Environment
 from rankwise.report.capability_table import capability_findings, capability_table
 from rankwise.session.device_choice import AUTO, Choice, choose, device_names, one_device_name
@@ -29,7 +29,7 @@ def command(device: str | None, ranks: int | None, output: Output, names: tuple[
     """Show the environment, and what a device and its backend really do on live ranks."""
     settings = load_project(Path.cwd()).settings
     names = check_capability_names(",".join(names)) or CAPABILITY_NAMES
-    ignored = known_codes(settings.ignore)
+    ignored = ignore_rules(settings.ignore)
     output.check_writable()
     name = one_device_name(device) if device is not None else device_names(settings.device or AUTO)[0]
     size, choice = _fit(name, ranks, settings)

@@ -11,7 +11,7 @@ from rankwise.cli.machine_options import machine_options
 from rankwise.cli.output import Output, json_option
 from rankwise.config.settings import Settings, load_project
 from rankwise.launch.process.program import Program
-from rankwise.records.ignoring import known_codes
+from rankwise.records.ignoring import ignore_rules, under_settings
 from rankwise.records.record_file import write_record
 from rankwise.records.run import Run
 from rankwise.session.device_choice import AUTO, Choice, choose, device_names, one_device_name
@@ -39,7 +39,7 @@ _EVERY_DEVICE = ("auto", "gpu")
 @click.option("-m", "--module", "is_module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
 @click.option("--timeout", type=click.FloatRange(min=0), default=0, help="Stop after this many seconds.")
 @click.option("--sanitize/--no-sanitize", default=None, help="Check communication. [default: on]")
-@click.option("--ignore", multiple=True, metavar="CODE", help="Switch a finding code off.")
+@click.option("--ignore", multiple=True, metavar="CODE[:PACKAGE]", help="Switch a finding code off.")
 @click.option("--record", type=click.Path(dir_okay=False, path_type=Path), help="Write the run record here.")
 @json_option
 @machine_options
@@ -60,7 +60,8 @@ def command(
 ) -> int:
     """Run a script on several ranks, as torchrun does, and say why it failed."""
     settings = load_project(Path.cwd()).settings
-    ignored = known_codes([*settings.ignore, *(code for codes in ignore for code in codes.split(","))])
+    ignored = ignore_rules([*settings.ignore, *(code for codes in ignore for code in codes.split(","))])
+    click.get_current_context().with_resource(under_settings(settings.packages, ignored))
     program = Program(script, arguments, is_module)
     program.check_exists()
     rendezvous = Rendezvous.from_flags(**machine_flags)

@@ -7,7 +7,6 @@ import numpy as np
 
 from rankwise.memory.analysis import holdings as table
 from rankwise.memory.analysis.kind import Kind
-from rankwise.memory.analysis.origin import SUMMING, WIDENING
 from rankwise.memory.analysis.spikes import SUMMING_HINT, Spike, spike_hint
 from rankwise.memory.analysis.trace import Failure, Mask, Trace
 from rankwise.records.finding import Finding, Location, short_path
@@ -30,6 +29,8 @@ class Explanation(NamedTuple):
     locations: tuple[Location, ...]
     lines: list[str]
     hint: str
+    responsible: str
+    """The installed module that holds the most, if one does."""
 
 
 def explain_moment(
@@ -59,7 +60,7 @@ def explain_moment(
         hint = spike_hint(spike)
     else:
         hint = _largest_kind_hint(kinds, expected or {})
-    return Explanation(kinds, locations, lines, hint)
+    return Explanation(kinds, locations, lines, hint, table.module_of_largest(holdings))
 
 
 def _stream_locations(
@@ -69,7 +70,7 @@ def _stream_locations(
     freeing_lines = dict.fromkeys(origin.line for origin in freers if origin and origin.line)
     notes = [(line, "calls record_stream") for line in stream_lines[:3]]
     notes += [(line, "frees tensors that a stream still holds") for line in list(freeing_lines)[:3]]
-    return tuple(table.located(line, note, is_local=is_local) for line, note in notes)
+    return tuple(at for line, note in notes for at in table.located(line, note, is_local=is_local))
 
 
 def _stream_hint(trace: Trace, held: Mask, stream_lines: Sequence[Line]) -> str:
@@ -110,7 +111,7 @@ def out_of_memory(
     )
     origin = failure.origin
     request = f"asks for {format_size(failure.size)}" + (f" ({origin.what})" if origin.what else "")
-    asking = (table.located(origin.line, request, is_local=is_local),) if origin.line else ()
+    asking = table.located(origin.route, request, is_local=is_local)
     lines = [*explanation.lines, table.kinds_line(explanation.kinds)] if explanation.kinds else []
     if origin.what and not asking:
         lines.insert(0, f"the request came from {origin.what}")
@@ -124,6 +125,7 @@ def out_of_memory(
         locations=asking + explanation.locations,
         details="\n".join(lines),
         hint=_failure_hint(failure, active, cached, capacity) or explanation.hint,
+        responsible=explanation.responsible,
     )
 
 
@@ -135,7 +137,7 @@ def _failure_hint(failure: Failure, active: int, cached: int, capacity: int | No
             "the allocator has enough memory cached, but in pieces that are too small: fragmentation. "
             "Try PYTORCH_ALLOC_CONF=expandable_segments:True."
         )
-    if SUMMING in failure.origin.what or WIDENING in failure.origin.what:
+    if failure.origin.is_extra_gradient:
         return f"this is a spike from summing gradients in backward: {SUMMING_HINT}"
     if failure.size > active:
         return "the request is larger than all that is alive. Check its shape, or work in chunks."

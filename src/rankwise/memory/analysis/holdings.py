@@ -1,16 +1,17 @@
 """What is alive at a moment, by kind and by line."""
 
-import linecache
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from rankwise.memory.analysis.kind import Kind
 from rankwise.memory.analysis.origin import Provenance, readable_stack
 from rankwise.memory.analysis.trace import Mask, Numbers, Trace
-from rankwise.records.finding import Location, short_path
+from rankwise.records.finding import Location, locate, shown_path
 from rankwise.records.memory import Holding
+from rankwise.support.frames import Line, Route, module_of
 from rankwise.support.units import format_size
 
 LINES_SHOWN = 6
@@ -30,14 +31,22 @@ def holdings_of(trace: Trace, rows: Mask, kinds: Numbers) -> list[Holding]:
         zip(sizes.tolist(), counts.tolist(), keys.tolist(), strict=True), reverse=True
     ):
         origin, kind = trace.origins[key // len(Kind)], Kind(key % len(Kind))
-        place = (origin.line, kind, origin.what if origin.backward or not origin.line else "")
+        telling_words = origin.what if origin.backward or not origin.line else ""
+        place = (origin.line, _library_line(origin), kind, telling_words)
         largest, _, size_so_far, count_so_far = merged.get(place, (origin, kind, 0, 0))
         merged[place] = (largest, kind, size_so_far + size, count_so_far + count)
     return sorted((_holding(*group) for group in merged.values()), key=lambda holding: -holding.bytes)
 
 
+def _library_line(origin: Provenance) -> Line:
+    if origin.route is None or not origin.route.library_lines:
+        return "", 0
+    return origin.route.innermost
+
+
 def _holding(origin: Provenance, kind: Kind, size: int, count: int) -> Holding:
     path, line = origin.line or ("", 0)
+    library_path, library_line = _library_line(origin)
     what = "" if origin.what == kind.label else origin.what
     if not (what or path):
         what = "inside torch" if origin.stack else _NO_STACK
@@ -47,6 +56,8 @@ def _holding(origin: Provenance, kind: Kind, size: int, count: int) -> Holding:
         count=count,
         path=path,
         line=line,
+        library_path=library_path,
+        library_line=library_line,
         what=what,
         stack=readable_stack(origin),
     )
@@ -67,18 +78,30 @@ def note_of(holding: Holding) -> str:
 
 def locations_of(holdings: Sequence[Holding], *, is_local: bool) -> tuple[Location, ...]:
     """The largest that have a line. Source text is read only for code that ran here."""
-    return tuple(
-        located((holding.path, holding.line), note_of(holding), is_local=is_local)
-        for holding in _largest(holdings)
-        if holding.path
-    )
+    locations: list[Location] = []
+    for holding in _largest(holdings):
+        if not holding.path:
+            continue
+        line, note = (holding.path, holding.line), note_of(holding)
+        if not holding.library_path:
+            locations += located(line, note, is_local=is_local)
+            continue
+        # The figures stand at the library's line, so that one call of a library can lead to several.
+        route = Route(line, ((holding.library_path, holding.library_line),))
+        caller, inside = located(route, "", is_local=is_local)
+        if caller != next((at for at in reversed(locations) if not at.inside), None):
+            locations.append(caller)
+        locations.append(replace(inside, note=note))
+    return tuple(locations)
 
 
-def located(line: tuple[str, int], note: str, *, is_local: bool) -> Location:
-    source = linecache.getline(*line).strip() if is_local else ""
-    if len(source) > _SOURCE_WIDTH:
-        source = source[: _SOURCE_WIDTH - 3] + "..."
-    return Location(*line, source=source, note=note)
+def located(where: Route | Line | None, note: str, *, is_local: bool) -> tuple[Location, ...]:
+    locations = []
+    for location in locate(where, note=note, with_source=is_local):
+        if len(location.source) > _SOURCE_WIDTH:
+            location = replace(location, source=location.source[: _SOURCE_WIDTH - 3] + "...")
+        locations.append(location)
+    return tuple(locations)
 
 
 def lines_without_location(holdings: Sequence[Holding]) -> list[str]:
@@ -100,7 +123,17 @@ def kinds_line(kinds: Mapping[str, int]) -> str:
 
 
 def place_of(holding: Holding) -> str:
-    return f"{short_path(holding.path)}:{holding.line}" if holding.path else holding.what
+    """Such as `train.py:7`, or `train.py:7 > peft/layer.py:120` where a library allocated."""
+    if not holding.path:
+        return holding.what
+    place = f"{shown_path(holding.path)}:{holding.line}"
+    if holding.library_path:
+        return f"{place} > {shown_path(holding.library_path)}:{holding.library_line}"
+    return place
+
+
+def module_of_largest(holdings: Sequence[Holding]) -> str:
+    return module_of(holdings[0].library_path or holdings[0].path) if holdings else ""
 
 
 def holding_rows(holdings: Sequence[Holding], top: int) -> list[str]:

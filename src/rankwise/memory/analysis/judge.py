@@ -161,6 +161,7 @@ class BudgetJudge:
             locations=explanation.locations,
             details="\n".join(lines),
             hint=waste.cause if waste else explanation.hint,
+            responsible=explanation.responsible,
         )
         return [finding, *self._spike_findings(spike, span)]
 
@@ -179,7 +180,7 @@ class BudgetJudge:
             code="slack-budget",
             severity="warning",
             message=f"the budget of {format_size(span.limit)}{phase} cannot fail: {why}",
-            locations=(located(span.line, "", is_local=True),) if span.line else (),
+            locations=located(span.line, "", is_local=True),
             hint="check its unit and the device that it measures, and set it a little above the peak.",
         )
         return [finding]

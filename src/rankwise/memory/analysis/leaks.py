@@ -6,7 +6,12 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from rankwise.memory.analysis.holdings import holdings_of, lines_without_location, locations_of
+from rankwise.memory.analysis.holdings import (
+    holdings_of,
+    lines_without_location,
+    locations_of,
+    module_of_largest,
+)
 from rankwise.memory.analysis.kind import Kind
 from rankwise.memory.analysis.trace import Mask, Numbers, Trace
 from rankwise.records.finding import Finding, Severity
@@ -53,6 +58,7 @@ def find_leak(
         details="\n".join(lines_without_location(holdings)),
         hint="something keeps these tensors, or a result whose graph saved them. "
         "Keep tensor.item() or tensor.detach().cpu(), or clear the container.",
+        responsible=module_of_largest(holdings),
     )
 
 
@@ -74,6 +80,6 @@ def _level_at(trace: Trace, rows: Mask, positions: Numbers) -> Numbers:
 def _rows_by_source(trace: Trace, kept: Mask) -> list[Mask]:
     """All the rows of each line and operator, for those that keep the most."""
     numbers: defaultdict[object, int] = defaultdict(lambda: len(numbers))
-    line = np.array([numbers[origin.line, origin.what] for origin in trace.origins])[trace.origin]
+    line = np.array([numbers[origin.route, origin.what] for origin in trace.origins])[trace.origin]
     sizes = np.bincount(line[kept], weights=trace.size[kept])
     return [line == number for number in np.argsort(-sizes)[:_CANDIDATE_LINES] if sizes[number]]

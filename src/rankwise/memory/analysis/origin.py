@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rankwise.memory.analysis.kind import Kind
-from rankwise.support.frames import Line, Owner, owner_of
+from rankwise.memory.analysis.purposes import Purpose, purpose_in_cpp, purpose_in_python
+from rankwise.records.finding import shown_path
+from rankwise.support.frames import Line, Route, installed_path, route_of
 
 Frame = tuple[str, int, str]
 """A file name, a line number and a function name."""
@@ -14,8 +16,8 @@ Frame = tuple[str, int, str]
 Stack = tuple[Frame, ...]
 """Innermost first."""
 
-SUMMING = "gradient accumulation in backward: autograd summed two gradients out of place"
-WIDENING = "a gradient of the whole tensor's size for one piece of it"
+_SUMMING = "gradient accumulation in backward: autograd summed two gradients out of place"
+_WIDENING = "a gradient of the whole tensor's size for one piece of it"
 _TAKES_A_PIECE = {"select", "slice", "index", "index_select", "gather", "narrow", "take"}
 
 
@@ -29,60 +31,46 @@ class Backward(NamedTuple):
     has_ended: bool = False
     """No node is running: this is one of the engine's final callbacks, or backward is over."""
 
+    @property
+    def is_widening(self) -> bool:
+        """The forward call took a piece of a tensor, whose gradient has the size of the whole."""
+        return forward_operator(self.node) in _TAKES_A_PIECE
+
 
 class Provenance(NamedTuple):
-    line: Line | None = None
-    kind: Kind = Kind.OTHER
-    """As far as the stack tells; an allocation's lifetime can overrule it."""
+    route: Route | None = None
+    purpose: Purpose = Purpose.UNKNOWN
+    """As far as the stack tells; an allocation's lifetime can overrule its kind."""
     what: str = ""
+    """For people to read."""
     operator: str = ""
     backward: Backward | None = None
     stack: Stack = ()
 
+    @property
+    def line(self) -> Line | None:
+        return None if self.route is None else self.route.line
 
-# A path below torch/, a function, and what they allocate. The innermost frame that matches decides.
-_PURPOSES = [
-    (re.compile(pattern), kind, what)
-    for pattern, kind, what in [
-        (r"optim/.*:(_init_group|__init__|load_state_dict)$", Kind.OPTIMIZER, "optimizer state"),
-        (r"(distributed/)?optim/", Kind.OPTIMIZER, "optimizer step"),
-        (r"distributed/fsdp/.*:(foreach_reduce|_reduce_grad)$", Kind.COMMUNICATION, "FSDP reduce-scatter"),
-        (
-            r"distributed/fsdp/.*:(alloc_storage|init_all_gather_outputs|_alloc_padded_unsharded_flat_param)$",
-            Kind.PARAMETERS,
-            "FSDP unsharded parameters",
-        ),
-        (r"distributed/fsdp/.*all_gather", Kind.COMMUNICATION, "FSDP all-gather"),
-        (
-            r"distributed/fsdp/.*:_init_(sharded_param|param_handle_from_params)$",
-            Kind.PARAMETERS,
-            "FSDP shards",
-        ),
-        (r"distributed/fsdp/.*:_move_\w+_to_device$", Kind.PARAMETERS, "FSDP moves the module"),
-        (r"distributed/(distributed_c10d|_functional_collectives)\.py:", Kind.COMMUNICATION, "a collective"),
-        (r"nn/parallel/distributed\.py:(_ddp_init_helper|_pre_forward)$", Kind.COMMUNICATION, "DDP buckets"),
-        (r"nn/modules/.*:(__init__|_apply)$|nn/parameter\.py:", Kind.PARAMETERS, ""),
-        (r"nn/modules/module\.py:_call_impl$|utils/checkpoint\.py:", Kind.ACTIVATIONS, ""),
-        (r"autograd/graph\.py:_engine_run_backward$", Kind.GRADIENTS, ""),
-    ]
-]
-_NATIVE_PURPOSES = [
-    (re.compile(pattern), kind, what)
-    for pattern, kind, what in [
-        (r"(get|set)(New|Current)?Workspace|WorkspaceForCurrentStream", Kind.OTHER, "a BLAS workspace"),
-        (r"c10d::Reducer::", Kind.COMMUNICATION, "DDP buckets"),
-        (r"c10d::", Kind.COMMUNICATION, "a collective"),
-    ]
-]
+    @property
+    def kind(self) -> Kind:
+        return self.purpose.kind
+
+    @property
+    def is_gradient_sum(self) -> bool:
+        return self.backward is not None and self.backward.is_summing
+
+    @property
+    def is_extra_gradient(self) -> bool:
+        """A sum of gradients or a widened one. Both come of using one tensor many times."""
+        is_widened = self.backward is not None and self.backward.is_widening and not self.purpose.words
+        return self.is_gradient_sum or is_widened
+
+
 _ENGINE_ENTRY = "_engine_run_backward"
 _NODE = re.compile(
     r"torch::autograd::(?:generated::)?(\w+Backward\d*|AccumulateGrad|CopySlices)(?:::|_)apply"
 )
 _OPERATOR = re.compile(r"at::_ops::(\w+?)(?:_(?:Tensor|Scalar|dim|dtype|int|self|memory_format)\w*)?::call\b")
-_TORCH_PATH = re.compile(r"(?:-packages|pytorch|\.runfiles|link-tree)/torch/(.*)")
-_FOREIGN_MACHINERY = re.compile(
-    r"-packages/(_pytest|pluggy|rankwise)/|/(lib/python3[.\d]*|Lib)/(?!.*-packages/)"
-)
 
 
 def is_python(frame: Frame) -> bool:
@@ -95,63 +83,52 @@ def _looks_native(frame: Frame) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=8192)
-def _torch_path(filename: str) -> str | None:
-    """The path below torch/, also for a torch installed on another machine."""
-    path = filename.replace("\\", "/")
-    if match := _TORCH_PATH.search(path):
-        return match.group(1)
-    is_ours = owner_of(filename) is Owner.MACHINERY and "/torch/" in path
-    return path.rpartition("/torch/")[2] if is_ours else None
-
-
-@functools.lru_cache(maxsize=8192)
-def _owner(filename: str) -> Owner:
-    if _torch_path(filename) is not None or _FOREIGN_MACHINERY.search(filename.replace("\\", "/")):
-        return Owner.MACHINERY
-    return owner_of(filename)
-
-
-def line_of(stack: Sequence[Frame]) -> Line | None:
-    """The innermost line of the user's own code, or failing that, of a library."""
-    for owner in (Owner.USER, Owner.LIBRARY):
-        for frame in stack:
-            if _owner(frame[0]) is owner and is_python(frame):
-                return frame[0], frame[1]
-    return None
+def _route(stack: Sequence[Frame]) -> Route | None:
+    return route_of((frame[0], frame[1]) for frame in stack if is_python(frame))
 
 
 @functools.lru_cache(maxsize=65536)
-def _purpose(frame: Frame) -> tuple[Kind, str] | None:
+def _purpose_of_frame(frame: Frame) -> Purpose:
     filename, _, function = frame
     if not is_python(frame):
-        subject, purposes = function.partition("(")[0], _NATIVE_PURPOSES
-        return next(((kind, what) for pattern, kind, what in purposes if pattern.search(subject)), None)
-    if (path := _torch_path(filename)) is None:
-        return None
-    subject = f"{path}:{function}"
-    return next(((kind, what) for pattern, kind, what in _PURPOSES if pattern.match(subject)), None)
+        return purpose_in_cpp(function)
+    package, _, below = installed_path(filename).partition("/")
+    return purpose_in_python(below, function) if package == "torch" else Purpose.UNKNOWN
+
+
+def _purpose(stack: Stack, *, in_backward: bool) -> Purpose:
+    """The innermost frame that has one decides."""
+    for frame in stack:
+        if (purpose := _purpose_of_frame(frame)) is not Purpose.UNKNOWN:
+            return purpose
+    return Purpose.BACKWARD if in_backward else Purpose.UNKNOWN
 
 
 def read_stack(stack: Stack, backward: Backward | None = None, operator: str = "") -> Provenance:
     """`backward` and `operator` are given where they were watched; otherwise the stack must show them."""
-    if backward is not None and backward.has_ended and (line_of(stack) or not stack):
+    if backward is not None and backward.has_ended and (_route(stack) or not stack):
         backward = None
     native = [frame[2] for frame in stack if not is_python(frame)]
-    entry = next((index for index, frame in enumerate(stack) if frame[2] == _ENGINE_ENTRY), None)
-    backward = backward or _native_backward(native) or (None if entry is None else Backward())
-    inner = stack[:entry]
-    unknown = Kind.OTHER if backward is None else Kind.GRADIENTS
-    kind, what = next(filter(None, map(_purpose, inner)), (unknown, ""))
+    functions = [frame[2] for frame in stack]
+    backward = backward or _native_backward(native)
+    inner, outer = stack, stack[:0]
+    if _ENGINE_ENTRY in functions:
+        entry = functions.index(_ENGINE_ENTRY)
+        inner, outer = stack[:entry], stack[entry:]
+        backward = backward or Backward()
+    purpose = _purpose(inner, in_backward=backward is not None)
     operator = operator or _outermost_operator(native)
-    hook_line = line_of(inner)
-    line = hook_line or (backward and line_of(backward.forward)) or line_of(stack)
+    if backward is not None and _route(backward.forward):
+        outer = backward.forward  # It says more than the line that called backward().
+    route = _route(inner + outer)
+    what = purpose.words
     if backward is not None:
-        backward = backward._replace(is_summing=backward.is_summing and not hook_line)
-        what = _backward_words(backward, what, operator, line)
+        is_in_hook = _route(inner) is not None
+        backward = backward._replace(is_summing=backward.is_summing and not is_in_hook)
+        what = _backward_words(backward, what, operator, route)
     if any("functorch::" in name for name in native) or any("/_functorch/eager" in at[0] for at in stack):
         what = f"{what or operator or 'an operator'}, inside a torch.func transform"
-    return Provenance(line, kind, what or operator, operator, backward, stack)
+    return Provenance(route, purpose, what or operator, operator, backward, stack)
 
 
 def _native_backward(names: Sequence[str]) -> Backward | None:
@@ -175,22 +152,23 @@ def _outermost_operator(names: Sequence[str]) -> str:
     return operator
 
 
-def _backward_words(backward: Backward, purpose: str, operator: str, line: Line | None) -> str:
+def _backward_words(backward: Backward, purpose: str, operator: str, route: Route | None) -> str:
     if backward.is_summing:
-        return SUMMING
+        return _SUMMING
     if purpose:
         return f"{purpose} in backward"
     if backward.node.endswith("AccumulateGrad"):
         return "a parameter's .grad, stored in backward"
     words = f"backward of {forward_operator(backward.node)}" if backward.node else "backward"
-    if forward_operator(backward.node) in _TAKES_A_PIECE:
-        words += f": {WIDENING}"
+    if backward.is_widening:
+        words += f": {_WIDENING}"
     elif operator and not operator.endswith("_backward"):
         words += f", in {operator}"
-    forward = line_of(backward.forward)
-    return (
-        f"{words}, for {forward[0].rpartition('/')[2]}:{forward[1]}" if forward and forward != line else words
-    )
+    forward = _route(backward.forward)
+    if forward is None or (route is not None and forward.line == route.line):
+        return words
+    path, number = forward.line
+    return f"{words}, for {path.rpartition('/')[2]}:{number}"
 
 
 def forward_operator(node: str) -> str:
@@ -210,4 +188,4 @@ def readable_stack(origin: Provenance) -> tuple[str, ...]:
 
 
 def _show(frame: Frame) -> str:
-    return f"{frame[0]}:{frame[1]} in {frame[2]}"
+    return f"{shown_path(frame[0])}:{frame[1]} in {frame[2]}"

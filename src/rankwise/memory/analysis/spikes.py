@@ -4,9 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwise.memory.analysis.holdings import holdings_of, lines_without_location, locations_of, place_of
+from rankwise.memory.analysis.holdings import (
+    holdings_of,
+    lines_without_location,
+    locations_of,
+    module_of_largest,
+    place_of,
+)
 from rankwise.memory.analysis.kind import Kind
-from rankwise.memory.analysis.origin import SUMMING, WIDENING
 from rankwise.memory.analysis.trace import NEVER, Numbers, Trace, highest
 from rankwise.records.finding import Finding
 from rankwise.records.memory import Holding
@@ -26,11 +31,12 @@ class Spike(NamedTuple):
     holdings: list[Holding]
     peak: int
     saving: int
+    extra_gradient_bytes: int
+    """The part of `holdings` that is sums of gradients, and gradients widened to be summed."""
 
     @property
     def sums_gradients(self) -> bool:
-        summed = (holding for holding in self.holdings if SUMMING in holding.what or WIDENING in holding.what)
-        return 2 * sum(holding.bytes for holding in summed) >= self.saving
+        return 2 * self.extra_gradient_bytes >= self.saving
 
     @property
     def advice(self) -> str:
@@ -45,9 +51,7 @@ class Spike(NamedTuple):
 
 def find_spike(trace: Trace, start: int, stop: int, baseline: int = 0) -> Spike | None:
     position = highest(trace.active, start, stop)
-    is_sum = trace.rows_where(
-        [bool(origin.backward and origin.backward.is_summing) for origin in trace.origins]
-    )
+    is_sum = trace.rows_where([origin.is_gradient_sum for origin in trace.origins])
     gone = np.where(is_sum, _next_release(trace), trace.released)
     is_brief = (is_sum | (trace.kinds == Kind.TEMPORARIES)) & (trace.born > 0)
     at_peak = is_brief & (trace.born <= position) & (position < gone) & (position < trace.freed)
@@ -59,7 +63,8 @@ def find_spike(trace: Trace, start: int, stop: int, baseline: int = 0) -> Spike 
     if saving < max(MIN_SAVING_BYTES, MIN_SAVING_SHARE * peak):
         return None
     holdings = holdings_of(trace, at_peak, np.full_like(trace.size, Kind.TEMPORARIES))
-    return Spike(holdings, peak, saving)
+    is_extra = trace.rows_where([origin.is_extra_gradient for origin in trace.origins])
+    return Spike(holdings, peak, saving, int(trace.size[at_peak & is_extra].sum()))
 
 
 def _next_release(trace: Trace) -> Numbers:
@@ -78,6 +83,7 @@ def spike_finding(spike: Spike, where: str, *, is_local: bool) -> Finding:
         locations=locations_of(spike.holdings, is_local=is_local),
         details="\n".join(lines_without_location(spike.holdings)),
         hint=spike.advice,
+        responsible=module_of_largest(spike.holdings),
     )
 
 

@@ -16,7 +16,7 @@ from rankwise.memory.live.census import Labels, apply_labels
 from rankwise.memory.live.listening import listeners, on_rank
 from rankwise.memory.live.recording import Mark, Recorded
 from rankwise.records.finding import Finding, Severity, has_error
-from rankwise.records.ignoring import ignored_codes
+from rankwise.records.ignoring import is_ignored
 from rankwise.records.run import MemoryCurve
 from rankwise.support.frames import Line
 
@@ -81,7 +81,7 @@ def measure(devices: Sequence[Recorded], notes: Notes, *, ran_out: bool) -> Meas
         finding for other in each[1:] for finding in other.findings if finding.code != "slack-budget"
     ]
     rank = listeners[-1].rank
-    wanted = [on_rank(finding, rank) for finding in findings if finding.code not in ignored_codes()]
+    wanted = [on_rank(finding, rank) for finding in findings if not is_ignored(finding)]
     return each[0]._replace(
         findings=sorted(wanted, key=lambda finding: finding.severity != "error"),
         curves=[

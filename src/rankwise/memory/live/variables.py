@@ -11,7 +11,7 @@ import torch
 
 from rankwise._torch.tensors.storages import address_of, gradients_of, storages_of
 from rankwise.memory.analysis.origin import Provenance
-from rankwise.support.frames import Owner, owner_of
+from rankwise.support.frames import Owner, Route, owner_of
 
 _ITEMS_SEARCHED = 100_000
 
@@ -25,7 +25,7 @@ def holders_in_traceback(error: BaseException, device: torch.device) -> dict[int
         assigned = _assigning_lines(frame, line)
         for name, value in list(frame.f_locals.items()):
             origin = Provenance(
-                (frame.f_code.co_filename, assigned.get(name, line)), what=f"held by `{name}`"
+                Route((frame.f_code.co_filename, assigned.get(name, line))), what=f"held by `{name}`"
             )
             for storage in storages_of(_tensors_in(value)):
                 if storage.device == device:

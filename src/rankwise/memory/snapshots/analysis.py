@@ -11,14 +11,14 @@ from rankwise.memory.analysis.explain import out_of_memory
 from rankwise.memory.analysis.holdings import bytes_by_kind, holdings_of, located
 from rankwise.memory.analysis.kind import Kind
 from rankwise.memory.analysis.leaks import find_leak
-from rankwise.memory.analysis.origin import SUMMING, Provenance, forward_operator, read_stack
+from rankwise.memory.analysis.origin import Provenance, forward_operator, read_stack
 from rankwise.memory.analysis.replay import DeviceHistory
 from rankwise.memory.analysis.spikes import SUMMING_HINT, find_spike, spike_finding
 from rankwise.memory.analysis.trace import Trace, highest, thin
 from rankwise.memory.snapshots.reading import MAX_FILE_BYTES, PastedStack, read_snapshot
 from rankwise.records.finding import Finding
 from rankwise.records.memory import DeviceMemory, DeviceTimeline, Moment
-from rankwise.support.frames import Line
+from rankwise.support.frames import Route
 from rankwise.support.units import format_size
 
 _FAILURES_SHOWN = 3
@@ -49,14 +49,14 @@ def _explain_stack(pasted: PastedStack, path: Path) -> Analysis:
     origin = read_stack(pasted.stack)
     size = "" if pasted.size is None else f" of {format_size(pasted.size)}"
     what = origin.what or origin.kind.label
-    if not what.startswith(SUMMING):
+    if not origin.is_gradient_sum:
         at = f" at {origin.line[0]}:{origin.line[1]}" if origin.line else ""
         return Analysis([], [], f"{path}: the allocation{size}{at} is for {what}")
     finding = Finding(
         code="memory-spike",
         severity="warning",
         message=f"the allocation{size} in {path} is {what}",
-        locations=(located(origin.line, "", is_local=False),) if origin.line else (),
+        locations=located(origin.route, "", is_local=False),
         hint=SUMMING_HINT,
     )
     return Analysis([], [finding])
@@ -64,10 +64,10 @@ def _explain_stack(pasted: PastedStack, path: Path) -> Analysis:
 
 def _with_forward_lines(trace: Trace) -> Trace:
     """A snapshot does not link backward to forward. But if only one line ran an operator, it is that one."""
-    lines: defaultdict[str, set[Line]] = defaultdict(set)
+    lines: defaultdict[str, set[Route]] = defaultdict(set)
     for origin in trace.origins:
-        if origin.line and origin.operator and origin.backward is None and origin.kind is not Kind.OPTIMIZER:
-            lines[origin.operator.strip("_")].add(origin.line)
+        if origin.route and origin.operator and origin.backward is None and origin.kind is not Kind.OPTIMIZER:
+            lines[origin.operator.strip("_")].add(origin.route)
 
     def linked(origin: Provenance) -> Provenance:
         if origin.line or origin.backward is None:
@@ -75,7 +75,7 @@ def _with_forward_lines(trace: Trace) -> Trace:
         candidates = lines[forward_operator(origin.backward.node)]
         if len(candidates) != 1:
             return origin
-        return origin._replace(line=next(iter(candidates)), what=f"{origin.what}, probably of this line")
+        return origin._replace(route=next(iter(candidates)), what=f"{origin.what}, probably of this line")
 
     return dataclasses.replace(trace, origins=[linked(origin) for origin in trace.origins])
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from rankwise.records.memory import Comparison, DeviceMemory, Difference, Holding
+from rankwise.support.frames import installed_path
 
 
 def compare(devices: Sequence[DeviceMemory]) -> Comparison | None:
@@ -32,6 +33,8 @@ def _portable_place(holding: Holding) -> str:
     if not holding.path:
         return holding.what
     name = PurePosixPath(holding.path.replace("\\", "/")).name
+    if holding.library_path:
+        return f"{name}:{holding.line} > {installed_path(holding.library_path)}:{holding.library_line}"
     return f"{name}:{holding.line}"
 
 

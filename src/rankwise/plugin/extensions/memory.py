@@ -13,10 +13,10 @@ from rankwise.memory.live import oom
 from rankwise.memory.live.listening import Listener, listeners
 from rankwise.plugin import internals
 from rankwise.plugin.details import Details, set_details
-from rankwise.plugin.state import IN_RANK, project
+from rankwise.plugin.state import IN_RANK
 from rankwise.records.codes.memory import CODES
 from rankwise.records.finding import Finding, FindingError
-from rankwise.records.ignoring import ignore, ignored_codes
+from rankwise.records.ignoring import is_ignored
 from rankwise.records.run import MemoryCurve
 from rankwise.support.errors import UsageError
 from rankwise.support.suggest import unknown_name
@@ -70,8 +70,6 @@ def _tracking(item: pytest.Item, marker: pytest.Mark) -> Iterator[None]:
 
     code = getattr(inspect.unwrap(getattr(item, "function", print)), "__code__", None)
     with contextlib.ExitStack() as running:
-        if IN_RANK not in item.config.stash:
-            running.enter_context(ignore(*project(item.config).settings.ignore))
         try:
             tracker = Tracker(**_arguments(marker), code=code)
             running.enter_context(_keeping_locals(code))
@@ -145,4 +143,5 @@ def pytest_runtest_makereport(
 def _cause_of(error: BaseException) -> Finding | None:
     if isinstance(error, FindingError):
         return error.finding if error.finding.code in _OUR_CODES else None
-    return None if "out-of-memory" in ignored_codes() else oom.explain(error)
+    finding = oom.explain(error)
+    return None if finding is None or is_ignored(finding) else finding

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 
 from rankwise.records import comm
 from rankwise.records.finding import Finding, FindingError, Location, Severity, locate
+from rankwise.records.ignoring import is_ignored
 from rankwise.records.instrument import Reporter
-from rankwise.support.frames import Line
+from rankwise.support.frames import Line, Route
 
 __tracebackhide__ = True
 
@@ -28,7 +29,7 @@ class Outlet:
         code: str,
         message: str,
         hint: str,
-        places: Iterable[tuple[Line | None, str]],
+        places: Iterable[tuple[Route | Line | None, str]],
         severity: Severity = "error",
     ) -> Finding:
         """Messages name no rank, so that ranks with the same fault are folded into one finding."""
@@ -41,7 +42,7 @@ class Outlet:
     def report(self, finding: Finding) -> bool:
         """False if the code is switched off, or the warning was given before."""
         key = (finding.code, finding.locations)
-        if not self.reporter.wants(finding.code) or key in self._warned:
+        if is_ignored(finding) or key in self._warned:
             return False
         if finding.severity == "error":
             self.publish(comm.Withdrawn(finding))

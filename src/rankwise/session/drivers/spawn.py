@@ -16,7 +16,7 @@ from rankwise.config.settings import load_project
 from rankwise.launch.crew import Stream, Terminal
 from rankwise.launch.output import Echo
 from rankwise.records.finding import FindingError
-from rankwise.records.ignoring import ignored_codes, known_codes
+from rankwise.records.ignoring import ignored_codes, under_settings
 from rankwise.session.device_choice import choose, one_device_name
 from rankwise.session.drivers.templates import Templates
 from rankwise.session.job import Job, check_world_size
@@ -27,6 +27,7 @@ from rankwise.session.supervisor.result import Result
 from rankwise.session.supervisor.site import LocalSite
 from rankwise.session.supervisor.team import Team
 from rankwise.support.errors import UsageError
+from rankwise.support.frames import own_packages
 
 if TYPE_CHECKING:
     pass
@@ -48,10 +49,12 @@ def spawn(fn: Callable[..., Value], *args: object, ranks: int = 2, device: str =
         raise UsageError("each rank imports the function's module, so that must not call spawn on import")
     settings = load_project(Path.cwd()).settings
     chosen = choose(one_device_name(device), check_world_size(ranks), settings).device
-    ignored = known_codes(settings.ignore) | ignored_codes()
-    job = Job(FunctionTask.of(fn, *args), chosen, ranks, sanitize=settings.sanitize, ignore=ignored)
-    result = run_on_fresh_ranks(job, _echo)
-    findings = judge(result).findings
+    with under_settings({*settings.packages, *own_packages()}, {*settings.ignore, *ignored_codes()}):
+        job = Job(
+            FunctionTask.of(fn, *args), chosen, ranks, sanitize=settings.sanitize, ignore=ignored_codes()
+        )
+        result = run_on_fresh_ranks(job, _echo)
+        findings = judge(result).findings
     for finding in findings:
         if finding.severity == "warning":
             warnings.warn(str(finding), stacklevel=2)

@@ -17,7 +17,6 @@ from rankwise.instruments.host import Host, Seat
 from rankwise.launch.process import children, shutdown
 from rankwise.launch.process.uplink import Uplink
 from rankwise.records.finding import Finding, FindingError, locate
-from rankwise.records.ignoring import ignore
 from rankwise.records.record_file import encode
 from rankwise.records.run import Attachment
 from rankwise.session.device_choice import install
@@ -88,7 +87,7 @@ class Rank:
 
     def run(self) -> None:
         reusable = False
-        with ignore(*self.job.ignored_codes):
+        with self.job.scope.in_force():
             try:
                 self._set_up()
                 before = _leakable_state()

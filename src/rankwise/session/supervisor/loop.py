@@ -28,6 +28,7 @@ from rankwise.instruments.watchers import Watchers
 from rankwise.launch.crew import Exited, Printed, Published, Sent
 from rankwise.launch.output import Echo, Transcript
 from rankwise.records.finding import has_error
+from rankwise.records.ignoring import is_ignored
 from rankwise.session import messages
 from rankwise.session.job import Job
 from rankwise.session.messages import Order
@@ -170,7 +171,9 @@ class Supervisor:
             self._stop_at = min(self._stop_at, self._clock + _GRACE_SECONDS)
 
     def _watch(self, now: float) -> None:
-        findings = [found for found in self._watchers.poll(now) if found.code not in self._job.ignored_codes]
+        findings = [
+            found for found in self._watchers.poll(now) if not is_ignored(found, self._job.ignored_codes)
+        ]
         if self._has_timed_out:
             return
         self._result.findings += findings

@@ -8,6 +8,7 @@
 #include <chrono>
 
 #include "allocator.h"
+#include "python_stack.h"
 #include "streams.h"
 
 namespace rankwise {
@@ -48,7 +49,7 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream getStream(c10::Device device) const override { return current_stream(device.index()); }
   c10::Stream getDefaultStream(c10::Device device) const override { return stream_at(device.index(), 0); }
   c10::Stream getNewStream(c10::Device device, int) const override {
-    return pool_stream(device.index(), kFirstUserStream);
+    return note_maker_of(pool_stream(device.index(), kFirstUserStream));
   }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
     return pool_stream(device.index(), kFirstCallbackStream);

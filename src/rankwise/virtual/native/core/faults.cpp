@@ -14,8 +14,12 @@ thread_local std::string message_to_raise;
 }  // namespace
 
 Side side_at(Site site, const char* op, bool writes) {
-  return {
-      .op = op, .file = site.code ? site.code->file.c_str() : nullptr, .line = site.line, .writes = writes};
+  return {.op = op,
+          .file = site.code ? site.code->file.c_str() : nullptr,
+          .library_file = site.library_code ? site.library_code->file.c_str() : nullptr,
+          .line = site.line,
+          .library_line = site.library_line,
+          .writes = writes};
 }
 
 Side side_of(const Use& use, const Lock& lock) {

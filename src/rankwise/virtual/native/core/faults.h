@@ -17,7 +17,9 @@ enum class FaultKind : int32_t {
 struct Side {
   const char* op = nullptr;
   const char* file = nullptr;
+  const char* library_file = nullptr;
   int32_t line = 0;
+  int32_t library_line = 0;
   int32_t device = -1;  // The host.
   int32_t stream = 0;
   int32_t writes = 0;

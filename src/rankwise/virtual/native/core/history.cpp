@@ -43,6 +43,13 @@ Entry entry_for(Action action, const Block& block, const Frame* stack) {
                    stack);
 }
 
+const Frame* stack_for_snapshot(Site site) {
+  if (!site.code) return nullptr;
+  const Frame* user = &snapshot_frames.emplace_back(Frame{site, nullptr});
+  if (!site.library_code) return user;
+  return &snapshot_frames.emplace_back(Frame{{site.library_code, site.library_line}, user});
+}
+
 void append(const Entry& entry) {
   auto& entries = traces[entry.device];
   entries.push_back(entry);
@@ -89,8 +96,7 @@ RANKWISE_EXPORT const void* rankwise_snapshot(size_t* count) {
   snapshot_frames.clear();
   Lock lock;
   for (const Block* block = first_block(lock); block; block = block->next) {
-    const Frame* stack = block->stack;
-    if (!stack && block->site.code) stack = &snapshot_frames.emplace_back(Frame{block->site, nullptr});
+    const Frame* stack = block->stack ? block->stack : stack_for_snapshot(block->site);
     snapshot.push_back(entry_for(block->is_freed ? Action::kAwaitingFree : Action::kLive, *block, stack));
   }
   for (const auto& entries : traces) snapshot.insert(snapshot.end(), entries.begin(), entries.end());

@@ -6,53 +6,21 @@
 #include <atomic>
 #include <map>
 
+#include "../../../_native/python_frames.h"
 #include "device.h"
-
-// Python's stable ABI, declared here so that building needs no Python headers.
-extern "C" {
-struct PyOpaque;
-int PyGILState_Ensure();
-void PyGILState_Release(int);
-PyOpaque* PyGILState_GetThisThreadState();
-PyOpaque* PyThreadState_GetFrame(PyOpaque*);
-PyOpaque* PyFrame_GetBack(PyOpaque*);
-PyOpaque* PyFrame_GetCode(PyOpaque*);
-int PyFrame_GetLineNumber(PyOpaque*);
-PyOpaque* PyObject_GetAttrString(PyOpaque*, const char*);
-PyOpaque* PyUnicode_EncodeFSDefault(PyOpaque*);
-char* PyBytes_AsString(PyOpaque*);
-void PyErr_Fetch(PyOpaque**, PyOpaque**, PyOpaque**);
-void PyErr_Restore(PyOpaque*, PyOpaque*, PyOpaque*);
-void Py_IncRef(PyOpaque*);
-void Py_DecRef(PyOpaque*);
-}
 
 namespace rankwise {
 namespace {
-
-constexpr size_t kMaxStackDepth = 64;
 
 using OwnerOfFile = int (*)(const char*);
 std::atomic<OwnerOfFile> owner_of_file = nullptr;
 
 // Python's own lock guards these.
-auto& known_code = immortal<ska::flat_hash_map<PyOpaque*, const Code*>>();
+auto& known_code = immortal<ska::flat_hash_map<PyOpaque*, Code*>>();
 auto& known_frames = immortal<std::map<std::tuple<const Frame*, const Code*, int>, Frame>>();
+auto& stream_makers = immortal<std::map<std::pair<int, int64_t>, const Frame*>>();
 Site backward_site;
-
-// Holds Python's lock. A tensor may be freed while an exception unwinds, so that is set aside meanwhile.
-class PythonScope {
- public:
-  PythonScope() : state_(PyGILState_Ensure()) { PyErr_Fetch(&type_, &value_, &traceback_); }
-  ~PythonScope() noexcept(false) {
-    PyErr_Restore(type_, value_, traceback_);
-    PyGILState_Release(state_);
-  }
-
- private:
-  int state_;
-  PyOpaque *type_, *value_, *traceback_;
-};
+int owners_version = 1;
 
 std::string text_attribute(PyOpaque* object, const char* name) {
   PyOpaque* text = PyObject_GetAttrString(object, name);
@@ -63,64 +31,61 @@ std::string text_attribute(PyOpaque* object, const char* name) {
   return result;
 }
 
-const Code* code_of(PyOpaque* frame) {
-  PyOpaque* object = PyFrame_GetCode(frame);
-  Py_DecRef(object);  // The frame keeps it alive.
+Code* code_of(PyOpaque* object) {
   if (auto found = known_code.find(object); found != known_code.end()) return found->second;
   Py_IncRef(object);  // Its address must never come to mean other code.
-  auto* code = new Code{text_attribute(object, "co_filename"), text_attribute(object, "co_name"), {}};
-  OwnerOfFile ask = owner_of_file;
-  code->owner = ask ? static_cast<Owner>(ask(code->file.c_str())) : Owner::kMachinery;
+  auto* code = new Code{text_attribute(object, "co_filename"), text_attribute(object, "co_name")};
   return known_code[object] = code;
 }
 
-// Visits frames from the innermost outwards, until `visit` returns false.
-template <class Visit>
-void walk_frames(Visit visit) {
-  PyOpaque* frame = PyThreadState_GetFrame(PyGILState_GetThisThreadState());
-  while (frame) {
-    PyOpaque* caller = visit(frame) ? PyFrame_GetBack(frame) : nullptr;
-    Py_DecRef(frame);
-    frame = caller;
+Owner owner_of(Code& code) {
+  OwnerOfFile ask = owner_of_file;
+  if (ask && code.owners_version != owners_version) {
+    code.owner = static_cast<Owner>(ask(code.file.c_str()));
+    code.owners_version = owners_version;
   }
+  return code.owner;
 }
 
-Site own_site() {
-  Site site;
-  walk_frames([&](PyOpaque* frame) {
-    const Code* code = code_of(frame);
-    if (code->owner == Owner::kUser || (code->owner == Owner::kLibrary && !site.code)) {
-      site = {code, PyFrame_GetLineNumber(frame)};
-    }
-    return code->owner != Owner::kUser;
+Site own_site(const python::Gil& gil) {
+  Site user, library;
+  python::walk_frames(gil, [&](PyOpaque* frame, PyOpaque* object) {
+    Code* code = code_of(object);
+    Owner owner = owner_of(*code);
+    if (owner == Owner::kUser) user = {code, PyFrame_GetLineNumber(frame)};
+    // Generated code, such as `<string>`, gives way to a line that can be read.
+    bool wants_library = !library.code || library.code->file.starts_with('<');
+    if (owner == Owner::kLibrary && wants_library) library = {code, PyFrame_GetLineNumber(frame)};
+    return !user.code;
   });
-  return site;
+  if (!user.code) return library;
+  return {user.code, user.line, library.line, library.code};
 }
 
 }  // namespace
 
-bool can_call_python() { return owner_of_file && PyGILState_GetThisThreadState(); }
+bool can_call_python() { return owner_of_file && python::knows_this_thread(); }
 
 Site user_site() {
   if (!can_call_python()) return {};
-  PythonScope python;
-  Site site = own_site();
+  python::Gil gil;
+  Site site = own_site(gil);
   return site.code ? site : backward_site;
 }
 
 void note_backward_call() {
   if (!can_call_python()) return;
-  PythonScope python;
-  if (Site site = own_site(); site.code) backward_site = site;
+  python::Gil gil;
+  if (Site site = own_site(gil); site.code) backward_site = site;
 }
 
 const Frame* whole_stack() {
   if (!can_call_python()) return nullptr;
-  PythonScope python;
-  c10::SmallVector<Site, kMaxStackDepth> sites;
-  walk_frames([&](PyOpaque* frame) {
-    sites.push_back({code_of(frame), PyFrame_GetLineNumber(frame)});
-    return sites.size() < kMaxStackDepth;
+  python::Gil gil;
+  c10::SmallVector<Site, python::kMaxStackDepth> sites;
+  python::walk_frames(gil, [&](PyOpaque* frame, PyOpaque* code) {
+    sites.push_back({code_of(code), PyFrame_GetLineNumber(frame)});
+    return sites.size() < python::kMaxStackDepth;
   });
   const Frame* stack = nullptr;
   for (auto site = sites.rbegin(); site != sites.rend(); ++site) {
@@ -129,7 +94,27 @@ const Frame* whole_stack() {
   return stack;
 }
 
+c10::Stream note_maker_of(c10::Stream stream) {
+  if (!can_call_python()) return stream;
+  const Frame* stack = whole_stack();
+  python::Gil gil;
+  stream_makers[{stream.device_index(), stream.id()}] = stack;
+  return stream;
+}
+
+// The stack that last took this stream from the pool, for `rankwise_read_frame`.
+RANKWISE_EXPORT void rankwise_stream_maker(int device, int stream, const Frame** stack) {
+  python::Gil gil;
+  auto found = stream_makers.find({device, stream});
+  *stack = found == stream_makers.end() ? nullptr : found->second;
+}
+
 // Null says that Python is shutting down.
 RANKWISE_EXPORT void rankwise_set_owner_of_file(OwnerOfFile ask) { owner_of_file = ask; }
+
+RANKWISE_EXPORT void rankwise_forget_owners() {
+  python::Gil gil;
+  ++owners_version;
+}
 
 }  // namespace rankwise

@@ -1,0 +1,122 @@
+"""Faults inside an installed package, on real ranks."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+
+import rankwise
+from rankwise.memory import track
+from tests.support import outside_environment, run_on_ranks
+
+
+def load_kit(installed):
+    sys.path.insert(0, installed)
+    return importlib.import_module("kit")
+
+
+def marks(finding):
+    return [at.source.partition("# ")[2] for at in finding.locations]
+
+
+def ready(world):
+    x = torch.ones(1, device=world.device)
+    torch.accelerator.synchronize()
+    return x
+
+
+def race_on_the_librarys_stream(world, installed):
+    x = ready(world)
+    load_kit(installed).add_one_aside(x)  # calls
+    x.sum()  # reads
+
+
+def race_on_the_users_stream(world, installed):
+    x = ready(world)
+    with torch.Stream(world.device):
+        load_kit(installed).add_one(x)  # calls
+    load_kit(installed).add_one(x)  # calls again
+
+
+def on_virtual(program, installed, **options):
+    return run_on_ranks(program, installed, ranks=1, device="virtual", **options)
+
+
+def test_a_wait_that_only_a_library_can_add_is_a_warning(installed):
+    (finding,) = on_virtual(race_on_the_librarys_stream, installed).findings
+    assert finding.headline.startswith("warning[stream-race]")
+    assert finding.message.endswith("the wait is missing in kit")
+    assert marks(finding) == ["calls", "adds aside", "reads"]
+    assert " kit/__init__.py:" in str(finding)
+
+
+def test_it_is_an_error_in_ones_own_package(installed):
+    (finding,) = on_virtual(race_on_the_librarys_stream, installed, packages={"kit"}).findings
+    assert (finding.severity, marks(finding)) == ("error", ["adds aside", "reads"])
+
+
+@pytest.mark.parametrize(("rule", "codes"), [("stream-race:kit", []), ("stream-race:other", ["stream-race"])])
+def test_ignoring_one_package(installed, rule, codes):
+    assert on_virtual(race_on_the_librarys_stream, installed, ignore=frozenset([rule])).codes == codes
+
+
+def test_a_library_is_not_blamed_for_the_users_stream(installed):
+    ran = on_virtual(race_on_the_users_stream, installed, ignore=frozenset(["stream-race:kit"]))
+    (finding,) = ran.findings
+    assert (finding.severity, marks(finding)) == ("error", ["calls", "adds", "calls again", "adds"])
+
+
+def over_budget(world, installed):
+    kit, x = load_kit(installed), torch.ones(1, device=world.device)
+    with rankwise.ignore("over-budget:kit"), track("1MiB") as tracker:
+        kit.loss(x)
+    print(tracker.usage)
+    with track("1MiB"):
+        kit.loss(x)  # calls
+
+
+@pytest.mark.parametrize("device", ["cpu", "virtual"])
+def test_memory_has_a_row_for_each_line_of_the_library(installed, device):
+    ran = run_on_ranks(over_budget, installed, ranks=1, device=device)
+    (finding,) = [finding for finding in ran.findings if finding.code == "over-budget"]
+    caller, *inside = marks(finding)
+    assert (caller, sorted(inside)) == ("calls", ["multiplies", "normalises", "repeats"])
+    assert all(at.note.startswith("2.0 MiB") for at in finding.locations[1:])
+    assert ran.stdout.count(" > kit/__init__.py:") >= 3
+
+
+SUITE = """
+import kit, pytest, torch, threading
+
+def ready():
+    x = torch.ones(1, device="virtual")
+    torch.accelerator.synchronize()
+    return x
+
+def read_early():
+    host = ready().to("cpu", non_blocking=True)
+    return host.sum()
+
+def test_ignored():
+    read_early()
+
+def test_own_package():
+    x = ready()
+    kit.add_one_aside(x)
+    x.sum()
+
+@pytest.mark.ranks(1, sanitize={"host-race": True})
+def test_switched_back_on(world):
+    read_early()
+"""
+
+
+@pytest.mark.slow
+def test_the_settings_reach_plain_tests(pytester, installed, monkeypatch):
+    monkeypatch.setattr("os.environ", {**outside_environment(), "PYTHONPATH": installed})
+    pytester.makepyprojecttoml('[tool.rankwise]\npackages = ["kit"]\nignore = ["host-race"]')
+    pytester.makepyfile(SUITE)
+    result = pytester.runpytest_subprocess("--rankwise-device=virtual")
+    result.assert_outcomes(passed=1, failed=2)
+    result.stdout.fnmatch_lines(["*error[[]stream-race]*", "*error[[]host-race]*"])
