@@ -3,56 +3,22 @@
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
-from rankwise._torch.device import cuda_disguise
+from rankwise._torch.device import cuda_disguise, data_parallel, nccl_disguise
 from rankwise._torch.device.custom_device import MakeBackend
 from rankwise.support.errors import UsageError
 from rankwise.support.files import write_atomically
 from rankwise.virtual import state
-from rankwise.virtual.module import device_module, memory
-from rankwise.virtual.state import DeviceLike
+from rankwise.virtual.cuda import deepspeed, functions
+from rankwise.virtual.module import device_module
 
 _INSTALL = (
     "install the CPU wheel of torch 2.13 (pytorch.org/get-started has the command), or use --device virtual"
 )
 _SELF_TEST = "import sys; sys.path[:] = sys.argv[1:]; import rankwise.virtual.self_test as test; test.main()"
 _SELF_TEST_SECONDS = 300
-# cudaError_t
-_ALREADY_REGISTERED, _NOT_REGISTERED = 712, 713
-
-
-class DeviceProperties(NamedTuple):
-    """Those of an Ampere card, the oldest on which libraries switch bfloat16 on."""
-
-    name: str
-    total_memory: int
-    major: int = 8
-    minor: int = 0
-    multi_processor_count: int = 1
-    gcnArchName: str = ""
-
-
-class Runtime:
-    """The part of `torch.cuda.cudart()` that pins memory."""
-
-    @staticmethod
-    def cudaHostRegister(address: int, size: int, flags: int) -> int:
-        try:
-            memory.host_register(address, size)
-        except RuntimeError:
-            return _ALREADY_REGISTERED
-        return 0
-
-    @staticmethod
-    def cudaHostUnregister(address: int) -> int:
-        try:
-            memory.host_unregister(address)
-        except RuntimeError:
-            return _NOT_REGISTERED
-        return 0
 
 
 def check_torch_build() -> None:
@@ -82,26 +48,15 @@ def check_self_test(library: Path) -> None:
 
 
 def put_on(make_backend: MakeBackend) -> None:
-    extras = {
-        "can_device_access_peer": lambda device, peer_device: (
-            state.index_of(device) != state.index_of(peer_device)
-        ),
-        "check_error": _check_error,
-        "cudart": Runtime,
-        "get_device_capability": lambda device=None: _properties(device)[2:4],
-        "get_device_properties": _properties,
-        "ipc_collect": lambda: None,
-        "reset_max_memory_allocated": memory.reset_peak_memory_stats,
-    }
-    cuda_disguise.replace_cuda_module(device_module, extras)
+    cuda_disguise.replace_cuda_module(
+        device_module, functions.replacements() | functions.legacy_tensor_types()
+    )
+    cuda_disguise.replace_libraries(functions.Runtime(), functions.Nvtx())
     cuda_disguise.replace_cuda_storages(torch.ops.rankwise_virtual.resize_storage)
-    cuda_disguise.replace_nccl(make_backend)
-
-
-def _properties(device: DeviceLike = None) -> DeviceProperties:
-    return DeviceProperties(*device_module.get_device_properties(device))
-
-
-def _check_error(code: int) -> None:
-    if code:
-        raise RuntimeError(f"CUDA error {code}")
+    for submodule, names in functions.UNSUPPORTED.items():
+        cuda_disguise.refuse(submodule, names, state.unsupported)
+    cuda_disguise.refuse_missing_bindings(state.unsupported)
+    cuda_disguise.refuse_triton(device_module.NO_INDUCTOR)
+    data_parallel.add_copies()
+    nccl_disguise.replace_nccl(make_backend, state.unsupported)
+    deepspeed.serve_extensions()

@@ -10,7 +10,7 @@ from torch import Tensor
 from rankwise._torch.device import attention
 from rankwise._torch.device.custom_device import can_swap_data
 from rankwise.devices.profile import Profile
-from rankwise.virtual import batch_norm, state
+from rankwise.virtual import batch_norm, state, wide_kernels
 
 _libraries: list[torch.library.Library] = []
 
@@ -27,6 +27,7 @@ def register(profile: Profile) -> None:
         warnings.simplefilter("ignore")  # Some of these replace the native part's general kernel.
         for name, kernel in kernels.items():
             aten.impl(name, kernel, key, allow_override=True)
+        wide_kernels.register(aten, key)
     aten.impl("_sparse_mm_reduce_impl", _refuse_sparse_reduction, f"SparseCsr{key}")
     # Above autograd too, which then differentiates their parts.
     for level in (key, f"Autograd{key}"):

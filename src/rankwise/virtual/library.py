@@ -26,6 +26,7 @@ _ARGUMENTS = {
     "rankwise_read_frame": [ctypes.c_void_p] * 4,
     "rankwise_record_history": [ctypes.c_size_t, ctypes.c_int, ctypes.c_int],
     "rankwise_seed_all": [ctypes.c_uint64],
+    "rankwise_withhold": [ctypes.c_int, ctypes.c_size_t],
 }
 
 _loaded: ctypes.CDLL | None = None

@@ -57,3 +57,7 @@ def index_of(device: DeviceLike) -> int:
     if device >= count:
         raise RuntimeError(f"invalid device ordinal {device}: the number of virtual devices is {count}")
     return device
+
+
+def unsupported(what: str) -> str:
+    return f"{what} is not supported on the virtual device; run this with --device cpu"

@@ -1,19 +1,18 @@
-"""Makes a build of torch that has no CUDA send its CUDA and NCCL calls to another device."""
+"""Makes a build of torch that has no CUDA send its CUDA calls to another device."""
 
 import functools
+import importlib
 import sys
-import zlib
-from collections.abc import Callable
-from datetime import timedelta
-from types import ModuleType, SimpleNamespace
+from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from rankwise._torch.device.custom_device import MakeBackend, forget_accelerator
+from rankwise._torch.device.custom_device import forget_accelerator, refusing_generator
+from rankwise._torch.patching import patch_on_import
 
-_NCCL_VERSION = (2, 27, 0)
+_CUDA_VERSION = "12.8"
 _MEMORY_HISTORY = ("_record_memory_history", "_snapshot", "_dump_snapshot")
 
 
@@ -28,7 +27,10 @@ def replace_cuda_module(module: ModuleType, extras: dict[str, Any]) -> None:
     names = {name: getattr(module, name) for name in module.__all__ if name != "memory"} | extras
     names |= {name: getattr(module, name) for name in ("_lazy_init", "_is_in_bad_fork")}
     names |= {"_DeviceGuard": module.device, "_sleep": lambda cycles: None, "_lazy_call": _call_now}
+    # Otherwise extensions would be built with nvcc.
+    names["_is_compiled"] = lambda: False
     vars(torch.cuda).update(names)
+    torch.version.cuda = _CUDA_VERSION
     for part in (torch.cuda.memory, torch.cuda.random, torch.cuda.streams, torch.cuda.graphs):
         vars(part).update({name: value for name, value in names.items() if name in vars(part)})
     vars(torch.cuda.memory).update({name: getattr(module.memory, name) for name in _MEMORY_HISTORY})
@@ -39,6 +41,13 @@ def replace_cuda_module(module: ModuleType, extras: dict[str, Any]) -> None:
     private = {
         "_cuda_setDevice": module.set_device,
         "_cuda_getDevice": module.current_device,
+        "_cuda_clearCublasWorkspaces": lambda: None,
+        "_cuda_emptyCache": module.empty_cache,
+        "_cuda_getDeviceCount": module.device_count,
+        "_cuda_hasPrimaryContext": lambda index: module.is_initialized(),
+        "_cuda_setStream": lambda **identity: module.set_stream(module.Stream(**identity)),
+        "_cuda_sleep": lambda cycles: None,
+        "_cuda_synchronize": module.synchronize,
         "_cuda_isHistoryEnabled": module.memory._is_history_enabled,
         "_cuda_attach_out_of_memory_observer": module.memory._attach_out_of_memory_observer,
     }
@@ -46,6 +55,52 @@ def replace_cuda_module(module: ModuleType, extras: dict[str, Any]) -> None:
     vars(torch._C).update({name: functools.partial(function) for name, function in private.items()})
     _update_dynamo(names)
     forget_accelerator()
+
+
+def replace_libraries(runtime: object, nvtx: object) -> None:
+    vars(torch.cuda)["_cudart"] = runtime
+    vars(torch.cuda.profiler)["cudart"] = torch.cuda.cudart
+    vars(torch.cuda.nvtx)["_nvtx"] = nvtx
+
+
+def refuse(submodule: str, names: Iterable[str], unsupported: Callable[[str], str]) -> None:
+    """Makes functions and classes of torch.cuda, or of a submodule, raise an error that names them."""
+    module = importlib.import_module(f"torch.cuda.{submodule}") if submodule else torch.cuda
+    for name in vars(module).keys() & set(names):
+        stock = vars(module)[name]
+        refusal = _refusal(unsupported(f"{module.__name__}.{name}"))
+        if isinstance(stock, type):
+            # It stays a class, for annotations and subclasses.
+            refusal = type(name, (), {"__new__": refusal, "__module__": stock.__module__})
+        vars(module)[name] = vars(sys.modules[stock.__module__])[name] = refusal
+
+
+def _refusal(message: str) -> Callable[..., Any]:
+    def refuse(*arguments: object, **options: object) -> None:
+        raise NotImplementedError(message)
+
+    return refuse
+
+
+def refuse_missing_bindings(unsupported: Callable[[str], str]) -> None:
+    """Whatever is left of torch.cuda ends in a function of torch._C that this build lacks."""
+
+    def missing(name: str) -> None:
+        if name.startswith(("_cuda_", "_nccl_", "_cudnn_")):
+            raise AttributeError(unsupported(f"torch._C.{name}"))
+        raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
+
+    vars(torch._C)["__getattr__"] = missing
+
+
+def refuse_triton(message: str) -> None:
+    """Inductor would write Triton kernels for "cuda", and ask a driver to run them."""
+
+    def register(backends: ModuleType) -> None:
+        refusal = refusing_generator(message)
+        backends.register_backend_for_device("cuda", refusal, refusal)
+
+    patch_on_import("torch._inductor.codegen.common", register)
 
 
 def _call_now(function: Callable[[], object], **options: object) -> None:
@@ -79,36 +134,3 @@ def replace_cuda_storages(resize: Callable[[torch.UntypedStorage, int], None]) -
         return storage
 
     storage_type.__new__, storage_type.resize_ = new, resize_
-
-
-def replace_nccl(make: MakeBackend) -> None:
-    class IsNccl(type):
-        def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, torch._C._distributed_c10d.Backend) and instance.name() == "nccl"
-
-    class ProcessGroupNCCL(metaclass=IsNccl):
-        class Options:
-            def __init__(self, is_high_priority_stream: bool = False) -> None:
-                self.is_high_priority_stream = is_high_priority_stream
-                self.config = SimpleNamespace()
-                self._timeout = timedelta(minutes=10)
-
-        def __new__(cls, store: dist.Store, rank: int, size: int, options: Any = None) -> Any:
-            return make(store, rank, size, (options or cls.Options())._timeout)
-
-    c10d = vars(dist.distributed_c10d)
-    c10d.update(
-        ProcessGroupNCCL=ProcessGroupNCCL, _NCCL_AVAILABLE=True, default_pg_nccl_timeout=timedelta(minutes=10)
-    )
-    vars(dist)["ProcessGroupNCCL"] = ProcessGroupNCCL
-    major, minor, patch = _NCCL_VERSION
-    vars(torch._C).update(_nccl_version=lambda: major << 32 | minor << 16 | patch, _nccl_version_suffix=bytes)
-    vars(torch._C._distributed_c10d).setdefault("_hash_tensors", _hash_tensors)
-    # DDP's logger insists on a CUDA timer, which is compiled out.
-    logger: Any = dist.Logger
-    logger.set_runtime_stats_and_log = lambda self: None
-
-
-def _hash_tensors(tensors: list[torch.Tensor]) -> int:
-    """Object collectives log this in debug mode, wherever there is NCCL."""
-    return zlib.crc32(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise._torch.patching import wrap_method
+from rankwise._torch.patching import patch_on_import, wrap_method
 
 UNCLAIMED = "privateuseone"
 INDUCTOR_ASKS_FOR = ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen")
@@ -28,6 +28,16 @@ def register_device(name: str, module: ModuleType) -> None:
     torch._register_device_module(name, module)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     forget_accelerator()
+    # Importing that module registers the backend anew.
+    _add_to_fake_backend(name)
+    patch_on_import("torch.testing._internal.distributed.fake_pg", lambda module: _add_to_fake_backend(name))
+
+
+def _add_to_fake_backend(device_type: str) -> None:
+    """The fake backend needs nothing of a device, but is registered only for those that torch ships."""
+    served = dist.Backend.backend_capability.get("fake")
+    if served is not None and device_type not in served:
+        dist.Backend.backend_capability["fake"] = [*served, device_type]
 
 
 def forget_accelerator() -> None:
@@ -93,6 +103,11 @@ def refuse_inductor(device: str, message: str) -> type:
     """A code generator that raises, for the device module to offer when Inductor asks for one."""
     from torch._inductor.codegen.common import DeviceOpOverrides, register_device_op_overrides
 
+    register_device_op_overrides(device, DeviceOpOverrides())
+    return refusing_generator(message)
+
+
+def refusing_generator(message: str) -> type:
     class Refusal:
         supports_caching = False
 
@@ -103,7 +118,6 @@ def refuse_inductor(device: str, message: str) -> type:
         def create(cls, *arguments: object) -> "Refusal":
             return cls()
 
-    register_device_op_overrides(device, DeviceOpOverrides())
     return Refusal
 
 

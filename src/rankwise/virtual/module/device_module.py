@@ -88,7 +88,7 @@ __all__ = [
     "synchronize",
 ]
 
-_NO_INDUCTOR = (
+NO_INDUCTOR = (
     "Inductor is not supported on the virtual device; "
     'give torch.compile backend="aot_eager", or run this with --device cpu'
 )
@@ -109,10 +109,8 @@ def __getattr__(name: str) -> Any:
     if name == "default_generators":
         return tuple(map(_generator_of, range(state.count)))
     if name in custom_device.INDUCTOR_ASKS_FOR:
-        return custom_device.refuse_inductor(state.kind, _NO_INDUCTOR)
-    raise AttributeError(
-        f"torch.{state.kind}.{name} is not supported on the virtual device; run this with --device cpu"
-    )
+        return custom_device.refuse_inductor(state.kind, NO_INDUCTOR)
+    raise AttributeError(state.unsupported(f"torch.{state.kind}.{name}"))
 
 
 def is_available() -> bool:

@@ -86,8 +86,9 @@ def _record_memory_history(
     max_entries: int = sys.maxsize,
     device: DeviceLike = None,
     clear_history: bool = False,
+    **annotations: object,
 ) -> None:
-    """For all devices, and with Python stacks only."""
+    """For all devices, with Python stacks only and no annotations."""
     global _is_recording
     if context not in _STACKS_BY_CONTEXT or enabled not in ("all", "state", True, False, None):
         raise ValueError(f"cannot record memory history with enabled={enabled!r} and context={context!r}")
@@ -125,6 +126,11 @@ def _snapshot(device: DeviceLike = None) -> dict[str, Any]:
                 }
             )
     return {"segments": segments[::-1], "device_traces": traces}
+
+
+def segments() -> list[dict[str, Any]]:
+    found: list[dict[str, Any]] = _snapshot()["segments"]
+    return found
 
 
 def _dump_snapshot(filename: str | os.PathLike[str] = "dump_snapshot.pickle") -> None:

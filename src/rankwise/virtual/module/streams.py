@@ -20,6 +20,11 @@ class Stream(torch.Stream):
         made.priority = priority
         return made
 
+    @property
+    def cuda_stream(self) -> int:
+        """CUDA's handle, by which libraries tell streams apart. The default stream's is 0."""
+        return self.stream_id and self.device_index << 32 | self.stream_id
+
     @staticmethod
     def priority_range() -> tuple[int, int]:
         return 0, -1
@@ -33,12 +38,15 @@ class _AnyEvent(type):
 class Event(torch.Event, metaclass=_AnyEvent):
     """Makes plain `torch.Event`s, since their methods refuse an instance of a subclass."""
 
-    def __new__(cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> Any:
+    def __new__(
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
+    ) -> Any:
         if interprocess:
-            raise NotImplementedError(
-                "an event shared between processes is not supported on the virtual device; "
-                "run this with --device cpu"
-            )
+            raise NotImplementedError(state.unsupported("an event shared between processes"))
         return torch.Event(state.kind, enable_timing=enable_timing, blocking=blocking)
 
 

@@ -4,12 +4,14 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/alloc_cpu.h>
 
+#include <atomic>
 #include <cstring>
 #include <list>
 
 #include "checker.h"
 #include "history.h"
 #include "host_memory.h"
+#include "host_room.h"
 #include "reuse.h"
 
 namespace rankwise {
@@ -21,6 +23,8 @@ constexpr size_t kBlockGrain = 512;
 constexpr size_t kSegmentGrain = 2 << 20;
 // A host cannot run further ahead of a real device than its queue of launches is long.
 constexpr uint64_t kLaunchQueueDepth = 1024;
+// The host is asked for its room once for this many bytes. Its margin is wider.
+constexpr size_t kHostStep = 32 << 20;
 
 struct HeldBlock {
   std::unique_ptr<Block> block;
@@ -34,6 +38,9 @@ using Graveyard = std::list<HeldBlock>;
 auto& device_stats = immortal<std::array<DeviceStats, kMaxDevices>>();
 auto& held_blocks = immortal<std::list<HeldBlock>>();
 Block* all_blocks = nullptr;
+// What set_per_process_memory_fraction keeps from this process.
+std::array<size_t, kMaxDevices> withheld{};
+std::atomic<size_t> bytes_since_asking_host = 0;
 
 size_t round_up(size_t size, size_t grain) {
   return size > SIZE_MAX - grain ? SIZE_MAX : (size + grain - 1) / grain * grain;
@@ -94,8 +101,8 @@ void release_device(Graveyard& graveyard, c10::DeviceIndex device, const Lock& l
 }
 
 size_t room_left(c10::DeviceIndex device) {
-  return device_capacity() -
-         std::min<size_t>(device_capacity(), device_stats[device].active_bytes[0].current);
+  size_t taken = device_stats[device].active_bytes[0].current + withheld[device];
+  return device_capacity() - std::min(device_capacity(), taken);
 }
 
 bool make_room(Graveyard& graveyard, size_t size, c10::DeviceIndex device, const Lock& lock) {
@@ -106,22 +113,58 @@ bool make_room(Graveyard& graveyard, size_t size, c10::DeviceIndex device, const
   return size <= room_left(device);
 }
 
-[[noreturn]] void out_of_memory(size_t size, c10::DeviceIndex device) {
+[[noreturn]] void out_of_memory(size_t size, c10::DeviceIndex device, size_t room_on_host = SIZE_MAX) {
   const Frame* stack = traced_stack(Action::kOutOfMemory);
   size_t room, allocated;
   {
     Lock lock;
-    room = room_left(device);
+    room = std::min(room_left(device), room_on_host);
     allocated = device_stats[device].allocated_bytes[0].current;
     ++device_stats[device].num_ooms;
     trace_out_of_memory(current_stream(device), size, room, stack, lock);
   }
   notify_out_of_memory(device, size, room);
   using c10::CachingAllocator::format_size;
-  TORCH_CHECK_WITH(OutOfMemoryError, false, kDeviceType == c10::kCUDA ? "CUDA" : "Virtual device",
-                   " out of memory. Tried to allocate ", format_size(size), ". ", device_at(device),
-                   " has a total capacity of ", format_size(device_capacity()), " of which ",
-                   format_size(room), " is free. ", format_size(allocated), " is allocated by PyTorch.");
+  TORCH_CHECK_WITH(
+      OutOfMemoryError, false, kDeviceType == c10::kCUDA ? "CUDA" : "Virtual device",
+      " out of memory. Tried to allocate ", format_size(size), ". ", device_at(device),
+      " has a total capacity of ", format_size(device_capacity()), " of which ", format_size(room),
+      " is free. ", format_size(allocated), " is allocated by PyTorch.",
+      room == room_on_host ? " The virtual device lives in the host's memory, which has no more." : "");
+}
+
+size_t unwritten_bytes() {
+  size_t resident = resident_bytes(), active = 0;
+  Lock lock;
+  for (int device = 0; device < device_count(); ++device)
+    active += device_stats[device].active_bytes[0].current;
+  return active - std::min(active, resident);
+}
+
+// Memory that nobody has written to is missing from the host's figures, so other ranks count on it too.
+// That is safe up to a fair share. Past it, this process takes its pages at once and asks between steps.
+void claim_from_host(char* memory, size_t size, c10::DeviceIndex device) {
+  if (unwritten_bytes() + size <= host_room() / device_count()) return;
+  if (unwritten_bytes() > 0) {
+    Lock lock;
+    // A running kernel's blocks have no owner here, and another thread may be freeing them.
+    for (Block* block = all_blocks; block; block = block->next) {
+      if (block->memory.get_context()) make_resident(block->memory.get(), block->requested);
+    }
+  }
+  for (size_t claimed = 0; claimed < size; claimed += kHostStep) {
+    if (size_t room = host_room(); room < size - claimed) out_of_memory(size, device, room + claimed);
+    make_resident(memory + claimed, std::min(kHostStep, size - claimed));
+  }
+}
+
+void check_fits(size_t size, c10::DeviceIndex device) {
+  {
+    Graveyard graveyard;
+    Lock lock;
+    if (make_room(graveyard, round_up(size, kBlockGrain), device, lock)) return;
+  }
+  out_of_memory(size, device);
 }
 
 // Returns false if the free needs a Python line and has been given none.
@@ -184,8 +227,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
     c10::DeviceIndex device = current_device();
     if (size == 0) return {nullptr, device_at(device)};
-    check_fits(size, device);
-    void* memory = c10::alloc_cpu(size);
+    void* memory = allocate_on_host(size, device, c10::alloc_cpu, c10::free_cpu);
     return adopt({memory, memory, c10::free_cpu, c10::kCPU}, size, device,
                  is_checking() ? user_site() : Site{});
   }
@@ -220,7 +262,9 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   }
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     size_t reserved = getDeviceStats(device).reserved_bytes[0].current;
-    return {device_capacity() - std::min(reserved, device_capacity()), device_capacity()};
+    size_t free = device_capacity() - std::min(reserved, device_capacity());
+    // Every rank may take all that it is told of.
+    return {std::min(free, host_room() / device_count()), device_capacity()};
   }
 };
 
@@ -236,13 +280,17 @@ void register_allocators() {
   register_host_allocators();
 }
 
-void check_fits(size_t size, c10::DeviceIndex device) {
-  {
-    Graveyard graveyard;
-    Lock lock;
-    if (make_room(graveyard, round_up(size, kBlockGrain), device, lock)) return;
-  }
-  out_of_memory(size, device);
+void* allocate_on_host(size_t size, c10::DeviceIndex device, c10::function_ref<void*(size_t)> allocate,
+                       c10::DeleterFnPtr free) {
+  check_fits(size, device);
+  if ((bytes_since_asking_host += size) < kHostStep) return allocate(size);
+  size_t room = host_room();
+  room -= std::min(room, unwritten_bytes());
+  if (room < size) out_of_memory(size, device, room);
+  std::unique_ptr<void, c10::DeleterFnPtr> memory(allocate(size), free);
+  claim_from_host(static_cast<char*>(memory.get()), size, device);
+  bytes_since_asking_host = 0;
+  return memory.release();
 }
 
 c10::DataPtr adopt(c10::DataPtr memory, size_t size, c10::DeviceIndex device, Site site) {
@@ -301,5 +349,10 @@ void release_finished_blocks() {
 }
 
 const Block* first_block(const Lock&) { return all_blocks; }
+
+RANKWISE_EXPORT void rankwise_withhold(int device, size_t size) {
+  Lock lock;
+  withheld[device] = size;
+}
 
 }  // namespace rankwise

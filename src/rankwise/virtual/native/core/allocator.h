@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/Storage.h>
+#include <c10/util/FunctionRef.h>
 
 #include "block.h"
 
@@ -16,8 +17,9 @@ Block* block_of(const c10::DataPtr& pointer);
 void record_stream(const c10::DataPtr& pointer, c10::Stream stream);
 void resize_storage(const c10::Storage& storage, size_t size);
 void release_finished_blocks();
-// Throws if `size` more bytes would not fit.
-void check_fits(size_t size, c10::DeviceIndex device);
+// Calls `allocate`, or throws if `size` more bytes would not fit on the device or on the host.
+void* allocate_on_host(size_t size, c10::DeviceIndex device, c10::function_ref<void*(size_t)> allocate,
+                       c10::DeleterFnPtr free);
 // The head of the list of blocks that are allocated, or freed but still active.
 const Block* first_block(const Lock&);
 

@@ -100,8 +100,8 @@ KernelMemory::KernelMemory(c10::DeviceIndex device, Site site)
 KernelMemory::~KernelMemory() { kernel_memory = outer_; }
 
 c10::DataPtr KernelMemory::allocate(size_t size, c10::Allocator& host) {
-  check_fits(size, device_);
-  void* address = host.raw_allocate(size);
+  auto raw_allocate = [&](size_t bytes) { return host.raw_allocate(bytes); };
+  void* address = allocate_on_host(size, device_, raw_allocate, host.raw_deleter());
   c10::DataPtr memory(address, address, free_counted, c10::kCPU);
   counted_.push_back(adopt({address, c10::kCPU}, size, device_, site_));
   return memory;
