@@ -1,12 +1,15 @@
 """The run record: JSON Lines, written as the run goes so that a kill loses at most one line."""
 
 import codecs
-from collections.abc import Iterable, Iterator
+import contextlib
+import fcntl
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 import msgspec
 
+from rankwise.records.finding import Finding
 from rankwise.records.run import Environment, Outcome, Run
 from rankwise.support.errors import UsageError
 from rankwise.support.files import write_atomically
@@ -20,8 +23,9 @@ class _Start(msgspec.Struct, tag="run"):
     environment: Environment
 
 
-class _End(msgspec.Struct, tag="end"):
+class _End(msgspec.Struct, tag="end", omit_defaults=True):
     exit_status: int
+    findings: tuple[Finding, ...] = ()
 
 
 class _Format(msgspec.Struct, tag="run"):
@@ -47,20 +51,49 @@ def _without_surrogates(value: object) -> object:
 
 
 class RecordWriter:
+    """A full disk does not stop the tests. The record then has no end, and `close` says why."""
+
     def __init__(self, path: Path, environment: Environment) -> None:
         write_atomically(path, encode(_Start(FORMAT, environment)) + b"\n")
-        self._file = path.open("ab", buffering=0)
+        self._path = path
+        self._file = path.open("ab")
+        self._error: OSError | None = None
+        with contextlib.suppress(OSError):  # Not every file system has locks.
+            fcntl.flock(self._file, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
     def add(self, outcome: Outcome) -> None:
-        self._file.write(encode(outcome) + b"\n")
+        self._write(outcome)
 
-    def close(self, exit_status: int) -> None:
-        with self._file:
-            self._file.write(encode(_End(exit_status)) + b"\n")
+    def close(self, exit_status: int, findings: Sequence[Finding] = ()) -> None:
+        self._write(_End(exit_status, tuple(findings)))
+        try:
+            self._file.close()
+        except OSError as error:
+            self._error = self._error or error
+        if self._error is not None:
+            raise UsageError(f"cannot write {self._path}: {self._error.strerror}")
+
+    def _write(self, entry: Outcome | _End) -> None:
+        if self._error is not None:
+            return
+        try:
+            self._file.write(encode(entry) + b"\n")
+            self._file.flush()
+        except OSError as error:
+            self._error = error
+
+
+def is_being_written(path: Path) -> bool:
+    with path.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def write_record(path: Path, run: Run) -> None:
-    end = [] if run.exit_status is None else [_End(run.exit_status)]
+    end = [] if run.exit_status is None else [_End(run.exit_status, tuple(run.findings))]
     entries = [_Start(FORMAT, run.environment), *run.outcomes, *end]
     write_atomically(path, b"".join(encode(entry) + b"\n" for entry in entries))
 
@@ -87,7 +120,7 @@ def parse_record(file: IO[bytes], name: str) -> Run:
         raise UsageError(f"{name}:1: damaged run record: {error}") from error
     for entry in _entries(lines, name):
         if isinstance(entry, _End):
-            run.exit_status = entry.exit_status
+            run.exit_status, run.findings = entry.exit_status, list(entry.findings)
         else:
             run.outcomes.append(entry)
     return run

@@ -9,6 +9,12 @@ from rankwise.records.finding import Finding, Location
 Status = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
 """`error` is a failure outside the test's body: in collection, set-up or teardown."""
 
+INCOMPLETE_RUN = "incomplete-run"
+FAILED_OUTSIDE_TESTS = "failed-outside-tests"
+RUN_CODES = (INCOMPLETE_RUN, FAILED_OUTSIDE_TESTS)
+JUNIT_OWNER = "rankwise"
+"""In JUnit XML, the class of the cases and the prefix of the properties that hold a run's findings."""
+
 RankStatus = Literal["passed", "failed", "crashed", "skipped", "stopped"]
 """`stopped` is a rank that did nothing wrong but could not finish, because another had."""
 
@@ -49,6 +55,8 @@ class RankOutcome(msgspec.Struct, frozen=True):
     rank: int
     status: RankStatus
     error: str = ""
+    errors: tuple[str, ...] = ()
+    """Every error of its own, from every phase, but for those that a finding puts in other words."""
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True, tag="outcome"):
@@ -88,3 +96,5 @@ class Run(msgspec.Struct, kw_only=True):
     outcomes: list[Outcome] = []
     exit_status: int | None = None
     """None when the run was cut off before its end."""
+    findings: list[Finding] = []
+    """About the run as a whole: tests that never ran, and failures that belong to no test."""

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rankwise.records.finding import Finding, Location
-from rankwise.records.run import Environment, Outcome, Status
+from rankwise.records.run import INCOMPLETE_RUN, Environment, Outcome, Status
 from rankwise.support.errors import UsageError
 from rankwise.triage.causes import Cause, cause_from
 from rankwise.triage.names import file_of, title_of
@@ -16,6 +16,8 @@ from rankwise.triage.names import file_of, title_of
 MAX_TESTS = 2_000_000
 UNEXPECTED_PASS = "unexpected-pass"
 
+_MAX_RUN_FINDINGS = 20
+_RUN_AGAIN = "tests that did not run or are not shown may fail too. Run the job again to its end."
 _EXCUSE = re.compile(r"(known|flaky) failure <(.*?)>: (.*)", re.DOTALL)
 _PRECEDENCE: tuple[Status, ...] = ("skipped", "passed", "xpassed", "xfailed", "error", "failed")
 
@@ -59,6 +61,7 @@ class Results:
         self.passed_on_retry: set[str] = set()
         self.has_test_run = False
         self.findings: list[Finding] = []
+        self._run_findings = 0
         self._failures: dict[tuple[object, ...], Failure] = {}
         self._shapes: set[str] = set()
         self._titles: set[str] = set()
@@ -81,7 +84,7 @@ class Results:
 
     @property
     def names_every_test(self) -> bool:
-        has_gap = any(finding.code == "incomplete-run" for finding in self.findings)
+        has_gap = any(finding.code == INCOMPLETE_RUN for finding in self.findings)
         hides_tests = any(failure.in_collection or not failure.test for failure in self.failures)
         return bool(self.statuses) and not (self.unnamed or has_gap or hides_tests)
 
@@ -127,12 +130,13 @@ class Results:
             self.add_failure(Failure(test=test, subtest=subtest, device=device, cause=cause, excuse=excuse))
 
     def add_gap(self, what: str) -> None:
-        finding = Finding(
-            code="incomplete-run",
-            message=f"{self.source}: {what}",
-            hint="tests that did not run or are not shown may fail too. Run the job again to its end.",
-        )
-        if finding not in self.findings and len(self.findings) < 20:
+        self.add_run_finding(INCOMPLETE_RUN, what)
+
+    def add_run_finding(self, code: str, what: str) -> None:
+        hint = _RUN_AGAIN if code == INCOMPLETE_RUN else ""
+        finding = Finding(code=code, message=f"{self.source}: {what}", hint=hint)
+        if finding not in self.findings and self._run_findings < _MAX_RUN_FINDINGS:
+            self._run_findings += 1
             self.findings.append(finding)
 
     def _shared(self, cause: Cause) -> Cause:

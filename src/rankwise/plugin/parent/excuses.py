@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import sys
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 
@@ -11,16 +10,14 @@ from msgspec.structs import replace
 
 from rankwise.plugin import internals
 from rankwise.plugin.details import Details, get_details, set_details
-from rankwise.plugin.options import read_options
+from rankwise.plugin.parent.plain_devices import device_of
 from rankwise.plugin.state import project
 from rankwise.records.finding import Finding, Location
 from rankwise.records.run import Outcome
-from rankwise.session.device_choice import AUTO
 from rankwise.session.environment import describe_environment
 from rankwise.support.errors import UsageError
 from rankwise.support.text import as_plain_text
 from rankwise.triage.causes import Cause
-from rankwise.triage.labels import device_of_test
 from rankwise.triage.ledger.entry import Entry, Setting, make_entry
 from rankwise.triage.ledger.file import (
     Listing,
@@ -66,7 +63,7 @@ class KnownFailures:
             except UsageError as error:
                 report.outcome, report.longrepr = "failed", as_plain_text(str(error))
         if report.when == "call" and self._ledger.entries:
-            self._devices.add(self._device(report))
+            self._devices.add(device_of(report, self._config))
         return (yield)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -90,7 +87,7 @@ class KnownFailures:
         for entry in marked:
             if entry.has_expired(self._today):
                 _add_finding(report, expired_finding(entry, Location(*internals.item_place(item))))
-        setting = Setting(self._device(report), self._torch, self._today)
+        setting = Setting(device_of(report, self._config), self._torch, self._today)
         if report.failed and (causes := _own_causes(report)):
             self._judge_failure(report, causes, entries, setting)
         elif not isinstance(report, pytest.SubtestReport):
@@ -127,25 +124,6 @@ class KnownFailures:
             report.outcome = "failed"
             report.longrepr = internals.failure_text(text, *internals.item_place(item), headline)
             _add_finding(report, finding)
-
-    def _device(self, report: pytest.TestReport) -> str:
-        details = get_details(report)
-        return (details.device if details else "") or device_of_test(report.nodeid) or self._default_device()
-
-    def _default_device(self) -> str:
-        """For a plain test: the device named for the run, or else the accelerator that the test could use."""
-        if len(self._named_devices) == 1 and self._named_devices[0] != AUTO:
-            return self._named_devices[0]
-        if "torch" not in sys.modules:
-            return "cpu"
-        from rankwise.devices.accelerator import count_devices, registered_kind
-
-        kind = registered_kind()
-        return kind if kind and count_devices(kind) else "cpu"
-
-    @functools.cached_property
-    def _named_devices(self) -> tuple[str, ...]:
-        return read_options(self._config).devices
 
     @functools.cached_property
     def _torch(self) -> str:
@@ -190,6 +168,7 @@ def _own_causes(report: pytest.TestReport) -> list[Cause]:
         message=str(crash.message) if crash else "",
         traceback=report.longreprtext,
         output="".join(text for _, text in report.sections),
+        ranks=details.ranks,
         findings=details.findings,
     )
     return [cause for cause in causes_of_outcome(outcome) if not cause.only_counts_subtests]

@@ -1,16 +1,19 @@
 """Turns every test's reports into the run record, the JSON and the closing lines."""
 
 from collections import Counter, defaultdict
+from collections.abc import Generator
 from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
 
 from rankwise.plugin.details import Details, get_details
+from rankwise.plugin.parent.ending import Ending
+from rankwise.plugin.parent.junit import add_to_junit, junit_path
 from rankwise.plugin.state import RUN, wants_outcomes
 from rankwise.records.finding import Finding, Location
 from rankwise.records.record_file import RecordWriter
-from rankwise.records.run import Outcome, Run, Status
+from rankwise.records.run import INCOMPLETE_RUN, Outcome, Run, Status
 from rankwise.report.json_output import STANDARD_OUTPUT, write_json
 from rankwise.session.environment import describe_environment
 from rankwise.support.files import reserve
@@ -18,14 +21,19 @@ from rankwise.support.text import as_plain_text, cut_middle
 
 _MAX_TEXT_CHARACTERS = 200_000
 
+_Turn = tuple[str, object]
+"""A test and the xdist worker that runs it. With `--dist each`, every worker runs every test."""
+
 
 class RunRecorder:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._notes: dict[str, None] = {}
         self._warnings: dict[Finding, list[str]] = defaultdict(list)
-        self._unfinished: defaultdict[str, list[pytest.TestReport]] = defaultdict(list)
+        self._unfinished: defaultdict[_Turn, list[pytest.TestReport]] = defaultdict(list)
         self._attempts: Counter[str] = Counter()
+        self._ending = Ending(config)
+        config.pluginmanager.register(self._ending, "rankwise-ending")
         self._run: Run | None = None
         self._writer: RecordWriter | None = None
         self._json = self._target("rankwise_json")
@@ -53,11 +61,12 @@ class RunRecorder:
             subtest = report.head_line.removeprefix(report.location[2]).strip()
             self._add(self._outcome(report, _status(report), details or Details(), subtest))
             return
-        if report.when == "setup" and report.nodeid in self._unfinished:
-            self._finish(report.nodeid)  # A rerun.
-        self._unfinished[report.nodeid].append(report)
+        turn = (report.nodeid, getattr(report, "node", None))
+        if report.when == "setup" and turn in self._unfinished:
+            self._finish(turn)  # A rerun.
+        self._unfinished[turn].append(report)
         if report.when not in ("setup", "call"):
-            self._finish(report.nodeid)
+            self._finish(turn)
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._warnings:
@@ -68,29 +77,57 @@ class RunRecorder:
         for note in self._notes:
             terminalreporter.line(f"rankwise: {note}")
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+    # Innermost, so that this comes after other plugins' hooks and before the terminal's summary.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None]:
+        yield
+        self._take_stock(int(session.exitstatus))
+
+    def close(self, status: int) -> None:
+        """Called when pytest has nothing more to do, with the status that it exits with."""
+        findings = self._take_stock(status)
+        self._complete_junit(findings, status)
         if self._run is None:
             return
-        for test, reports in list(self._unfinished.items()):
-            if any(report.when == "call" or not report.passed for report in reports):
-                self._finish(test)
-        self._run.exit_status = int(session.exitstatus)
         if self._writer is not None:
-            self._writer.close(self._run.exit_status)
+            self._writer.close(status, findings)
+        if self._json:
+            self._write_json(self._json, self._run)
 
-    def pytest_unconfigure(self) -> None:
-        if self._run is None or not self._json:
+    def _take_stock(self, status: int) -> list[Finding]:
+        terminal = self._config.pluginmanager.get_plugin("terminalreporter")
+        for finding in self._ending.news(status):
+            if terminal is not None:
+                terminal.write_line(f"\n{as_plain_text(finding.headline)}", red=True)
+        for turn, reports in list(self._unfinished.items()):
+            if any(report.when == "call" or not report.passed for report in reports):
+                self._finish(turn)
+        findings = self._ending.findings(status)
+        if self._run is not None:
+            self._run.exit_status, self._run.findings = status, findings
+        return findings
+
+    def _complete_junit(self, findings: list[Finding], status: int) -> None:
+        """A stop that the user asked for, as with `-x`, leaves the file's totals as pytest wrote them."""
+        path = junit_path(self._config, self._config.getoption("xmlpath", None))
+        if not findings or path is None or not path.is_file():
             return
-        findings, tests = [], []
-        for outcome in self._run.outcomes:
+        was_asked_for = status == pytest.ExitCode.OK or self._ending.is_at_failure_limit
+        remarks = [finding for finding in findings if was_asked_for and finding.code == INCOMPLETE_RUN]
+        errors = [finding for finding in findings if finding not in remarks]
+        add_to_junit(path, errors, remarks)
+
+    def _write_json(self, target: str, run: Run) -> None:
+        findings: list[Finding] = []
+        tests = []
+        for outcome in run.outcomes:
             has_failed = outcome.status in ("failed", "error")
             findings += [
                 finding for finding in outcome.findings if has_failed or finding.severity == "warning"
             ]
             fields = ("test", "subtest", "status", "device", "message", "findings")
             tests.append({name: getattr(outcome, name) for name in fields})
-        write_json(self._json, findings, tests=tests, exit_status=self._run.exit_status)
+        write_json(target, [*findings, *run.findings], tests=tests, exit_status=run.exit_status)
 
     def _target(self, option: str) -> str | None:
         given: str | None = self._config.getoption(option)
@@ -100,23 +137,23 @@ class RunRecorder:
             else str(self._config.invocation_params.dir / given)
         )
 
-    def _finish(self, test: str) -> None:
-        reports = self._unfinished.pop(test)
+    def _finish(self, turn: _Turn) -> None:
+        """Each phase that failed has an outcome of its own, so that one error cannot hide behind another."""
+        reports = self._unfinished.pop(turn)
         failed = [report for report in reports if _status(report) in ("failed", "error")]
         telling = [report for report in reports if report.skipped or report.when == "call"]
         decisive = (failed or telling or reports)[0]
         details = next(filter(None, map(get_details, [decisive, *reports])), Details())
-        ran = bool(failed or telling)
-        outcome = self._outcome(decisive, _status(decisive) if ran else "skipped", details)
-        output = "".join(text for _, text in reports[-1].sections)
-        self._add(
-            replace(
-                outcome,
-                duration=sum(report.duration for report in reports),
-                output=cut_middle(output, _MAX_TEXT_CHARACTERS),
-            )
-        )
-        self._attempts[test] += 1
+        status = _status(decisive) if failed or telling else "skipped"
+        output = cut_middle("".join(text for _, text in reports[-1].sections), _MAX_TEXT_CHARACTERS)
+        duration = sum(report.duration for report in reports)
+        self._add(replace(self._outcome(decisive, status, details), duration=duration, output=output))
+        for report in failed[1:]:
+            own = get_details(report) or Details(device=details.device)
+            self._add(replace(self._outcome(report, _status(report), own), output=output))
+        # Plugins that retry give the attempt a word of their own, such as "rerun".
+        if any(report.outcome not in ("passed", "failed", "skipped") for report in reports):
+            self._attempts[decisive.nodeid] += 1
 
     def _outcome(
         self,

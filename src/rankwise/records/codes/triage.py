@@ -34,8 +34,15 @@ CODES = (
     Code(
         "incomplete-run",
         "A run was cut off, or its file does not show all the failures that it counts.",
-        "The process was killed or interrupted, or the log is a part. A stop at `--maxfail` is a warning.",
+        "The process was killed or interrupted, `-x` or `pytest.exit` left tests out, or the log is a part.",
         "Run the job to its end, and triage the whole log, the JUnit file or the run record.",
+    ),
+    Code(
+        "failed-outside-tests",
+        "pytest failed for a reason that belongs to no test.",
+        "A coverage threshold, a time limit for the session, a hook, or a reused rank that crashed as it "
+        "exited. Neither a known failure nor the base can excuse it.",
+        "Read the end of pytest's output.",
     ),
     Code(
         "vanished-tests",

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-from rankwise.records.run import Status
+from rankwise.records.run import RUN_CODES, Status
 from rankwise.triage.names import from_unittest
 
 
@@ -76,7 +76,17 @@ class GaveUp:
     test: str
 
 
-Event = Start | GaveUp | Collected | Running | Ended | Heading | Part | Captured | Stopped | Totals
+@dataclass(frozen=True, slots=True)
+class RunFinding:
+    """What Rankwise's plugin says about the run as a whole."""
+
+    code: str
+    message: str
+
+
+Event = (
+    RunFinding | Start | GaveUp | Collected | Running | Ended | Heading | Part | Captured | Stopped | Totals
+)
 
 _STATUSES: dict[str, Status | None] = {
     **dict.fromkeys(("PASSED", "ok"), "passed"),
@@ -97,6 +107,7 @@ _WORD_FIRST = re.compile(
 _TEST_FIRST = re.compile(rf"(?P<test>(?=[^\s:]{{1,500}}\.py::){_NODE})(?: <- \S+)?(?: (?P<rest>.*))?$")
 _WORD_ALONE = re.compile(rf"{_WORD}{_SUBTEST}(?: \((?P<message>.*)\))?(?: \[[\d.]+s\])?(?: *\[[ \d/%]+\])?$")
 _DOTS = re.compile(r"(?:\S+\.py )?[.FEsxXRuy]+ +\[[ \d/%]+\]$")
+_RUN_FINDING = re.compile(rf"error\[({'|'.join(RUN_CODES)})\]: (.{{0,300}})")
 _COLLECTED = re.compile(r"(?:collecting \.\.\. )?collected (\d{1,9}) items?(?:.* (\d{1,9}) selected)?")
 _RULED = re.compile(r"([=_!-])\1* (.+) \1+$")
 _TITLE = re.compile(r"(?:ERROR at \w+ of )?(\[doctest\] \S+|[^\s\[]+(?:\[.*?\])?)(?: ([\[(].*[\])]))?")
@@ -126,6 +137,8 @@ class EventReader:
             return None
         if text[0] in "=_!-" and (ruled := _RULED.match(text)):
             return _read_ruled(*ruled.groups())
+        if text.startswith("error[") and (found := _RUN_FINDING.match(text)):
+            return RunFinding(found[1], found[2])
         return self._read_unittest(text) or _read_pytest(text)
 
     def _read_unittest(self, text: str) -> Event | None:

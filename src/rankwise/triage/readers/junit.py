@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import IO
 from xml.parsers import expat
 
-from rankwise.records.run import Status
+from rankwise.records.run import JUNIT_OWNER, RUN_CODES, Status
 from rankwise.support.errors import UsageError
 from rankwise.triage.causes import cause_from
 from rankwise.triage.names import from_class_name
@@ -114,6 +114,10 @@ class _Reader:
         elif tag in _SUITES:
             declared = sum(_number(attributes.get(name, "")) for name in ("failures", "errors"))
             self._awaited_failures.append(self._found_failures + declared)
+        elif tag == "property":
+            owner, _, code = attributes.get("name", "").partition(".")
+            if owner == JUNIT_OWNER and code in RUN_CODES:
+                self._results.add_run_finding(code, attributes.get("value", ""))
         elif tag in _PROBLEMS:
             self._found_failures += 1
             self._results.add_failure(Failure(test="", cause=cause_from(_message(attributes))))
@@ -140,10 +144,19 @@ class _Reader:
             self._text = None
         self._depth -= 1
         if tag == "testcase" and self._case is not None:
-            self._add(self._case)
+            self._end_case(self._case)
             self._case = None
         elif tag in _SUITES and self._case is None and self._awaited_failures.pop() > self._found_failures:
             self._results.add_gap("a suite counts more failures than its cases show")
+
+    def _end_case(self, case: _Case) -> None:
+        code = case.attributes.get("name", "")
+        if case.attributes.get("classname") != JUNIT_OWNER or code not in RUN_CODES:
+            self._add(case)
+            return
+        for _, message, _ in case.problems:
+            self._found_failures += 1
+            self._results.add_run_finding(code, message)
 
     def _add(self, case: _Case) -> None:
         results = self._results

@@ -132,6 +132,8 @@ class _Log:
                 self._end_run(line.rank, None)
                 if not self._results.has_failure_of(test):
                     self._results.add_status(test, "failed")
+            case events.RunFinding(code, message):
+                self._results.add_run_finding(code, message)
             case events.Stopped(reason):
                 self._note_stop(reason)
             case events.Running() | events.Ended():

@@ -51,7 +51,11 @@ def _check_ending(run: Run, results: Results) -> None:
         after = f" after {run.outcomes[-1].test}" if run.outcomes else ""
         results.add_gap(f"the record ends{after}, before the run does")
         return
-    has_failed = any(outcome.status in ("failed", "error") for outcome in run.outcomes)
+    for finding in run.findings:
+        results.add_run_finding(finding.code, finding.message)
+    if run.findings:
+        return
+    has_failed = any(status in ("failed", "error") for status in results.statuses.values())
     is_explained = run.exit_status in (0, _NO_TESTS_COLLECTED) or (run.exit_status == 1 and has_failed)
     if not is_explained and not any(failure.in_collection for failure in results.failures):
         results.add_gap(f"the run ended with status {run.exit_status}, which its tests do not explain")
