@@ -11,7 +11,7 @@ from rankwise._torch.device.custom_device import MakeBackend
 from rankwise.support.errors import UsageError
 from rankwise.support.files import write_atomically
 from rankwise.virtual import state
-from rankwise.virtual.cuda import deepspeed, functions
+from rankwise.virtual.cuda import deepspeed, functions, triton
 from rankwise.virtual.module import device_module
 
 _INSTALL = (
@@ -56,7 +56,8 @@ def put_on(make_backend: MakeBackend) -> None:
     for submodule, names in functions.UNSUPPORTED.items():
         cuda_disguise.refuse(submodule, names, state.unsupported)
     cuda_disguise.refuse_missing_bindings(state.unsupported)
-    cuda_disguise.refuse_triton(device_module.NO_INDUCTOR)
+    cuda_disguise.refuse_code_generation(device_module.NO_INDUCTOR)
     data_parallel.add_copies()
     nccl_disguise.replace_nccl(make_backend, state.unsupported)
     deepspeed.serve_extensions()
+    triton.keep_from_launching()

@@ -93,7 +93,7 @@ def refuse_missing_bindings(unsupported: Callable[[str], str]) -> None:
     vars(torch._C)["__getattr__"] = missing
 
 
-def refuse_triton(message: str) -> None:
+def refuse_code_generation(message: str) -> None:
     """Inductor would write Triton kernels for "cuda", and ask a driver to run them."""
 
     def register(backends: ModuleType) -> None:
