@@ -2,6 +2,8 @@
 
 import ctypes
 import mmap
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -158,6 +160,44 @@ def test_xpu_prefers_the_helper_in_torch(pose_as, monkeypatch):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def pin_as_a_driver_does(address, size):
+    """Registering a buffer with io_uring takes the same hold on its pages in Linux as cudaHostRegister."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    ring = libc.syscall(425, 1, ctypes.create_string_buffer(120))
+    if ring < 0 or libc.syscall(427, ring, 0, (ctypes.c_size_t * 2)(address, size), 1):
+        pytest.skip(f"io_uring cannot pin here: {os.strerror(ctypes.get_errno())}")
+    return ring
+
+
+def own_kibibytes_at(address):
+    for mapping in re.split(r"\n(?=[0-9a-f]+-)", Path("/proc/self/smaps").read_text()):
+        start, end = (int(bound, 16) for bound in mapping.split()[0].split("-"))
+        if start <= address < end:
+            return int(re.search(r"Private_Dirty:\s+(\d+)", mapping)[1])
+    raise LookupError(address)
+
+
+def test_a_forked_child_reads_a_pinned_copy_and_pays_nothing_for_it(pose_as):
+    rings = {}
+    pose_as(
+        "hpu",
+        host_register=lambda address, size: rings.update({address: pin_as_a_driver_does(address, size)}),
+        host_unregister=lambda address: os.close(rings.pop(address)),
+    )
+    stager = Stager(pin_memory=True)
+    (staged,) = stager.stage([torch.ones(2**19)])
+    assert not staged.is_shared()
+    wait, go = os.pipe()
+    if (child := os.fork()) == 0:
+        is_copied = own_kibibytes_at(staged.data_ptr()) > 1024
+        os.read(wait, 1)
+        os._exit(99 if is_copied else int(staged[0]))
+    del staged
+    stager.stage([torch.full((2**19,), 2.0)])
+    os.write(go, b"!")
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 1
+
+
 def test_xpu_through_level_zero(pose_as, monkeypatch, tmp_path):
     pose_as("xpu")
     loader = tmp_path / "loader.so"

@@ -141,6 +141,32 @@ def test_a_forked_child_does_not_stage_into_its_parents_memory():
     assert (child.exitcode, staged["weight"][0]) == (0, 1)
 
 
+def test_a_forked_writer_keeps_the_copy_that_it_inherited():
+    stager = Stager(False, share_memory=True, max_in_flight=1, timeout=0)
+    fork = multiprocessing.get_context("fork")
+    staged_again = fork.Event()
+    staged = stager.stage(state_of(1))
+    writer = fork.Process(target=lambda: staged_again.wait() and os._exit(int(staged["weight"][0])))
+    writer.start()
+    staged = None
+    for value in (2, 3):
+        assert stager.stage(state_of(value))["weight"][0] == value
+    staged_again.set()
+    writer.join()
+    assert writer.exitcode == 1
+
+
+def test_a_block_is_reused_once_the_child_that_inherited_it_has_ended(monkeypatch):
+    stager = Stager(False, share_memory=True)
+    staged = stager.stage(state_of(1))
+    writer = multiprocessing.get_context("fork").Process(target=bool)
+    writer.start()
+    writer.join()
+    del staged
+    monkeypatch.delattr(os, "posix_fallocate")
+    assert stager.stage(state_of(2))["weight"][0] == 2
+
+
 def test_descriptors_are_few_and_go_with_the_stager(no_collector):
     before = descriptors()
     stager = Stager(False, share_memory=True)

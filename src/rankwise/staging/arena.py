@@ -6,6 +6,7 @@ import fcntl
 import mmap
 import os
 import tempfile
+import threading
 import weakref
 from typing import Any
 
@@ -15,19 +16,26 @@ import torch
 from rankwise._torch.memory.host_memory import mark_shared
 from rankwise.devices import pinning
 from rankwise.staging.errors import StagingError
+from rankwise.staging.heirs import Heirs
 from rankwise.support.units import format_size
 
 SHARED_FOLDER = "/dev/shm"
 
 _leases: list["weakref.ref[Lease]"] = []
+_forking = threading.local()
 
 
 class Arena:
     """It is unpinned and freed as soon as neither the stager nor any tensor refers to it."""
 
-    def __init__(self, memory: "np.ndarray[Any, Any]", descriptor: int | None = None) -> None:
+    def __init__(
+        self, memory: "np.ndarray[Any, Any]", descriptor: int | None = None, *, forks_see_writes: bool = False
+    ) -> None:
         self.memory = memory
         self.descriptor = descriptor
+        self.forks_see_writes = forks_see_writes
+        self.heirs: list[Heirs] = []
+        """The children that were forked while a copy lay here, and would see the next in its place."""
         self.address: int = memory.ctypes.data
         self.size = len(memory)
         self._lease: weakref.ref[Lease] | None = None
@@ -53,6 +61,12 @@ class Arena:
             return True
         fcntl.flock(self.descriptor, fcntl.LOCK_UN)
         return False
+
+    def is_inherited(self) -> bool:
+        return any(heirs.are_alive() for heirs in self.heirs)
+
+    def pass_on_to(self, heirs: Heirs) -> None:
+        self.heirs = [*filter(Heirs.are_alive, self.heirs), heirs]
 
     def open_for_another_process(self) -> int:
         """A new descriptor, which counts as a use until it and every mapping of it are closed."""
@@ -91,13 +105,22 @@ def lease_at(address: int) -> Lease | None:
 
 
 def private_arena(size: int) -> Arena:
+    return _faulted_in(Arena(_anonymous_memory(size, mmap.MAP_PRIVATE)))
+
+
+def arena_to_pin(size: int) -> Arena:
+    """Linux copies private pages that are pinned into every forked child, such as a DataLoader's workers."""
+    return _faulted_in(Arena(_anonymous_memory(size, mmap.MAP_SHARED), forks_see_writes=True))
+
+
+def _anonymous_memory(size: int, flags: int) -> "np.ndarray[Any, Any]":
     try:
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        mapping = mmap.mmap(-1, size, flags=flags)
     except OSError as error:
         raise StagingError(f"cannot allocate {format_size(size)} of host memory: {error.strerror}") from error
     with contextlib.suppress(OSError, AttributeError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    return _faulted_in(Arena(np.frombuffer(mapping, dtype=np.uint8)))
+    return np.frombuffer(mapping, dtype=np.uint8)
 
 
 def torch_pinned_arena(size: int) -> Arena:
@@ -123,7 +146,8 @@ def shared_arena(size: int) -> Arena:
 
 def mapped_arena(descriptor: int) -> Arena:
     """The caller keeps its descriptor."""
-    return Arena(np.frombuffer(mmap.mmap(descriptor, 0), dtype=np.uint8), os.dup(descriptor))
+    memory = np.frombuffer(mmap.mmap(descriptor, 0), dtype=np.uint8)
+    return Arena(memory, os.dup(descriptor), forks_see_writes=True)
 
 
 def _faulted_in(arena: Arena) -> Arena:
@@ -135,3 +159,21 @@ def _release(memory: "np.ndarray[Any, Any]", descriptor: int | None) -> None:
     if descriptor is not None:
         os.close(descriptor)
     pinning.unpin_range(memory.ctypes.data)
+
+
+def _before_fork() -> None:
+    _forking.heirs = None
+    for reference in _leases.copy():
+        lease = reference()
+        if lease is not None and lease.arena.forks_see_writes:
+            _forking.heirs = _forking.heirs or Heirs()
+            lease.arena.pass_on_to(_forking.heirs)
+
+
+def _after_fork_in_parent() -> None:
+    if _forking.heirs is not None:
+        _forking.heirs.leave_to_the_child()
+        _forking.heirs = None
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent)

@@ -30,6 +30,7 @@ class Pool:
         if self._owner != os.getpid():  # After a fork, the parent goes on using the shared arenas.
             self._arenas, self._lock, self._owner = [], threading.Lock(), os.getpid()
         with self._lock:
+            self._give_up_inherited()
             if not self._free():
                 self._make_room()
             return (self._best_fit(size) or self._replace_free(size)).lend()
@@ -38,7 +39,12 @@ class Pool:
         self._arenas = []
 
     def _free(self) -> list[Arena]:
-        return [arena for arena in self._arenas if not (arena.is_used_here() or arena.is_used_elsewhere())]
+        idle = [arena for arena in self._arenas if not arena.is_used_here()]
+        return [arena for arena in idle if not (arena.is_used_elsewhere() or arena.is_inherited())]
+
+    def _give_up_inherited(self) -> None:
+        """A forked child may be a writer, or a worker that never ends, so none is waited for."""
+        self._drop([arena for arena in self._arenas if not arena.is_used_here() and arena.is_inherited()])
 
     def _best_fit(self, size: int) -> Arena | None:
         # An empty storage at the very end must still point into the arena.
@@ -74,6 +80,7 @@ class Pool:
                 self._collect()
                 # Collecting stops the writer's thread too, so leave it most of the time.
                 next_collection = now + 5 * (time.monotonic() - now)
+            self._give_up_inherited()
             if self._has_room():
                 return
             if now - started >= self._timeout or self._is_hopeless():
@@ -91,6 +98,7 @@ class Pool:
         if threading.active_count() > 1:
             return False
         self._collect()  # The last writer may have ended since the last collection.
+        self._give_up_inherited()
         return not self._has_room() and all(arena.is_used_here() for arena in self._arenas)
 
     def _situation(self) -> str:

@@ -13,7 +13,7 @@ import torch
 from rankwise._torch.tensors.parts import without_subclass_overrides
 from rankwise.devices.pinning import PinError, find_registrar, pin_range
 from rankwise.staging import sending
-from rankwise.staging.arena import Arena, private_arena, shared_arena, torch_pinned_arena
+from rankwise.staging.arena import Arena, arena_to_pin, private_arena, shared_arena, torch_pinned_arena
 from rankwise.staging.errors import StagingError
 from rankwise.staging.layout import Layout
 from rankwise.staging.pool import Pool
@@ -139,7 +139,7 @@ def _allocate_pinned(share_memory: bool, size: int) -> Arena:
     if not share_memory and not _torch_sees_pinning_in_place():
         # The second choice, because it rounds sizes up to a power of two and keeps what is freed.
         return torch_pinned_arena(size)
-    arena = shared_arena(size) if share_memory else private_arena(size)
+    arena = shared_arena(size) if share_memory else arena_to_pin(size)
     try:
         pin_range(arena.address, arena.size)
     except PinError:
