@@ -179,6 +179,17 @@ def wrong_stream_synchronized(fixed):
     host.sum()  # fault
 
 
+@fault("stream-race")
+def masked_read_ends_after_its_wait(fixed):
+    values = torch.ones(4, device=DEVICE)
+    main, side = main_and_side()
+    with side:
+        chosen = values[values > 0]  # fault
+    if fixed:
+        main.wait_stream(side)
+    chosen.sum()  # fault
+
+
 @fault("host-race")
 def only_the_stream_waits(fixed):
     values = torch.ones(4, device=DEVICE)
@@ -317,6 +328,8 @@ def test_metadata_of_an_unfinished_copy_may_be_used():
         lambda values: values.nonzero(),
         lambda values: values[values > 0],
         lambda values: values.unique(),
+        lambda values: values.__setitem__(values > 0, values.sum()),
+        lambda values: values.index_put_((values > 0,), torch.tensor(1.0), accumulate=True),
         lambda values: torch.equal(values, values),
         lambda values: torch.tensor([1], device=DEVICE),
         lambda values: torch.accelerator.current_stream().query(),

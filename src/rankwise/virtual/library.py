@@ -3,11 +3,13 @@
 import ctypes
 import dataclasses
 import functools
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
 
 from rankwise._native.build import BuildError, Unit, build
+from rankwise._torch.device.operator_table import device_checked_operators
 from rankwise.devices.profile import Profile
 
 _NATIVE = Path(__file__).parent / "native"
@@ -60,6 +62,8 @@ def load(profile: Profile) -> ctypes.CDLL:
         getattr(library, name).argtypes = arguments
     library.rankwise_snapshot.restype = library.rankwise_read_frame.restype = ctypes.c_void_p
     _hand_over(profile, library)
+    checked = device_checked_operators()
+    library.rankwise_set_device_checked_operators(_c_strings(checked), len(checked))
     _loaded = library
     return library
 
@@ -78,8 +82,11 @@ def _hand_over(profile: Profile, library: ctypes.CDLL) -> None:
     """Each field goes as a list of strings, which native/core/profile.h reads."""
     for field, value in dataclasses.asdict(profile).items():
         values = value if isinstance(value, tuple | frozenset) else [value]
-        strings = (ctypes.c_char_p * len(values))(*(str(each).encode() for each in values))
-        library.rankwise_set_profile_field(field.encode(), strings, len(values))
+        library.rankwise_set_profile_field(field.encode(), _c_strings(values), len(values))
+
+
+def _c_strings(values: Collection[object]) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * len(values))(*(str(each).encode() for each in values))
 
 
 def _sources(folder: str) -> list[Path]:

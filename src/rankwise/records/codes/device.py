@@ -15,7 +15,8 @@ CODES = (
     Code(
         "device-mismatch",
         "One operation was given tensors on different devices, or a tensor on a device it cannot use.",
-        "Only scalars and indices may stay on the host. The usual causes are a tensor with no `device=`, "
+        "Only indices, and 0-dim tensors in element-wise arithmetic, may stay on the host. "
+        "The usual causes are a tensor with no `device=`, "
         "a plain attribute that `Module.to` does not move, and a host tensor in a group with no CPU backend.",
         "Make the tensor on the device, or keep it with `register_buffer`.",
     ),

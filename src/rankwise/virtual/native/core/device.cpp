@@ -23,6 +23,10 @@ thread_local c10::DeviceIndex selected_device = 0;
 struct Event {
   Clock clock;
   std::chrono::steady_clock::time_point time;
+  // Taking the time is work on the stream, which the host must wait for like any other.
+  Moment timing;
+  // torch queries both events just before elapsedTime, and a query succeeds here whenever it can.
+  bool was_pending_at_last_query = false;
 };
 
 Clock clock_of_event(void* event) {
@@ -63,24 +67,35 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex device,
-              c10::EventFlag) const override {
+              c10::EventFlag flag) const override {
     TORCH_CHECK(device == -1 || device == stream.device_index(), "Event device index ", int{device},
                 " does not match recording stream's device index ", int{stream.device_index()}, ".");
     Lock lock;
-    Event recorded{timeline_of(stream, lock).clock, std::chrono::steady_clock::now()};
+    Timeline& timeline = timeline_of(stream, lock);
+    Moment timing = flag == c10::EventFlag::BACKEND_DEFAULT ? timeline.advance(lock) : Moment{};
+    Event recorded{timeline.clock, std::chrono::steady_clock::now(), timing};
     if (!*event) *event = new Event;
     *static_cast<Event*>(*event) = std::move(recorded);
   }
   void block(void* event, const c10::Stream& stream) const override {
     make_wait(stream, clock_of_event(event));
   }
-  bool queryEvent(void* event) const override { return try_synchronize(clock_of_event(event)); }
+  bool queryEvent(void* event) const override {
+    if (auto* queried = static_cast<Event*>(event)) {
+      Lock lock;
+      queried->was_pending_at_last_query = !host_follows(queried->timing, lock);
+    }
+    return try_synchronize(clock_of_event(event));
+  }
   void synchronizeEvent(void* event) const override { synchronize(clock_of_event(event)); }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Event*>(event);
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end, "Both events must be recorded before calculating elapsed time.");
+    TORCH_CHECK(!static_cast<Event*>(start)->was_pending_at_last_query &&
+                    !static_cast<Event*>(end)->was_pending_at_last_query,
+                "Both events must be completed before calculating elapsed time. Call end.synchronize() first");
     auto elapsed = static_cast<Event*>(end)->time - static_cast<Event*>(start)->time;
     return std::chrono::duration<double, std::milli>(elapsed).count();
   }

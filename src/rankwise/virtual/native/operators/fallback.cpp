@@ -10,7 +10,7 @@ namespace {
 
 using Arguments = c10::ArrayRef<c10::IValue>;
 
-// The one device that the call is for. As on CUDA, only scalars and indices may be on the host.
+// The one device that the call is for. As on CUDA, only indices and some scalars may be on the host.
 c10::DeviceIndex device_of_call(const Plan& plan, Arguments arguments) {
   std::optional<c10::Device> device, other;
   for (size_t index = 0; index < arguments.size(); ++index) {
@@ -18,7 +18,7 @@ c10::DeviceIndex device_of_call(const Plan& plan, Arguments arguments) {
     for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
       c10::Device found = tensor.device();
       if (!device && found.type() == kDeviceType) device = found;
-      bool is_excused = found.is_cpu() && (role.may_be_on_host || (!role.is_written && tensor.dim() == 0));
+      bool is_excused = found.is_cpu() && (role.may_be_on_host || (role.may_be_host_scalar && tensor.dim() == 0));
       if (found != device && !is_excused) other = found;
     });
   }
@@ -32,15 +32,6 @@ c10::DeviceIndex device_of_call(const Plan& plan, Arguments arguments) {
   // With no tensor or device of ours, nothing but a generator can have brought the call here.
   TORCH_CHECK(device, "Expected a 'cpu' device type for generator but found '", kDeviceType, "'");
   return device->index();
-}
-
-bool host_must_wait(const Plan& plan, Arguments arguments) {
-  if (plan.wait != Plan::Wait::kForMaskIndex) return plan.wait == Plan::Wait::kAlways;
-  bool has_mask = false;
-  for_each_tensor(arguments[1], [&](const at::Tensor& index) {
-    has_mask |= index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
-  });
-  return has_mask;
 }
 
 void move_to_host(c10::IValue& value, const Plan::Argument& role, c10::DeviceIndex device, Aliases& aliases) {
@@ -83,8 +74,9 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
   size_t first = stack->size() - plan.arguments.size();
   Arguments arguments = Arguments(*stack).slice(first);
   c10::DeviceIndex device = device_of_call(plan, arguments);
-  bool must_wait = host_must_wait(plan, arguments);
+  Wait wait = plan.wait_rule(arguments);
   c10::Stream stream = current_stream(device);
+  if (wait == Wait::kBefore) synchronize(clock_of(stream));
 
   Launch launch(plan.name, stream);
   Aliases aliases(plan.name);
@@ -100,7 +92,7 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
                 [&](const at::Tensor& host) { return aliases.to_device(host, device, launch); });
   }
   launch.commit();
-  if (must_wait) synchronize(clock_of(stream));
+  if (wait == Wait::kAfter) synchronize(clock_of(stream));
 }
 
 // As on CUDA, a copy between devices runs on the source's stream and orders both devices' streams.

@@ -36,6 +36,13 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, Maybe<at:
                                            c10::DispatchKeySet(kDispatchKey), c10::dtype_or_default(dtype));
 }
 
+at::Tensor scalar_tensor(const at::Scalar& number, Maybe<at::ScalarType> dtype, Maybe<at::Layout> layout,
+                         Maybe<at::Device> device, Maybe<bool> pin_memory) {
+  at::Tensor tensor = empty({}, dtype, layout, device, pin_memory, std::nullopt).fill_(number);
+  note_python_number(tensor);
+  return tensor;
+}
+
 void run_record_stream(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   c10::Stream stream = torch::jit::pop(*stack).toStream();
   record_stream(torch::jit::pop(*stack).toTensor().storage().data_ptr(), stream);
@@ -175,6 +182,7 @@ void register_aten() {
   torch::Library& aten = library("aten");
   aten.impl("empty.memory_format", empty);
   aten.impl("empty_strided", empty_strided);
+  aten.impl("scalar_tensor", scalar_tensor);
   aten.impl("record_stream", boxed<run_record_stream>());
   aten.impl("copy_", boxed<run_copy>());
   aten.impl("resize_", boxed<run_resize>());

@@ -9,9 +9,8 @@ bool is_among(std::string_view name, std::initializer_list<std::string_view> nam
   return std::find(names.begin(), names.end(), name) != names.end();
 }
 
-bool takes_indices(std::string_view op) {
-  return is_among(op, {"index", "index_put_", "_index_put_impl_", "_unsafe_index"});
-}
+// Filled before the device is registered, from _torch/device/operator_table.py.
+auto& device_checked_operators = immortal<std::set<std::string>>();
 
 // The host tensors that CUDA's kernels accept too.
 bool may_be_on_host(std::string_view op, std::string_view argument) {
@@ -28,27 +27,24 @@ Extent extent_of(std::string_view op, std::string_view argument) {
   return is_selective && argument == "self" ? Extent::kSomeElements : Extent::kWhole;
 }
 
-Plan::Wait wait_of(const c10::OperatorHandle& op, std::string_view name) {
-  if (takes_indices(name)) return Plan::Wait::kForMaskIndex;
-  bool is_data_dependent =
-      op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
-  return is_data_dependent || name == "_unique" ? Plan::Wait::kAlways : Plan::Wait::kNever;
-}
-
 Plan make_plan(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   Plan plan{schema.name(), display_name(schema.name()), {}, schema.returns().size()};
+  bool checks_devices = device_checked_operators.contains(c10::toString(op.operator_name()));
   for (const c10::Argument& argument : schema.arguments()) {
     const c10::TypePtr& type = argument.type();
     bool is_optional = type->kind() == c10::TypeKind::OptionalType;
+    bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
     plan.arguments.push_back({
-        .is_written = argument.alias_info() && argument.alias_info()->isWrite(),
+        .is_written = is_written,
         .is_generator = (is_optional ? type->containedType(0) : type)->kind() == c10::TypeKind::GeneratorType,
         .may_be_on_host = may_be_on_host(plan.name, argument.name()),
+        // CUDA's check passes over arguments that are given only by keyword.
+        .may_be_host_scalar = !is_written && (!checks_devices || argument.kwarg_only()),
         .extent = extent_of(plan.name, argument.name()),
     });
   }
-  plan.wait = wait_of(op, plan.name);
+  plan.wait_rule = wait_rule_of(op, plan.name);
   // GPUs have kernels for these that need none of the CPU's copies.
   plan.counts_temporaries =
       !is_among(plan.name, {"_chunk_cat", "convolution", "_convolution", "convolution_backward"});
@@ -62,6 +58,10 @@ const char* display_name(std::string_view qualified_name) {
   if (qualified_name.starts_with("aten::")) qualified_name.remove_prefix(6);
   Lock lock;
   return names.emplace(qualified_name).first->c_str();
+}
+
+RANKWISE_EXPORT void rankwise_set_device_checked_operators(const char* const* names, int count) {
+  device_checked_operators.insert(names, names + count);
 }
 
 const Plan& plan_for(const c10::OperatorHandle& op) {

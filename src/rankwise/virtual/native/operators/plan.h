@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../core/region.h"
-#include "boxed.h"
+#include "waits.h"
 
 namespace rankwise {
 
@@ -11,16 +11,15 @@ struct Plan {
     bool is_written = false;
     bool is_generator = false;
     bool may_be_on_host = false;
+    bool may_be_host_scalar = false;
     Extent extent = Extent::kWhole;
   };
-  // When the host must wait for the stream, because the result's value or size is needed at once.
-  enum class Wait { kNever, kAlways, kForMaskIndex };
 
   std::string qualified_name;
   const char* name;  // As users know it. Lives for ever.
   std::vector<Argument> arguments;
   size_t result_count;
-  Wait wait = Wait::kNever;
+  WaitRule wait_rule = nullptr;
   bool counts_temporaries = true;
 };
 
