@@ -23,8 +23,10 @@ class Profile:
     """Where torch looks for the device's kernels."""
     visibility_variables: tuple[str, ...] = ()
     """The variables that keep a process to some of the devices. The first one that is set counts."""
-    pins_through_level_zero: bool = False
-    """Whether memory is pinned in place by Intel's driver, where torch's module has no call for it."""
+    hiding_variables: tuple[tuple[str, str], ...] = ()
+    """The names and values that leave a process with none of the devices."""
+    uses_level_zero: bool = False
+    """Whether Intel's driver pins memory in place, and numbers the devices for the visibility variable."""
 
     sent_dtypes: frozenset[str] = _FLOATS | _INTEGERS | _FLOAT8 | _FLOAT8_WITHOUT_NEGATIVE_ZERO
     """What any call of the backend takes. A complex dtype counts as that of its parts."""
@@ -51,13 +53,26 @@ CPU = Profile(
     has_tags=True,
     queues_on_streams=False,
 )
-CUDA = Profile("cuda", "nccl", dispatch_key="CUDA", visibility_variables=("CUDA_VISIBLE_DEVICES",))
+CUDA = Profile(
+    "cuda",
+    "nccl",
+    dispatch_key="CUDA",
+    visibility_variables=("CUDA_VISIBLE_DEVICES",),
+    hiding_variables=(("CUDA_VISIBLE_DEVICES", "-1"),),
+)
+ROCM = replace(
+    CUDA,
+    visibility_variables=("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"),
+    hiding_variables=(("HIP_VISIBLE_DEVICES", "-1"), ("CUDA_VISIBLE_DEVICES", "-1")),
+)
+"""torch calls AMD's devices `cuda` too, so only the build of torch tells which of the two applies."""
 XPU = Profile(
     "xpu",
     "xccl",
     dispatch_key="XPU",
     visibility_variables=("ZE_AFFINITY_MASK",),
-    pins_through_level_zero=True,
+    hiding_variables=(("ONEAPI_DEVICE_SELECTOR", "!level_zero:*"),),
+    uses_level_zero=True,
     reduced_dtypes=_FLOATS | _INTEGERS,
     splits_groups=False,
 )

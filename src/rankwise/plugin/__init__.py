@@ -15,7 +15,7 @@ from rankwise.plugin.parent.runner import RankRunner
 from rankwise.plugin.state import IN_RANK, THREADS_AT_START, uncaptured
 from rankwise.plugin.variants import Expander
 from rankwise.records.ignoring import under_settings
-from rankwise.session.device_choice import AUTO, find, install
+from rankwise.session.device_choice import AUTO, find, install_for_collection
 from rankwise.session.world import World
 from rankwise.support.errors import UsageError
 
@@ -48,7 +48,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     if len(chosen.devices) == 1 and chosen.devices[0].startswith("virtual"):
         # If it cannot be had, that is an error for the tests that need it, and is reported there.
         with uncaptured(early_config), contextlib.suppress(UsageError):
-            install(find(chosen.devices[0], chosen.settings))
+            install_for_collection(chosen.devices[0], chosen.settings)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -60,6 +60,7 @@ def choose(name: str, size: int, settings: Settings) -> Choice:
         if real is None:
             raise DeviceUnavailable("this machine has no accelerator")
         device = _find_with_room(real, size, settings)
+        _check_fit_for_ranks(device)
         return Choice(device, f"this machine has {device.count}")
     except DeviceUnavailable as lack:
         try:
@@ -98,10 +99,29 @@ def install(device: Device, size: int = 0) -> None:
         children.pass_on("device", functools.partial(install, device, size))
 
 
+def install_for_collection(name: str, settings: Settings) -> None:
+    """A virtual device, in pytest's own process. Not beside a real one, which ordinary tests may be using."""
+    from rankwise.devices.accelerator import count_devices
+
+    real = _real_kind()
+    if real is None or count_devices(real) == 0:
+        install(find(name, settings))
+
+
 def _find_with_room(name: str, size: int, settings: Settings) -> Device:
     device = find(name, settings)
     check_room(device, size)
     return device
+
+
+def _check_fit_for_ranks(device: Device) -> None:
+    """For `auto` alone. A device that is named is tried, and fails with torch's own error."""
+    from rankwise.devices.accelerator import driver_fault, serves
+
+    if not serves(device.backend, device.kind):
+        raise DeviceUnavailable(f"{device.backend} cannot communicate tensors on {device.name}")
+    if fault := driver_fault(device.kind):
+        raise DeviceUnavailable(f"the {device.name} driver does not start ({fault})")
 
 
 @functools.cache

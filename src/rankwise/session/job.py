@@ -31,6 +31,8 @@ class Job:
     backend: str | None = None
     init: bool = True
     """Whether Rankwise selects each rank's device and makes the default group."""
+    selects_device: bool = False
+    """Whether it selects the device even without `init`."""
     timeout: float = 0
     """Seconds; 0 is no limit."""
     sanitize: bool = True

@@ -53,10 +53,14 @@ class Debugging(msgspec.Struct, tag=True):
     wants_terminal: bool
 
 
+class Returned(msgspec.Struct, tag=True):
+    """The user's code has ended, and the rank now waits for what is still queued on its device."""
+
+
 class Finished(msgspec.Struct, tag=True):
     reusable: bool
 
 
-Message = Started | Failure | Skip | Reported | Attached | Data | Debugging | Finished
+Message = Started | Failure | Skip | Reported | Attached | Data | Debugging | Returned | Finished
 
 decode = msgspec.json.Decoder(Message).decode

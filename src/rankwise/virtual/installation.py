@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise._torch.device import custom_device
+from rankwise.devices.accelerator import hide_real_devices
 from rankwise.devices.profile import Profile, virtual_name
 from rankwise.support.errors import UsageError
 from rankwise.support.frames import after_owners_change, owner_of
@@ -52,6 +53,7 @@ def prepare(profile: Profile) -> None:
 
 def register(profile: Profile, devices: int, capacity: int) -> None:
     native = library.load(profile)
+    hide_real_devices()
     state.profile, state.kind = profile, profile.kind
     state.configure(devices, capacity)
     native.rankwise_register_device()

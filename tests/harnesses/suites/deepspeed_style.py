@@ -132,6 +132,7 @@ class TestOwnGroup(DistributedTest):
     def test_it(self):
         dist.init_process_group("gloo")
         assert dist.get_world_size() == 2
+        assert torch.accelerator.current_device_index() == dist.get_rank()
 
 
 class TestNoVariables(DistributedTest):

@@ -37,7 +37,7 @@ def find_registrar() -> Registrar:
         return Registrar(_cuda_register, _cuda_unregister)
     if helper := torch_pin_helper(module):
         return Registrar(*helper, seen_by_torch=False)
-    if profile_of_kind(accelerator.type).pins_through_level_zero:
+    if profile_of_kind(accelerator.type).uses_level_zero:
         try:
             drivers = level_zero.load()
         except OSError as error:

@@ -149,6 +149,7 @@ def _launch(call: MethodBody, sizes: object, launcher: Launcher, *, is_fixture: 
                 size,
                 timeout=getattr(case, "exec_timeout", None),
                 init=getattr(case, "init_distributed", True),
+                selects_device=True,
                 backend=_backend(case, launcher.choice.device.backend),
                 reuse=getattr(case, "reuse_dist_env", False),
                 has_torchrun_variables=getattr(case, "set_dist_env", True),

@@ -139,6 +139,7 @@ class Launcher:
         environment: Mapping[str, str] | None = None,
         has_torchrun_variables: bool = False,
         init: bool = False,
+        selects_device: bool = False,
         backend: str | None = None,
         reuse: bool = False,
         may_crash: bool = False,
@@ -160,6 +161,7 @@ class Launcher:
             check_world_size(size),
             backend=backend if init else None,
             init=init,
+            selects_device=selects_device,
             timeout=self._timeout(timeout),
             sanitize=self._options.settings.sanitize,
             ignore=self._options.ignore,
@@ -198,7 +200,7 @@ class Launcher:
         self._driver.open(tests, functools.partial(adapting.preload, device, modules))
 
     def _run(self, job: Job, owner: type) -> Result:
-        if job.init:
+        if job.init or job.selects_device:
             try:
                 check_room(job.device, job.size)
             except DeviceUnavailable as lack:

@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from rankwise._torch.comm import groups
-from rankwise._torch.forking import reseed_unless_seeded
+from rankwise._torch.device.custom_device import make_default_in_groups
+from rankwise._torch.forking import accelerator_has_started, reseed_unless_seeded
 from rankwise.instruments.host import Host, Seat
 from rankwise.launch.process import children, shutdown
 from rankwise.launch.process.uplink import Uplink
@@ -30,6 +31,7 @@ from rankwise.session.messages import (
     Message,
     Order,
     Reported,
+    Returned,
     Skip,
     Started,
 )
@@ -95,6 +97,7 @@ class Rank:
                 self._send(Started())
                 self.job.task.run(self)
                 self.end_instruments()
+                self._wait_for_device()
                 reusable = self.job.reuse and _tidy_up(before)
             except BaseException as error:
                 if self.is_forked_child():
@@ -178,14 +181,31 @@ class Rank:
             if "OMP_NUM_THREADS" in environment:
                 torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))
         job.task.prepare(self)
+        if self._is_first and (job.init or job.selects_device) and job.device.kind != "cpu":
+            torch.accelerator.set_device_index(self.world.device)
         if self._is_first and job.init:
             self._join_group()
+
+    def _wait_for_device(self) -> None:
+        """A kernel may fail after the test has returned, and a last collective may still be queued.
+
+        The instruments have ended, so this does not count as a wait of the program's.
+        """
+        job = self.job
+        if job.is_script or job.may_crash or self.has_concluded:
+            return
+        if job.device.kind != "cpu" and accelerator_has_started():
+            self._send(Returned())
+            torch.accelerator.synchronize()
+            if job.init:  # The test may have left another device selected.
+                torch.accelerator.synchronize(self.world.device)
 
     def _join_group(self) -> None:
         world, environment = self.world, self.environment
         backend = world.backend
         if world.device.type != "cpu":
-            torch.accelerator.set_device_index(world.device)
+            if self.job.device.is_real:  # For "cpu:gloo,xpu:xccl", torch may choose no default at all.
+                make_default_in_groups(world.device.type)
             backend = self.job.backend or f"cpu:gloo,{world.device.type}:{backend}"
         store = dist.TCPStore(environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
         dist.init_process_group(

@@ -6,8 +6,9 @@ A rank goes through these states, which `RankState` records:
                    |          `-> idle, if all passed and the job allows reuse
                    `-> stopped, by a signal of ours
 
-A rank that is finished waits to be released, because its exit closes sockets that a slower peer may still
-need. While running, it may also conclude: it fails or skips, and goes on to its teardown.
+A rank is finished only when its device is. It then waits to be released, because its exit closes sockets that
+a slower peer may still need. While running, it may also conclude: it fails or skips, and goes on to its
+teardown.
 
 The job is in one of three moods, which decide what the clock is checked against:
 
@@ -147,6 +148,9 @@ class Supervisor:
                 state.data.append(message)
             case messages.Debugging():
                 self._pass_terminal(state.rank, is_wanted=message.wants_terminal)
+            case messages.Returned():
+                state.returned = True
+                self._watchers.rank_ended(state.rank, cleanly=True)
             case messages.Finished():
                 state.finished, state.reusable = True, message.reusable
                 self._changed_at[state.rank] = self._clock
@@ -199,7 +203,9 @@ class Supervisor:
             if self._started_at == math.inf:
                 return
             if not is_troubled:
-                may_linger = self._job.is_script or not self._watchers
+                # With no watcher, only the exit tells a peer on gloo that it waits in vain. NCCL is not told.
+                exit_is_noticed = not self._watchers and not self._job.device.profile.queues_on_streams
+                may_linger = self._job.is_script or exit_is_noticed
                 since = self._clock - _LINGER_SECONDS
                 waiting = [state for state in waiting if may_linger and self._changed_at[state.rank] < since]
         elif not is_troubled and self._can_be_reused():
@@ -255,7 +261,7 @@ class Supervisor:
             return
         self._sampled_at = self._clock
         stranded = self._watchers.stranded()
-        unknown = [state for state in busy if state.rank not in stranded]
+        unknown = [state for state in busy if state.rank not in stranded and not state.returned]
         # Where a watcher sees the ranks' calls, its word is final for those that still run the user's code.
         is_watched = bool(self._watchers) and self._started_at < math.inf
         if is_watched and not all(state.has_concluded for state in unknown):

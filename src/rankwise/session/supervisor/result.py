@@ -14,6 +14,8 @@ from rankwise.session.messages import Data, Failure, Skip
 class RankState:
     rank: int
     started: bool = False
+    returned: bool = False
+    """It only waits for its device."""
     finished: bool = False
     reusable: bool = False
     released: bool = False
