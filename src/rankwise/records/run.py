@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from rankwise.records.finding import Finding, Location
+from rankwise.records.gaps import Gaps
 
 Status = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
 """`error` is a failure outside the test's body: in collection, set-up or teardown."""
@@ -48,7 +49,7 @@ class MemoryCurve(msgspec.Struct, frozen=True, kw_only=True, tag="memory"):
     budget_bytes: int | None = None
 
 
-Attachment = Timeline | MemoryCurve
+Attachment = Timeline | MemoryCurve | Gaps
 
 
 class RankOutcome(msgspec.Struct, frozen=True):
