@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise.lint import Mode, lint_paths
-from rankwise.lint.analysis import find_sites
+from rankwise.lint.analysis import find_flags
 from rankwise.lint.flags import Context
 from rankwise.lint.options import RULES, Options
 from rankwise.lint.syntax import source
@@ -101,7 +101,7 @@ def test_files_without_a_relevant_word_are_not_parsed(tmp_path):
     ],
 )
 def test_the_skim_misses_nothing_that_a_rule_would_find(text, tmp_path):
-    assert find_sites(Context(Tree(text, tmp_path / "a.py"), Options()), RULES)
+    assert find_flags(Context(Tree(text, tmp_path / "a.py"), Options()), RULES)
     assert source.is_relevant(text.encode())
 
 

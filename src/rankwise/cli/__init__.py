@@ -10,6 +10,7 @@ from typing import NoReturn
 import click
 
 from rankwise.cli import commands
+from rankwise.session.watched import boot
 from rankwise.support.errors import UsageError
 from rankwise.support.text import as_plain_text
 
@@ -55,6 +56,7 @@ def rankwise() -> None:
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     """Each command returns its exit status."""
+    boot.disarm()
     try:
         sys.exit(rankwise.main(arguments, prog_name="rankwise", standalone_mode=False))
     except click.ClickException as error:

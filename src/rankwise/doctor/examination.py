@@ -18,9 +18,9 @@ from rankwise.devices.device import Device
 from rankwise.doctor import stagers
 from rankwise.records.capabilities import Capabilities, Capability, Support
 from rankwise.records.finding import FindingError
+from rankwise.session import failures
 from rankwise.session.drivers.spawn import run_on_fresh_ranks
 from rankwise.session.job import Job
-from rankwise.session.rank import failures
 from rankwise.session.supervisor.blame import judge
 from rankwise.session.supervisor.result import Result
 

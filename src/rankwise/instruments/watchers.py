@@ -42,6 +42,10 @@ class Watchers:
             with self._guard(number):
                 self._watchers[number].receive(rank, events[number])
 
+    def give_up(self) -> None:
+        for number in list(self._watchers):
+            self._switch_off(number)
+
     def rank_ended(self, rank: int, *, cleanly: bool) -> None:
         if rank not in self._ended:
             self._ended.add(rank)

@@ -136,6 +136,10 @@ class Crew:
     def running(self) -> list[int]:
         return list(self._members)
 
+    @property
+    def pids(self) -> list[int]:
+        return [member.pid for member in self._members.values()]
+
     def send(self, rank: int, frame: bytes) -> None:
         """A rank that has died is not an error here: its exit is on its way as news."""
         member = self._members.get(rank)

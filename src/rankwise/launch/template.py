@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rankwise.launch import template_server
+from rankwise.launch import WATCH_VARIABLE, template_server
 from rankwise.launch.forking import fork
 from rankwise.launch.process.uplink import Entry
 from rankwise.launch.template_server import Answer, Ended, Evaluate, Start
@@ -82,6 +82,7 @@ class Template:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,
+                env={**os.environ, WATCH_VARIABLE: ""} if WATCH_VARIABLE in os.environ else None,
             )
         return cls(ours, process.wait)
 

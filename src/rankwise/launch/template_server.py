@@ -15,6 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
+from rankwise.launch import family
 from rankwise.launch.forking import fork
 from rankwise.launch.process.uplink import Descriptors, Entry, become_rank
 from rankwise.launch.wire import FrameWriter, read_frame
@@ -68,6 +69,9 @@ class _Server:
         self._writer = FrameWriter(link.fileno())
         self._supervisor = os.getppid()
         self._ranks: set[int] = set()
+        self._own_children: set[int] = set()
+        """Those that an import started here. Any other child is a rank, or a rank's orphan."""
+        family.adopt_orphans()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
         signal.set_wakeup_fd(self._wake_writer.fileno(), warn_on_full_buffer=False)
@@ -94,6 +98,7 @@ class _Server:
             kill_group(pid)
         for pid in self._ranks:
             os.waitpid(pid, 0)
+        self._end_orphans()
         if scratch_folder.cache_info().currsize:
             shutil.rmtree(scratch_folder(), ignore_errors=True)
 
@@ -110,6 +115,8 @@ class _Server:
             request: Evaluate | Start = pickle.loads(frame)
             value = request.function() if isinstance(request, Evaluate) else self._fork(request, descriptors)
             answer = Answer(value)
+            if isinstance(request, Evaluate) and not self._ranks and _has_children():
+                self._own_children.update(family.descendants([os.getpid()]))
         except Exception:
             answer = Answer(error=traceback.format_exc())
         for descriptor in descriptors:
@@ -139,9 +146,32 @@ class _Server:
             os._exit(1)
 
     def _reap(self) -> None:
-        for pid in list(self._ranks):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
+        while ended := _ended_child():
+            pid, status = ended
+            if pid in self._ranks:
                 self._ranks.remove(pid)
                 kill_group(pid)
+                if not self._ranks:
+                    self._end_orphans()
                 self._writer.write(pickle.dumps(Ended(pid, os.waitstatus_to_exitcode(status))))
+
+    def _end_orphans(self) -> None:
+        """Those that left their rank's process group, as torchrun's workers do."""
+        if _has_children():
+            family.end_descendants(sparing=self._own_children)
+
+
+def _ended_child() -> tuple[int, int] | None:
+    try:
+        pid, status = os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return None
+    return (pid, status) if pid else None
+
+
+def _has_children() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True

@@ -42,6 +42,13 @@ class Attached(msgspec.Struct, tag=True):
     attachment: Attachment
 
 
+class OfChildren(msgspec.Struct, tag=True):
+    """Not from the rank but from its site, about the processes that the ranks started."""
+
+    findings: list[Finding]
+    casualties: list[Finding]
+
+
 class Data(msgspec.Struct, tag=True):
     """From the task, for whoever made it."""
 
@@ -61,6 +68,6 @@ class Finished(msgspec.Struct, tag=True):
     reusable: bool
 
 
-Message = Started | Failure | Skip | Reported | Attached | Data | Debugging | Returned | Finished
+Message = Started | Failure | Skip | Reported | Attached | OfChildren | Data | Debugging | Returned | Finished
 
 decode = msgspec.json.Decoder(Message).decode

@@ -15,13 +15,13 @@ from rankwise.records.ignoring import ignore_rules, under_settings
 from rankwise.records.record_file import write_record
 from rankwise.records.run import Run
 from rankwise.session.device_choice import AUTO, Choice, choose, device_names, one_device_name
+from rankwise.session.drivers.signals import SIGNAL_STATUS
 from rankwise.session.drivers.templates import Templates
 from rankwise.session.environment import describe_environment
 from rankwise.session.job import Job, check_world_size
 from rankwise.session.machines.rendezvous import Rendezvous
 from rankwise.support.files import reserve
 
-_SIGNAL_STATUS = 128
 _EVERY_DEVICE = ("auto", "gpu")
 
 
@@ -97,8 +97,8 @@ def command(
         click.echo(
             f"rankwise: the run {'failed' if status else 'passed'}; its report is on {reported_on}", err=True
         )
-    elif status > _SIGNAL_STATUS:
-        click.echo(f"rankwise: interrupted by {signal.Signals(status - _SIGNAL_STATUS).name}", err=True)
+    elif status > SIGNAL_STATUS:
+        click.echo(f"rankwise: interrupted by {signal.Signals(status - SIGNAL_STATUS).name}", err=True)
     if outcome is None:
         return status
     for finding in () if reported_on else outcome.findings:

@@ -26,39 +26,112 @@ _WAITING_MODULES = (
     "rankwise.virtual.module.device_module",
     "rankwise.virtual.module.streams",
 )
+_FATAL = re.compile(r"^Fatal Python error: (.*)", re.MULTILINE)
+_FATAL_SIGNALS = {
+    "segmentation fault": signal.SIGSEGV,
+    "floating point exception": signal.SIGFPE,
+    "aborted": signal.SIGABRT,
+    "bus error": signal.SIGBUS,
+    "illegal instruction": signal.SIGILL,
+}
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _ESCAPE = re.compile(r"\\x([0-9a-f]{2})|\\u([0-9a-f]{4})|\\U([0-9a-f]{8})")
 _THREAD = re.compile(r"(Current thread|Thread) 0x[0-9a-f]+")
 
 
-def dump_to(descriptor: int) -> None:
-    """Write this process's stacks there when it is asked to, and when it dies."""
+class _Dumping(NamedTuple):
+    pid: int
+    descriptor: int
+    before_death: Callable[[int], None]
+
+
+_dumping: _Dumping | None = None
+
+
+def dump_to(descriptor: int, before_death: Callable[[int], None] = lambda _status: None) -> None:
+    """Write this process's stacks there when it is asked to, and when it dies.
+
+    `before_death` is given the exit status when the process ends itself in a way that runs no handler.
+    """
+    global _dumping
+    _dumping = _Dumping(os.getpid(), descriptor, before_death)
     faulthandler.enable(descriptor)
-    faulthandler.register(DUMP_SIGNAL, descriptor)
-    for number in _ENDING_SIGNALS:
-        if signal.getsignal(number) == signal.SIG_DFL:
-            faulthandler.unregister(number)
-            faulthandler.register(number, descriptor, chain=True)
+    for number in (DUMP_SIGNAL, *_ENDING_SIGNALS):
+        _take_signal(number, descriptor)
+    _wrap_os()
+
+
+def fatal_signal(dump: str) -> int | None:
+    """The signal that made faulthandler write this dump, if it was one that crashes a process."""
+    header = _FATAL.search(dump)
+    return _FATAL_SIGNALS.get(header[1].lower().replace("-", " "), signal.SIGABRT) if header else None
+
+
+def _take_signal(number: int, descriptor: int) -> None:
+    handler = signal.getsignal(number)
+    if number == DUMP_SIGNAL:
+        faulthandler.unregister(number)
+        faulthandler.register(number, descriptor, chain=callable(handler))
+    elif number in _ENDING_SIGNALS and handler == signal.SIG_DFL:
+        faulthandler.unregister(number)
+        faulthandler.register(number, descriptor, chain=True)
+
+
+@functools.cache
+def _wrap_os() -> None:
     os.register_at_fork(after_in_child=_stop_dumping)
-    rank = os.getpid()
-
-    def dumping(function: Callable[..., Any], is_fatal: Callable[..., bool]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def wrapper(*arguments: Any, **keywords: Any) -> Any:
-            if os.getpid() == rank and is_fatal(*arguments):
-                faulthandler.dump_traceback(descriptor)
-            return function(*arguments, **keywords)
-
-        return wrapper
-
     # No handler runs for these ways to die, so the stack is written beforehand.
-    os._exit = dumping(os._exit, lambda *_: True)
-    os.kill = dumping(os.kill, lambda *target: target == (rank, signal.SIGKILL))
-    signal.raise_signal = dumping(signal.raise_signal, lambda *number: number == (signal.SIGKILL,))
+    os._exit = _dumping_first(os._exit, lambda status=0: status)
+    os.kill = _dumping_first(os.kill, lambda *target: _status_if(target == (os.getpid(), signal.SIGKILL)))
+    signal.raise_signal = _dumping_first(
+        signal.raise_signal, lambda number: _status_if(number == signal.SIGKILL)
+    )
+    signal.signal = _keeping_dumps(signal.signal)
+
+
+def _status_if(is_killed: bool) -> int | None:
+    return -signal.SIGKILL if is_killed else None
+
+
+def _dumping_first(function: Callable[..., Any], status_of: Callable[..., int | None]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        if _dumping is not None and _dumping.pid == os.getpid():
+            status = status_of(*arguments, **keywords)
+            if status is not None:
+                faulthandler.dump_traceback(_dumping.descriptor)
+                _dumping.before_death(status)
+        return function(*arguments, **keywords)
+
+    return wrapper
+
+
+def _keeping_dumps(set_handler: Callable[..., Any]) -> Callable[..., Any]:
+    """Python takes faulthandler's handlers for defaults, so restoring all handlers would end them."""
+
+    @functools.wraps(set_handler)
+    def wrapper(signalnum: int, handler: Any) -> Any:
+        if _dumping is None or threading.current_thread() is not threading.main_thread():
+            return set_handler(signalnum, handler)
+        is_fatal = signalnum in _FATAL_SIGNALS.values()
+        if is_fatal:
+            faulthandler.disable()
+        elif signalnum in (DUMP_SIGNAL, *_ENDING_SIGNALS):
+            faulthandler.unregister(signalnum)
+        try:
+            return set_handler(signalnum, handler)
+        finally:
+            if is_fatal:
+                faulthandler.enable(_dumping.descriptor)
+            _take_signal(signalnum, _dumping.descriptor)
+
+    return wrapper
 
 
 def _stop_dumping() -> None:
     """In a rank's workers. Their stacks would be taken for the rank's, and block once the pipe is full."""
+    global _dumping
+    _dumping = None
     faulthandler.enable(2)
     for number in _ENDING_SIGNALS:
         faulthandler.unregister(number)
@@ -125,10 +198,10 @@ def waiting_files() -> frozenset[str]:
 def _communicates(thread: tuple[Frame, ...]) -> bool:
     """Our other frames count as whatever called them."""
     for frame in thread:
-        if frame.path in waiting_files():
+        if frame.path in waiting_files() or "/torch/distributed/" in frame.path:
             return True
         if not _is_ours(frame.path):
-            return "/torch/distributed/" in frame.path
+            return False
     return False
 
 

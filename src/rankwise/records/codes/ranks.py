@@ -28,6 +28,21 @@ CODES = (
         "If the code is only slow, raise `timeout` in the marker or in `[tool.rankwise]`; 0 is no limit.",
     ),
     Code(
+        "command-failed",
+        "The command under `rankwise exec` failed, and no watched process raised an error or died.",
+        "The cause lies outside PyTorch programs: in the launcher's arguments, for example, or in a shell "
+        "script.",
+        "Read the command's own output.",
+    ),
+    Code(
+        "unwatched",
+        "A process ran torch without the checks, or some ranks of a world were never heard from.",
+        "A process is watched if Rankwise is installed for its interpreter and it inherits the variable "
+        "`RANKWISE_WATCH`. Calls are matched only among the ranks that run beneath one command.",
+        "Install Rankwise in that environment and pass the variable on. For ranks on several machines, use "
+        "`rankwise exec --events` and then `rankwise triage`.",
+    ),
+    Code(
         "machine-lost",
         "One of the run's machines died, was cut off, or could not start its ranks.",
         "The machines exchange heartbeats. A closed connection is noticed at once, and silence after 10 s. "

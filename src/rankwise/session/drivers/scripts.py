@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import signal
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from rankwise.config.settings import Settings
@@ -14,6 +12,7 @@ from rankwise.launch.network import LOOPBACK
 from rankwise.launch.output import Echo
 from rankwise.records.run import Outcome
 from rankwise.session.device_choice import choose
+from rankwise.session.drivers.signals import SIGNAL_STATUS, forwarding_signals
 from rankwise.session.drivers.templates import Templates
 from rankwise.session.job import Job
 from rankwise.session.machines.agent import Agent
@@ -23,8 +22,6 @@ from rankwise.session.supervisor.loop import run_job
 from rankwise.session.supervisor.outcomes import to_outcome
 from rankwise.session.supervisor.site import LocalSite, Site
 from rankwise.session.supervisor.team import Team
-
-_INTERRUPT_SECONDS = 30
 
 
 class Ending(NamedTuple):
@@ -61,10 +58,10 @@ def _open_site(templates: Templates, device: Device, ranks: range, address: str 
 
 
 def _lead(name: str, job: Job, echo: Echo, sites: list[Site], address: str) -> Ending:
-    with contextlib.closing(Team(sites, address)) as team, _forwarding_signals(team) as received:
+    with contextlib.closing(Team(sites, address)) as team, forwarding_signals(team.signal_all) as received:
         result = run_job(team, job, echo)
     outcome = to_outcome(name, job, result, judge(result))
-    return Ending(outcome, 128 + received[0] if received else int(outcome.status != "passed"))
+    return Ending(outcome, SIGNAL_STATUS + received[0] if received else int(outcome.status != "passed"))
 
 
 def _follow(agent: Agent, job: Job, templates: Templates, settings: Settings) -> Ending:
@@ -74,25 +71,3 @@ def _follow(agent: Agent, job: Job, templates: Templates, settings: Settings) ->
         open_site=lambda device, ranks: _open_site(templates, device, ranks, agent.address),
     )
     return Ending(goodbye.outcome, goodbye.exit_status, "" if agent.is_alone else agent.leader)
-
-
-@contextlib.contextmanager
-def _forwarding_signals(team: Team) -> Iterator[list[int]]:
-    """Pass a first Ctrl-C or SIGTERM on, so that the program can save its work. A second one kills."""
-    received: list[int] = []
-
-    def forward(number: int, _frame: object) -> None:
-        for rank in team.running:
-            team.signal(rank, signal.SIGKILL if received else number)
-        received.append(number)
-        signal.alarm(_INTERRUPT_SECONDS)
-
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
-    heard = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, forward) for number in heard}
-    try:
-        yield received
-    finally:
-        signal.alarm(0)
-        for number, handler in previous.items():
-            signal.signal(number, handler)

@@ -58,6 +58,7 @@ class RemoteSite:
         self, follower: Follower, key: int, ranks: range, describe_task: Callable[[Task], Any]
     ) -> None:
         self.running = list(ranks)
+        self._ranks = ranks
         self._follower = follower
         self._key = key
         self._inbox = follower.inboxes[key]
@@ -79,9 +80,9 @@ class RemoteSite:
         self._follower.sort_mail(0 if self._inbox else timeout)
         news: list[SiteNews] = []
         for report in self._inbox:
-            if isinstance(report, protocol.Relayed) and report.news.rank in self.running:
+            if isinstance(report, protocol.Relayed) and report.news.rank in self._ranks:
                 news.append(report.news)
-                if isinstance(report.news, crew.Exited):
+                if isinstance(report.news, crew.Exited) and report.news.rank in self.running:
                     self.running.remove(report.news.rank)
         self._inbox.clear()
         if reason := self._follower.why_lost:

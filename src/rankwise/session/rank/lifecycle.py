@@ -1,6 +1,5 @@
 """A job as one rank lives it: set up, run the task under instruments, and say how it went."""
 
-import functools
 import os
 import pickle
 import sys
@@ -11,15 +10,16 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from rankwise._torch.comm import groups
+from rankwise._torch.comm import groups, worlds
 from rankwise._torch.device.custom_device import make_default_in_groups
 from rankwise._torch.forking import accelerator_has_started, reseed_unless_seeded
 from rankwise.instruments.host import Host, Seat
-from rankwise.launch.process import children, shutdown
+from rankwise.launch.process import shutdown
 from rankwise.launch.process.uplink import Uplink
-from rankwise.records.finding import Finding, FindingError, locate
+from rankwise.records.finding import Finding
 from rankwise.records.record_file import encode
 from rankwise.records.run import Attachment
+from rankwise.session import failures
 from rankwise.session.device_choice import install
 from rankwise.session.job import Assignment
 from rankwise.session.messages import (
@@ -35,10 +35,9 @@ from rankwise.session.messages import (
     Skip,
     Started,
 )
-from rankwise.session.rank import failures
+from rankwise.session.watched import attaching, endings
+from rankwise.session.watched.presence import Presence
 from rankwise.session.world import World
-from rankwise.support.frames import raising_line
-from rankwise.support.text import cut_middle
 
 _MAX_GROUPS_WHEN_REUSED = 32
 
@@ -83,9 +82,14 @@ class Rank:
         # One object for the process, because a fixture of wide scope may hold it from test to test.
         self.world: World = previous.world if previous else self._new_world()
         self.world.tmp_path = assignment.tmp_path
-        self.host = Host(
-            _ToSupervisor(uplink), Seat(self.world.rank, self.world.size, str(self.world.device))
-        )
+        seat = Seat(self.world.rank, self.world.size, str(self.world.device))
+        self._own_host = Host(_ToSupervisor(uplink), seat)
+        self._presence: Presence | None = None
+        """Set once this process has joined a world that is not the job's."""
+
+    @property
+    def host(self) -> Host:
+        return self._presence.host if self._presence else self._own_host
 
     def run(self) -> None:
         reusable = False
@@ -98,7 +102,7 @@ class Rank:
                 self.job.task.run(self)
                 self.end_instruments()
                 self._wait_for_device()
-                reusable = self.job.reuse and _tidy_up(before)
+                reusable = self.job.reuse and self._presence is None and _tidy_up(before)
             except BaseException as error:
                 if self.is_forked_child():
                     shutdown.leave_fork(error)
@@ -114,15 +118,7 @@ class Rank:
         self._send(Data(topic, msgspec.to_builtins(value, str_keys=True, enc_hook=str)))
 
     def describe(self, error: BaseException, traceback: str | None = None) -> Failure:
-        stopped = next((cause for cause in failures.causes(error) if isinstance(cause, FindingError)), None)
-        text = failures.format_traceback(error) if traceback is None else traceback
-        return Failure(
-            message=failures.summarize(error),
-            location=next(iter(locate(raising_line(error), self.world.rank)), None),
-            traceback=cut_middle(text, failures.MAX_TRACEBACK_CHARACTERS),
-            lost_peer=failures.lost_peer(error),
-            explanation=stopped.finding if stopped else self.host.explain(error),
-        )
+        return failures.describe(error, self.host, traceback)
 
     def fail(self, failure: BaseException | Failure) -> None:
         self._conclude(failure if isinstance(failure, Failure) else self.describe(failure))
@@ -131,7 +127,9 @@ class Rank:
         self._conclude(skip)
 
     def end_instruments(self) -> None:
-        self.host.end(finished=not self.has_concluded)
+        self._own_host.end(finished=not self.has_concluded)
+        if self._presence is not None:
+            self._presence.leave()
 
     def take_terminal(self) -> None:
         """For a debugger. Waits for this rank's turn; the run's clocks stand still until it is given back."""
@@ -154,6 +152,8 @@ class Rank:
     def _conclude(self, message: Failure | Skip) -> None:
         self.has_concluded = True
         self.host.mute()
+        if self._presence is not None:
+            self._presence.fail(message if isinstance(message, Failure) else None)
         self._send(message)
 
     def _send(self, message: Message) -> None:
@@ -172,9 +172,10 @@ class Rank:
     def _set_up(self) -> None:
         job, environment = self.job, self.environment
         os.environ.update(environment)
-        limit_store = functools.partial(groups.limit_agent_store_to, int(environment["MASTER_PORT"]))
-        limit_store()
-        children.pass_on("store", limit_store)
+        groups.limit_agent_store_to(int(environment["MASTER_PORT"]))
+        attaching.reach_descendants()
+        endings.follow(None)
+        worlds.listen(self._notice_world)
         if self._is_first:
             install(job.device, int(environment["LOCAL_WORLD_SIZE"]))
             reseed_unless_seeded()
@@ -199,6 +200,13 @@ class Rank:
             torch.accelerator.synchronize()
             if job.init:  # The test may have left another device selected.
                 torch.accelerator.synchronize(self.world.device)
+
+    def _notice_world(self, world: worlds.NewWorld) -> None:
+        """A lone rank may start peers and join them, as Lightning does. A fork is never the job's rank."""
+        is_fork = self.is_forked_child()
+        if is_fork or (self.job.size == 1 and world.size > 1):
+            self._own_host.end(finished=False)
+            self._presence = attaching.move_out(self.job.scope, world, is_fork=is_fork)
 
     def _join_group(self) -> None:
         world, environment = self.world, self.environment

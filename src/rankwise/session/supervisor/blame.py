@@ -32,11 +32,18 @@ def judge(result: Result) -> Verdict:
     states = result.ranks
     skip = next((state.skip for state in states if state.skip), None)
     of_checkers = fold([*result.findings, *_explanations(result)])
-    faults = _own_faults(states, of_checkers)
-    if not faults and not has_error(of_checkers) and skip is None:
-        faults = _unexplained_findings(states)
-    findings = sorted([*faults, *of_checkers], key=lambda finding: finding.severity != "error")
-    blamed = {rank for finding in findings if finding.severity == "error" for rank in finding.ranks}
+    of_children = fold(result.of_children)
+    faults = []
+    # An error in the processes that the ranks started stops those, and the ranks then fail of that.
+    if not has_error(of_children):
+        faults = _own_faults(states, of_checkers)
+        if not faults and not has_error(of_checkers) and skip is None:
+            faults = _unexplained_findings(states)
+    own = [*faults, *of_checkers]
+    blamed = {rank for finding in own if finding.severity == "error" for rank in finding.ranks}
+    if has_error(own):
+        of_children += fold(result.child_casualties)
+    findings = sorted([*of_children, *own], key=lambda finding: finding.severity != "error")
     if has_error(findings):
         skip = None
         notes = _footnotes(states, faults, findings, blamed)
@@ -139,14 +146,21 @@ def _crashed_on_its_own(state: RankState, has_cause: bool) -> bool:
     return state.crashed and not (has_cause and aborted_by_backend)
 
 
+def describe_status(status: int, auxiliary: str = "was ") -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {known.value: known.name for known in signal.Signals}
+    return f"{auxiliary}killed by {names.get(-status, f'signal {-status}')}"
+
+
 def _describe_exit(state: RankState, auxiliary: str = "was ") -> str:
     status = state.exit_status or 0
-    if status >= 0:
-        ending = "" if state.finished else " before its code had ended"
-        return f"exited with status {status}{ending}"
-    names = {known.value: known.name for known in signal.Signals}
-    ending = " as it exited" if state.finished else ""
-    return f"{auxiliary}killed by {names.get(-status, f'signal {-status}')}{ending}"
+    ending = ""
+    if status >= 0 and not state.finished:
+        ending = " before its code had ended"
+    elif status < 0 and state.finished:
+        ending = " as it exited"
+    return describe_status(status, auxiliary) + ending
 
 
 def _crash_findings(states: Iterable[RankState]) -> list[Finding]:

@@ -118,8 +118,12 @@ class Supervisor:
                 self._watchers.receive(news.rank, news.frames)
             case Printed():
                 self._result.transcript.add(news.rank, news.stream, news.data)
-            case Sent() if not state.stopped:
-                self._hear_message(state, messages.decode(news.frame))
+            case Sent():
+                message = messages.decode(news.frame)
+                if isinstance(message, messages.OfChildren):
+                    self._hear_of_children(message)
+                elif not state.stopped:
+                    self._hear_message(state, message)
             case Exited():
                 self._hear_exit(state, news)
             case Lost():
@@ -155,6 +159,13 @@ class Supervisor:
                 state.finished, state.reusable = True, message.reusable
                 self._changed_at[state.rank] = self._clock
                 self._watchers.rank_ended(state.rank, cleanly=True)
+
+    def _hear_of_children(self, message: messages.OfChildren) -> None:
+        self._result.of_children += message.findings
+        self._result.child_casualties += message.casualties
+        if has_error(message.findings):
+            # They may have been stopped, and their parent may wait for them for ever.
+            self._stop_at = min(self._stop_at, self._clock + _CLEAN_UP_SECONDS)
 
     def _hear_exit(self, state: RankState, exited: Exited) -> None:
         state.exit_status = exited.status

@@ -11,7 +11,8 @@ def to_outcome(test: str, job: Job, result: Result, verdict: Verdict) -> Outcome
     message = verdict.skip.reason if verdict.skip else ""
     if errors:
         cause = errors[0]
-        message = verdict.ranks[cause.ranks[0]].error if cause.code == "rank-failed" else ""
+        is_of_a_rank = cause.code == "rank-failed" and not result.child_casualties
+        message = verdict.ranks[cause.ranks[0]].error if is_of_a_rank else ""
         message = message or cause.headline
     return Outcome(
         test=test,

@@ -51,6 +51,10 @@ class Result:
     transcript: Transcript
     findings: list[Finding] = field(default_factory=list)
     """From instruments and watchers, and a time-out."""
+    of_children: list[Finding] = field(default_factory=list)
+    """From the checkers in the processes that the ranks started. Their ranks are those of other worlds."""
+    child_casualties: list[Finding] = field(default_factory=list)
+    """How such processes failed or died. A test may expect that, so it is told only if the test fails."""
     attachments: list[Attachment] = field(default_factory=list)
     duration: float = 0.0
     reusable: bool = False

@@ -50,6 +50,10 @@ class Team:
     def signal(self, rank: int, number: int) -> None:
         self._site_of[rank].signal(rank, number)
 
+    def signal_all(self, number: int) -> None:
+        for rank in self.running:
+            self.signal(rank, number)
+
     def poll(self, timeout: float) -> list[SiteNews]:
         sites = [site for site in self._sites if site.running]
         return [news for site in sites for news in site.poll(timeout / len(sites))]

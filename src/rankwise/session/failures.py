@@ -4,12 +4,27 @@ import dis
 import traceback
 from collections.abc import Iterator
 
-from rankwise.support.frames import Owner, owner_of
+from rankwise.instruments.host import Host
+from rankwise.records.finding import FindingError, locate
+from rankwise.session.messages import Failure
+from rankwise.support.frames import Owner, owner_of, raising_line
 from rankwise.support.lost_peers import sounds_like_lost_peer
 from rankwise.support.text import cut_middle
 
 MAX_MESSAGE_CHARACTERS = 4_000
 MAX_TRACEBACK_CHARACTERS = 60_000
+
+
+def describe(error: BaseException, host: Host, shown_traceback: str | None = None) -> Failure:
+    stopped = next((cause for cause in causes(error) if isinstance(cause, FindingError)), None)
+    text = format_traceback(error) if shown_traceback is None else shown_traceback
+    return Failure(
+        message=summarize(error),
+        location=next(iter(locate(raising_line(error), host.seat.rank)), None),
+        traceback=cut_middle(text, MAX_TRACEBACK_CHARACTERS),
+        lost_peer=lost_peer(error),
+        explanation=stopped.finding if stopped else host.explain(error),
+    )
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:

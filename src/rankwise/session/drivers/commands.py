@@ -1,0 +1,167 @@
+"""`rankwise exec`: runs any command, and oversees the processes beneath it."""
+
+import contextlib
+import os
+import shlex
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from rankwise.instruments.scope import Scope
+from rankwise.launch import WATCH_VARIABLE
+from rankwise.launch.guardian import GuardedCommand
+from rankwise.records.finding import Finding, has_error
+from rankwise.records.run import Outcome
+from rankwise.session import event_log
+from rankwise.session.drivers.signals import SIGNAL_STATUS, forwarding_signals
+from rankwise.session.supervisor.blame import describe_status, fold, timeout_finding
+from rankwise.session.supervisor.overseer.live import Copier, Overseer
+from rankwise.session.supervisor.overseer.worlds import Member, Tidings
+from rankwise.session.terms import Terms
+
+_TICK_SECONDS = 0.02
+_CALM_TICK_SECONDS = 0.1
+_CALM_AFTER_SECONDS = 2
+_LINGER_SECONDS = 10
+"""For ranks that outlast the command, as those that a script started in the background may."""
+
+
+class Execution(NamedTuple):
+    arguments: Sequence[str]
+    timeout: float = 0
+    stdout: int = 1
+    copy: Callable[[event_log.Hello], Copier] | None = None
+    """Makes what keeps a copy of each process's log."""
+    tell: Callable[[Finding], None] = lambda _finding: None
+    """Hears of an error as soon as it is found, since the command may go on for long."""
+
+
+def execute(execution: Execution, choose_scope: Callable[[], Scope]) -> tuple[Outcome, int]:
+    """The outcome and the exit status.
+
+    Choosing a device imports torch, so the command starts meanwhile. Its processes wait for the choice when
+    they have imported torch themselves.
+    """
+    began = time.monotonic()
+    folder = Path(tempfile.mkdtemp(prefix="rankwise-"))
+    environment = {**os.environ, WATCH_VARIABLE: str(folder)}
+    command = GuardedCommand(execution.arguments, environment, stdout=execution.stdout, scratch=folder)
+    with contextlib.closing(command), contextlib.closing(Overseer(folder, execution.copy)) as overseer:
+        scope = choose_scope()
+        overseer.begin(Terms(scope))
+        watch = _Watch(execution, command, overseer)
+        with forwarding_signals(watch.pass_on) as received:
+            watch.until_the_end()
+    findings = watch.findings(is_interrupted=bool(received))
+    errors = [finding for finding in findings if finding.severity == "error"]
+    has_failed = bool(errors or received)
+    outcome = Outcome(
+        test=shlex.join(execution.arguments),
+        status="failed" if has_failed else "passed",
+        duration=time.monotonic() - began,
+        device=scope.device.name,
+        message=errors[0].headline if errors else "",
+        location=next((at for finding in errors for at in finding.locations), None),
+        traceback="\n\n".join(map(str, errors)),
+        findings=tuple(findings),
+        attachments=tuple(watch.tidings.attachments),
+    )
+    return outcome, SIGNAL_STATUS + received[0] if received else int(has_failed)
+
+
+class _Watch:
+    def __init__(self, execution: Execution, command: GuardedCommand, overseer: Overseer) -> None:
+        self.tidings = Tidings()
+        self._execution = execution
+        self._command = command
+        self._overseer = overseer
+        self._is_killed = False
+
+    def until_the_end(self) -> None:
+        began = time.monotonic()
+        timeout = self._execution.timeout
+        while self._command.status is None and not self._is_killed:
+            waited = time.monotonic() - began
+            if timeout and waited > timeout:
+                self._time_out(
+                    self._ranks() or self._overseer.members, f"did not finish within {timeout:g} s"
+                )
+                break
+            self._command.wait(_CALM_TICK_SECONDS if waited > _CALM_AFTER_SECONDS else _TICK_SECONDS)
+            self._look()
+        if self._command.status == 0:
+            self._wait_for_ranks()
+        self._overseer.expect_deaths()
+        self._look(is_last=True)
+
+    def pass_on(self, number: int) -> None:
+        self._overseer.expect_deaths()
+        self._is_killed = number == signal.SIGKILL
+        if number != signal.SIGINT or not _is_in_the_foreground():
+            self._command.signal(number)
+
+    def findings(self, *, is_interrupted: bool) -> list[Finding]:
+        findings, casualties = fold(self.tidings.findings), fold(self.tidings.casualties)
+        status = self._command.status
+        if status == 0:
+            casualties = [_survived(casualty) for casualty in casualties]
+        findings = [*findings, *casualties]
+        if status != 0 and not has_error(findings) and not is_interrupted:
+            findings.append(self._command_failed(status or 0))
+        return sorted(findings, key=lambda finding: finding.severity != "error")
+
+    def _look(self, *, is_last: bool = False) -> None:
+        tidings = self._overseer.poll([self._command.guardian], is_last=is_last)
+        if not has_error(self.tidings.findings) and has_error(tidings.findings):
+            self._execution.tell(next(one for one in tidings.findings if one.severity == "error"))
+        self.tidings.add(tidings)
+
+    def _ranks(self) -> list[Member]:
+        return [one for one in self._overseer.members if one.world is not None and one.state.is_busy]
+
+    def _wait_for_ranks(self) -> None:
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while self._ranks() and not self._is_killed:
+            if time.monotonic() > deadline:
+                self._time_out(
+                    self._ranks(), f"did not finish within {_LINGER_SECONDS} s of the command's end"
+                )
+                return
+            time.sleep(_TICK_SECONDS)
+            self._look()
+
+    def _time_out(self, late: list[Member], what: str) -> None:
+        self._overseer.stop(late)
+        if late:
+            self.tidings.findings.append(timeout_finding([member.state for member in late], what))
+        else:
+            self.tidings.findings.append(Finding(code="timeout", message=f"the command {what}"))
+
+    def _command_failed(self, status: int) -> Finding:
+        return Finding(
+            code="command-failed",
+            message=f"{self._execution.arguments[0]} {describe_status(status)}",
+            hint="no watched process raised an error or died, so the reason is in the command's own output.",
+        )
+
+
+def _survived(casualty: Finding) -> Finding:
+    return replace(
+        casualty,
+        severity="warning",
+        hint="the command exited with status 0 all the same. Check that it expected this.",
+    )
+
+
+def _is_in_the_foreground() -> bool:
+    """The terminal then sends Ctrl-C to the command too, which would take ours for a second one."""
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
