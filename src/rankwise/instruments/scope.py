@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from rankwise.devices.device import Device
+from rankwise.records.codes import communication
 from rankwise.records.ignoring import under_settings
 
 
@@ -21,3 +22,8 @@ class Scope:
     def in_force(self) -> AbstractContextManager[None]:
         """Put this process under `ignored` and `packages`."""
         return under_settings(self.packages, self.ignored)
+
+
+def codes_off(ignore: frozenset[str], *, sanitize: bool) -> frozenset[str]:
+    """Switching the sanitizer off is ignoring all its codes."""
+    return ignore if sanitize else ignore | {code.name for code in communication.CODES}

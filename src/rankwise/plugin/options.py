@@ -20,6 +20,10 @@ class Options(NamedTuple):
     ignore: frozenset[str]
     torchrun: UnderTorchrun | None
 
+    @property
+    def names_a_device(self) -> bool:
+        return self.devices_are_from_option or self.devices != (AUTO,)
+
 
 def add_options(parser: pytest.Parser) -> None:
     group = parser.getgroup("rankwise", "distributed PyTorch tests")

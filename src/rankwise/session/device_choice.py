@@ -7,7 +7,6 @@ from typing import NamedTuple
 from rankwise.config.settings import Settings
 from rankwise.devices.device import Device
 from rankwise.devices.profile import VIRTUAL_DEVICES, Profile
-from rankwise.launch.process import children
 from rankwise.support.errors import UsageError
 from rankwise.support.suggest import unknown_name
 from rankwise.virtual.availability import is_installed
@@ -91,12 +90,11 @@ def find(name: str, settings: Settings) -> Device:
 
 
 def install(device: Device, size: int = 0) -> None:
-    """Make a virtual device known to torch in this process, and in those that `multiprocessing` starts."""
+    """Make a virtual device known to torch in this process."""
     if device.is_virtual:
         from rankwise.virtual import installation
 
         installation.install(device.profile, max(device.count, size), device.memory)
-        children.pass_on("device", functools.partial(install, device, size))
 
 
 def install_for_collection(name: str, settings: Settings) -> None:

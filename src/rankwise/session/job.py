@@ -7,8 +7,7 @@ from typing import Any, Protocol
 
 from rankwise.config.settings import MAX_WORLD_SIZE
 from rankwise.devices.device import Device
-from rankwise.instruments.scope import Scope
-from rankwise.records.codes import communication
+from rankwise.instruments.scope import Scope, codes_off
 from rankwise.support.errors import UsageError
 from rankwise.support.frames import own_packages
 
@@ -50,7 +49,7 @@ class Job:
 
     @property
     def ignored_codes(self) -> frozenset[str]:
-        return self.ignore if self.sanitize else self.ignore | {code.name for code in communication.CODES}
+        return codes_off(self.ignore, sanitize=self.sanitize)
 
     @property
     def scope(self) -> Scope:

@@ -8,8 +8,7 @@ import click
 
 from rankwise.cli.output import Output, json_option
 from rankwise.config.settings import load_project
-from rankwise.instruments.scope import Scope
-from rankwise.records.codes import communication
+from rankwise.instruments.scope import Scope, codes_off
 from rankwise.records.finding import Finding
 from rankwise.records.ignoring import ignore_rules, under_settings
 from rankwise.records.record_file import write_record
@@ -45,8 +44,7 @@ def command(
     """Run any command, with the device and the checks in every Python process beneath it."""
     settings = load_project(Path.cwd()).settings
     ignored = ignore_rules([*settings.ignore, *(code for codes in ignore for code in codes.split(","))])
-    if not (settings.sanitize if sanitize is None else sanitize):
-        ignored |= {code.name for code in communication.CODES}
+    ignored = codes_off(ignored, sanitize=settings.sanitize if sanitize is None else sanitize)
     click.get_current_context().with_resource(under_settings(settings.packages, ignored))
     output.check_writable()
     if record:

@@ -5,7 +5,6 @@ import contextlib
 import pytest
 
 from rankwise.plugin.options import Options, read_options
-from rankwise.session.device_choice import AUTO
 from rankwise.support.errors import UsageError
 
 _NAME = "rankwise-harnesses"
@@ -23,8 +22,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def _register(config: pytest.Config) -> None:
     with contextlib.suppress(UsageError):  # The main plugin reports it.
         options = read_options(config)
-        is_named = options.devices_are_from_option or options.devices != (AUTO,)
-        if is_named and not config.pluginmanager.hasplugin(_NAME):
+        if options.names_a_device and not config.pluginmanager.hasplugin(_NAME):
             _switch_on(config, options)
 
 

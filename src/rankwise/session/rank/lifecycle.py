@@ -35,7 +35,7 @@ from rankwise.session.messages import (
     Skip,
     Started,
 )
-from rankwise.session.watched import attaching, endings
+from rankwise.session.watched import attaching, boot, endings
 from rankwise.session.watched.presence import Presence
 from rankwise.session.world import World
 
@@ -173,7 +173,7 @@ class Rank:
         job, environment = self.job, self.environment
         os.environ.update(environment)
         groups.limit_agent_store_to(int(environment["MASTER_PORT"]))
-        attaching.reach_descendants()
+        boot.reach_descendants()
         endings.follow(None)
         worlds.listen(self._notice_world)
         if self._is_first:

@@ -8,7 +8,7 @@ from rankwise._torch.comm import groups, worlds
 from rankwise.instruments.host import crash_finding
 from rankwise.instruments.scope import Scope
 from rankwise.launch import WATCH_VARIABLE
-from rankwise.launch.process import children, stacks
+from rankwise.launch.process import stacks
 from rankwise.session.device_choice import install
 from rankwise.session.terms import Terms, read_terms
 from rankwise.session.watched import boot, endings
@@ -57,20 +57,13 @@ def move_out(scope: Scope, world: worlds.NewWorld, *, is_fork: bool) -> Presence
     return presence
 
 
-def reach_descendants() -> None:
-    """`multiprocessing` is told apart, for an installation whose `.pth` files are not read."""
-    boot.leave_mark()
-    boot.reach_children()
-    children.pass_on("watch", boot.arm)
-
-
 def _set_up(presence: Presence, terms: Terms) -> None:
     _for_life.enter_context(terms.scope.in_force())
     local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
     install(terms.scope.device, max(terms.scope.size, int(local_size) if local_size.isdecimal() else 0))
     if terms.run_id == os.environ.get("TORCHELASTIC_RUN_ID"):
         groups.limit_agent_store_to(terms.store_port)
-    reach_descendants()
+    boot.reach_descendants()
     presence.start()
     watch_from_now_on(presence)
 

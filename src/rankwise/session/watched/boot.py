@@ -25,9 +25,9 @@ def arm() -> None:
     global _torch_watch
     if _mark is not None:
         return
-    leave_mark()
+    _leave_mark()
     if os.environ.get(WATCH_VARIABLE):
-        reach_children()
+        _keep_variable()
         _torch_watch = when_imported("torch", _attach)
 
 
@@ -38,7 +38,16 @@ def disarm() -> None:
         os.environ[WATCH_VARIABLE] = ""
 
 
-def leave_mark() -> None:
+def reach_descendants() -> None:
+    """Have the processes that this one starts watched, whether or not it is watched itself."""
+    from rankwise.launch.process import children
+
+    _leave_mark()
+    _keep_variable()
+    children.pass_on("watch", arm)  # For an installation whose `.pth` files are not read.
+
+
+def _leave_mark() -> None:
     """A fork inherits it, as it inherits the hooks, and a new program loses both."""
     global _mark
     if _mark is not None:
@@ -51,7 +60,7 @@ def leave_mark() -> None:
     os.close(descriptor)
 
 
-def reach_children() -> None:
+def _keep_variable() -> None:
     """Keep the variable for a child that is given an environment of its own."""
     global _keeps_variable
     if not _keeps_variable:

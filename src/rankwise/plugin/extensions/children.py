@@ -1,0 +1,28 @@
+"""When a device is named, the processes that any test starts get it too, with the checks."""
+
+import contextlib
+
+import pytest
+
+from rankwise.plugin.options import read_options
+from rankwise.plugin.state import IN_RANK
+from rankwise.session.device_choice import AUTO, choose
+from rankwise.support.errors import UsageError
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    options = read_options(config)
+    if IN_RANK in config.stash or not options.names_a_device:
+        return
+    from rankwise.instruments.scope import Scope, codes_off
+    from rankwise.plugin.parent.children import ChildWatch
+    from rankwise.support.frames import own_packages
+
+    name = options.devices[0]
+    with contextlib.suppress(UsageError):  # The tests that need the device report that.
+        device = choose(name, 2 if name == AUTO else 1, options.settings).device
+        ignored = codes_off(options.ignore, sanitize=options.settings.sanitize)
+        watch = ChildWatch(Scope(device, 1, ignored, packages=own_packages()))
+        config.add_cleanup(watch.close)
+        config.pluginmanager.register(watch, "rankwise-children")

@@ -1,0 +1,73 @@
+"""An overseer for the children of this very process, which is busy with other things."""
+
+import _thread
+import os
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+
+from rankwise.instruments.host import crash_finding
+from rankwise.instruments.scope import Scope
+from rankwise.launch import WATCH_VARIABLE
+from rankwise.session.supervisor.overseer.live import Overseer
+from rankwise.session.supervisor.overseer.worlds import Tidings
+from rankwise.session.terms import Terms
+from rankwise.session.watched import boot
+
+_TICK_SECONDS = 0.05
+
+
+class BackgroundOverseer:
+    def __init__(self, scope: Scope) -> None:
+        """Children are watched from now on, but their logs are read only after `start`."""
+        self._folder = Path(tempfile.mkdtemp(prefix="rankwise-"))
+        self._overseer = Overseer(self._folder)
+        self._overseer.begin(Terms(scope))
+        self._tidings = Tidings()
+        self._lock = threading.Lock()
+        self._has_started = False
+        self._is_over = False
+        self._variable_before = os.environ.get(WATCH_VARIABLE)
+        os.environ.update(self._overseer.environment)
+        boot.reach_descendants()
+
+    def start(self) -> None:
+        """Apart from the above, since a process with a thread cannot be forked for a template."""
+        if not self._has_started:
+            self._has_started = True
+            # Unknown to `threading`, so that tests that count or join their threads do not meet it.
+            _thread.start_new_thread(self._run, ())
+
+    def take(self, *, is_last: bool = False) -> Tidings:
+        """All that has become known since the last call."""
+        with self._lock:
+            self._look(is_last=is_last)
+            tidings, self._tidings = self._tidings, Tidings()
+        return tidings
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_over = True
+            self._overseer.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+        os.environ.pop(WATCH_VARIABLE, None)
+        if self._variable_before is not None:
+            os.environ[WATCH_VARIABLE] = self._variable_before
+
+    def _run(self) -> None:
+        pause = threading.Event()  # Never set. Tests patch `time.sleep`.
+        while not self._is_over:
+            pause.wait(_TICK_SECONDS)
+            with self._lock:
+                self._look()
+
+    def _look(self, *, is_last: bool = False) -> None:
+        if self._is_over:
+            return
+        try:
+            self._tidings.add(self._overseer.poll([os.getpid()], is_last=is_last))
+        except Exception as error:
+            self._is_over = True
+            self._overseer.close()  # Its processes would block on their full pipes.
+            self._tidings.findings.append(crash_finding("child process", error))

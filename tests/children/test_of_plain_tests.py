@@ -1,0 +1,55 @@
+"""With a device named, what is found in the processes that an ordinary test starts fails that test."""
+
+import pytest
+
+from tests.children.programs import program
+from tests.runner.suite import run_suite
+
+pytestmark = pytest.mark.slow
+
+SUITE = """
+import subprocess
+
+def start(how):
+    return subprocess.run([sys.executable, "worlds.py", how], env={**os.environ, "PYTHONPATH": "/nowhere"})
+
+def test_good():
+    assert start("agree").returncode == 0
+
+def test_takes_no_notice():
+    start("both_receive")
+
+def test_child_fails():
+    start("fail").check_returncode()
+
+def test_expects_a_failure():
+    assert start("fail").returncode != 0
+
+@pytest.mark.ranks(2)
+def test_on_ranks():
+    meet()
+"""
+
+WORLDS = """
+def fail(rank):
+    assert rank == 0  # fault
+
+assert torch.accelerator.device_count() == 2
+sys.exit(join(start_world(globals()[sys.argv[1]])))
+"""
+
+
+def test_verdicts(tmp_path):
+    (tmp_path / "worlds.py").write_text(program(WORLDS))
+    run = run_suite(tmp_path, SUITE, device="virtual")
+    told = {name: [one.status, *(found.code for found in one.findings)] for name, one in run.outcomes.items()}
+    assert told == {
+        "test_good": ["passed"],
+        "test_takes_no_notice": ["failed", "deadlock"],
+        "test_child_fails": ["failed", "rank-failed"],
+        "test_expects_a_failure": ["passed"],
+        "test_on_ranks": ["passed"],
+    }, run
+    assert run["test_child_fails"].location.source.endswith("# fault")
+    assert "CalledProcessError" in run.output
+    assert "each rank imports the tests itself" not in run.output
