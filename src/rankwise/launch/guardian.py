@@ -63,7 +63,7 @@ class GuardedCommand:
 
     def _receive(self) -> int | str:
         frame = read_frame(self._news)
-        return -signal.SIGKILL if frame is None else msgspec.json.decode(frame, type=int | str)  # type: ignore[no-any-return]
+        return -signal.SIGKILL if frame is None else msgspec.json.decode(frame, type=int | str)
 
 
 def _guard(
