@@ -67,6 +67,44 @@ def test_a_library_is_not_blamed_for_the_users_stream(installed):
     assert (finding.severity, marks(finding)) == ("error", ["calls", "adds", "calls again", "adds"])
 
 
+def gather_unlike_shapes(world, installed):
+    load_kit(installed).Engine().gather(torch.ones(1 + world.rank))  # calls
+
+
+def test_a_mismatch_shows_the_librarys_call(installed):
+    (finding,) = run_on_ranks(gather_unlike_shapes, installed).findings
+    assert (finding.code, marks(finding)) == ("shape-mismatch", ["calls", "gathers"] * 2)
+    assert [at.inside for at in finding.locations] == ["", "kit"] * 2
+
+
+def gather_in_two_orders(world, installed, how):
+    engine = load_kit(installed).Engine()
+    rewards = {name: torch.ones(()) for name in ("ab" if world.rank else "ba")}
+    if how == "at once":
+        engine.gather(rewards)  # calls
+    for name in rewards if how == "in a loop" else ():
+        engine.gather(tensor=rewards[name])  # calls
+    for name in rewards if how == "as batches" else ():
+        engine.train(rewards[name])
+
+
+@pytest.mark.parametrize("how", ["in a loop", "at once"])
+def test_the_order_check_sees_through_a_wrapper(installed, how):
+    (finding,) = run_on_ranks(gather_in_two_orders, installed, how).findings
+    assert finding.headline.startswith("error[order-mismatch]")
+    assert "'b' meets 'a'" in finding.message
+    assert marks(finding)[:2] == ["calls", "gathers"]
+
+
+def test_an_argument_that_is_not_sent_may_come_in_any_order(installed):
+    assert run_on_ranks(gather_in_two_orders, installed, "as batches").codes == []
+
+
+def test_a_mismatch_can_be_ignored_for_one_package(installed):
+    ran = run_on_ranks(gather_in_two_orders, installed, "at once", ignore=frozenset(["order-mismatch:kit"]))
+    assert ran.codes == []
+
+
 def over_budget(world, installed):
     kit, x = load_kit(installed), torch.ones(1, device=world.device)
     with rankwise.ignore("over-budget:kit"), track("1MiB") as tracker:

@@ -41,7 +41,7 @@ def test_values_packed_into_one_tensor(world, fixed):
     return packed
 
 
-@faulty("order-mismatch", says="loss meets accuracy")
+@faulty("order-mismatch", says="loss meets accuracy", severity="warning")
 def test_variables_in_two_branches(world, fixed):
     loss, accuracy = torch.ones(1), torch.ones(1)
     if fixed or world.rank == 0:
@@ -70,7 +70,7 @@ def test_skipping_the_gradients_of_unused_experts(world, fixed):
             dist.all_reduce(parameter.grad)  # fault
 
 
-@faulty("order-mismatch", says="the gradient of Linear.weight")
+@faulty("order-mismatch", says="the gradient of ModuleList.1.weight")
 def test_gradient_hooks_that_fire_in_another_order(world, fixed):
     layers = nn.ModuleList(nn.Linear(2, 2, bias=False) for _ in range(2))
     for parameter in layers.parameters():

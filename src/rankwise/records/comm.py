@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from rankwise.records.finding import Finding
-from rankwise.support.frames import Line
+from rankwise.support.frames import Line, Route
 
 NO_RANK = -1
 """The `peer` of a call that has no root, and of a receive from any source."""
@@ -38,6 +38,14 @@ class Origin(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Empty for the main thread and for the threads that torch runs on its behalf."""
     handling: str = ""
     """The exception that was in flight, for a call in an `except` or `finally` block."""
+    keys: tuple[str, ...] = ()
+    """For a subject of the kind `keys`: those of the values that are packed into the tensor, in order."""
+    library_lines: tuple[Line, ...] = ()
+    """Where the user's line led, for a call that a library made."""
+
+    @property
+    def route(self) -> Route | None:
+        return Route(self.lines[0], self.library_lines) if self.lines else None
 
 
 class _Event(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -128,6 +136,8 @@ class Replicas(_Event, frozen=True, tag=7):
     lines: tuple[Line, ...] = ()
     last: bool = True
     """No more will be heard of these values."""
+    labels: dict[str, str] = {}
+    """What to call the keys of `digests` that are only numbers."""
 
 
 class Withdrawn(_Event, frozen=True, tag=8):

@@ -11,7 +11,7 @@ from rankwise.sanitize.capture.groups import Group
 from rankwise.sanitize.capture.regions import is_dense
 from rankwise.sanitize.collectives import TRANSFERS, Collective, Payload, Who, collective_named
 from rankwise.sanitize.guesses.call_sites import CallSite
-from rankwise.support.frames import Line
+from rankwise.support.frames import Line, Route
 
 _DTYPES = {value: str(value)[6:] for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
@@ -39,6 +39,10 @@ class Call:
     @property
     def line(self) -> Line | None:
         return self.origin.lines[0] if self.origin.lines else None
+
+    @property
+    def route(self) -> Route | None:
+        return self.origin.route
 
     @property
     def is_transfer(self) -> bool:

@@ -1,9 +1,7 @@
 """Completes a site's origin with what differs from call to call."""
 
-import itertools
 import sys
 import traceback
-import weakref
 from collections.abc import Sequence
 from types import FrameType
 
@@ -11,8 +9,9 @@ import torch
 from msgspec.structs import replace
 
 from rankwise._torch.comm.replica_hooks import sharded_module_name
-from rankwise.records.comm import Origin, SubjectKind
+from rankwise.records.comm import Origin
 from rankwise.records.finding import short_path
+from rankwise.sanitize.capture.parameter_names import ParameterNames
 from rankwise.sanitize.capture.threads import Threads, ThreadState
 from rankwise.sanitize.guesses.call_sites import CallSite
 from rankwise.sanitize.guesses.scopes import evaluate, read_variable
@@ -22,26 +21,16 @@ _LONGEST_ERROR = 300
 
 
 class Origins:
-    def __init__(self, threads: Threads) -> None:
+    def __init__(self, threads: Threads, names: ParameterNames) -> None:
         self._threads = threads
-        # By id, since `swap_tensors` refuses a parameter that has a weak reference.
-        self._parameter_names: dict[int, str] = {}
-        self._paths: weakref.WeakKeyDictionary[torch.nn.Module, dict[int, str]] = weakref.WeakKeyDictionary()
-        self._numbers = itertools.count()
-
-    def name_parameter(self, module: torch.nn.Module, name: str, parameter: torch.Tensor | None) -> None:
-        """Ranks build their models alike, so the order of registration names a parameter on all of them."""
-        if not torch.compiler.is_compiling():
-            self._paths.clear()
-            self._parameter_names[id(parameter)] = f"{type(module).__name__}.{name} #{next(self._numbers)}"
+        self._names = names
 
     def origin(self, op: str, site: CallSite, frames: Sequence[FrameType], thread: ThreadState) -> Origin:
         origin = site.origin
         if site.subject.varies:
-            subject, kind = site.subject.read(frames[site.user_depth :])
-            if not subject and (parameter := self.parameter(site, frames)) is not None:
-                subject, kind = self._gradient(parameter, site, frames)
-            origin = replace(origin, subject=subject, subject_kind=kind)
+            origin = site.subject.read(origin, frames)
+            if not origin.subject and (parameter := self.parameter(site, frames)) is not None:
+                origin = self._with_gradient(origin, parameter, site, frames)
         elif site.module_depth is not None:
             module = sharded_module_name(read_variable(frames[site.module_depth], "self"))
             origin = replace(origin, subject=module, subject_kind="module")
@@ -55,24 +44,21 @@ class Origins:
             origin = replace(origin, handling=_summary(error))
         return origin
 
-    def _gradient(
-        self, parameter: torch.Tensor, site: CallSite, frames: Sequence[FrameType]
-    ) -> tuple[str, SubjectKind]:
-        module = site.subject.among and evaluate(
-            site.subject.among, frames[site.user_depth + site.subject.depth]
-        )
-        if isinstance(module, torch.nn.Module):
-            if module not in self._paths:
-                self._paths[module] = {id(held): path for path, held in module.named_parameters()}
-            if path := self._paths[module].get(id(parameter)):
-                return f"the gradient of {path}", "parameter"
-        name = self._parameter_names.get(id(parameter))
-        return (f"the gradient of {name}", "index") if name else ("", "")
+    def _with_gradient(
+        self, origin: Origin, parameter: torch.Tensor, site: CallSite, frames: Sequence[FrameType]
+    ) -> Origin:
+        module = site.subject.among and evaluate(site.subject.among, frames[site.subject.depth])
+        if isinstance(module, torch.nn.Module) and (path := self._names.path_in(module, parameter)):
+            return replace(origin, subject=f"the gradient of {path}", subject_kind="parameter")
+        if name := self._names.name(parameter):
+            # Ranks may rightly wrap one model in different ways, so only the order of such names counts.
+            return replace(origin, subject=f"the gradient of {name}", subject_kind="index")
+        return origin
 
     def parameter(self, site: CallSite, frames: Sequence[FrameType]) -> torch.Tensor | None:
         """The parameter whose gradient the call is given."""
         subject = site.subject
-        found = subject.gradient_of and evaluate(subject.gradient_of, frames[site.user_depth + subject.depth])
+        found = subject.gradient_of and evaluate(subject.gradient_of, frames[subject.depth])
         return found if isinstance(found, torch.nn.Parameter) else None
 
 

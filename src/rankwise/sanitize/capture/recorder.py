@@ -22,6 +22,7 @@ from rankwise.sanitize.capture.checks.replicas import ReplicaDigests
 from rankwise.sanitize.capture.groups import Groups
 from rankwise.sanitize.capture.origins import Origins
 from rankwise.sanitize.capture.outlet import Outlet
+from rankwise.sanitize.capture.parameter_names import ParameterNames
 from rankwise.sanitize.capture.threads import Started, Threads, ThreadState
 from rankwise.sanitize.collectives import BLOCKING_TRANSFER_FUNCTIONS, PICKLING_FUNCTIONS
 from rankwise.sanitize.guesses.call_sites import CallSite, CallSites
@@ -37,10 +38,11 @@ class Recorder:
         self.outlet = outlet
         self.groups = Groups(outlet)
         self.threads = Threads()
-        self.origins = Origins(self.threads)
+        self.parameter_names = ParameterNames()
+        self.origins = Origins(self.threads, self.parameter_names)
         self.pending = PendingWork(outlet)
         self.gradients = LostGradients(outlet)
-        self.replicas = ReplicaDigests(outlet, self.groups, self.threads)
+        self.replicas = ReplicaDigests(outlet, self.groups, self.threads, self.parameter_names)
         self._results = LostResults(outlet)
         self._sites = CallSites()
         self._last_on_stream: dict[torch.Stream, int] = {}

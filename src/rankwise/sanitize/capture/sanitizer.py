@@ -3,7 +3,10 @@
 import contextlib
 
 import torch
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankwise._torch.comm import hooks as comm_hooks
@@ -45,7 +48,11 @@ class Sanitizer:
         stalls.start()
         for close in (stalls.stop, recorder.pending.close, recorder.gradients.close, recorder.replicas.close):
             self._undo.callback(close)
-        self._undo.enter_context(register_module_parameter_registration_hook(recorder.origins.name_parameter))
+        for register in (
+            register_module_parameter_registration_hook,
+            register_module_module_registration_hook,
+        ):
+            self._undo.enter_context(register(recorder.parameter_names.registered))
         self._undo.enter_context(register_optimizer_step_post_hook(self._stepped))
         self._undo.callback(comm_hooks.listen, None)
         self._undo.callback(replica_hooks.listen, None)

@@ -9,13 +9,13 @@ import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 
 import torch
 
 from rankwise.sanitize.capture.calls import Call
 from rankwise.sanitize.guesses.scopes import read_variable
-from rankwise.support.frames import Line, Owner, calling_line, owner_of, user_line, walk
+from rankwise.support.frames import Line, Owner, calling_line, owner_of, top_package, user_line, walk
 
 _DISTRIBUTED = os.path.join(os.path.dirname(torch.__file__), "distributed", "")
 _COUNTERS = re.compile(r"[-_]?\d+")
@@ -154,7 +154,8 @@ def _may_communicate(frame: FrameType, thread: threading.Thread) -> bool:
 def _knows_torch(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
     if owner_of(filename) is Owner.LIBRARY:
-        return "torch" in frame.f_globals or "dist" in frame.f_globals
+        modules = (value for value in list(frame.f_globals.values()) if type(value) is ModuleType)
+        return any(top_package(module.__name__) == "torch" for module in modules)
     return owner_of(filename) is Owner.USER or filename.startswith(_DISTRIBUTED)
 
 

@@ -1,18 +1,18 @@
 """Where a call came from. All that can be known from the stack alone is worked out once for each stack."""
 
 import functools
-import itertools
 import os
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 
 import torch
+from msgspec.structs import replace
 
 from rankwise._torch.comm.replica_hooks import is_sharded_module_frame
 from rankwise.records.comm import Origin
 from rankwise.sanitize.guesses.source import CallSource, find_call
 from rankwise.sanitize.guesses.subjects import Subject, subject_of
-from rankwise.support.frames import Owner, owner_of
+from rankwise.support.frames import Owner, owner_of, route_of
 
 MODEL_AVERAGING = "model averaging"
 
@@ -52,8 +52,9 @@ class CallSite:
     """The program made the call itself, so the handle and the buffers are its own business."""
     user_depth: int
     module_depth: int | None
-    """Indices into the frames that `Sites.find` returns."""
+    """Indices into the frames that `CallSites.find` returns."""
     sources: list[CallSource | None]
+    """The user's call of torch, and the call that led to it. Empty if a library made the call."""
     subject: Subject
     codes: list[CodeType]
     """Kept so that their ids, which are in the key of this site, are not used again."""
@@ -97,20 +98,33 @@ def _part_of(filename: str) -> str:
 def _study(frames: list[FrameType]) -> CallSite:
     codes = [frame.f_code for frame in frames]
     owners = [owner_of(code.co_filename) for code in codes]
-    caller = next((depth for depth, owner in enumerate(owners) if owner is not Owner.MACHINERY), len(frames))
-    user_depth = owners.index(Owner.USER) if Owner.USER in owners else caller
-    users = [frame for frame, owner in zip(frames, owners, strict=True) if owner is Owner.USER]
-    shown = users or frames[caller : caller + 1]
+    caller = 0
+    while caller < len(frames) and owners[caller] is Owner.MACHINERY:
+        caller += 1
     through = [(part, code.co_name) for code in codes[:caller] if (part := _part_of(code.co_filename))]
-    parts = [part for part, _ in through]
-    direct = set(parts) <= {_C10D} and caller < len(frames)
     part, entry = through[-1] if through else ("", "")
-    sources = _sources(frames[user_depth:], entry) if users and user_depth == caller else []
-    subject = subject_of(sources, entry) if direct or part == "functional collectives" else Subject()
-    lines = tuple((frame.f_code.co_filename, frame.f_lineno) for frame in shown)
-    origin = Origin(lines, _api(through), subject.text, "text" if subject.text else "")
+    direct = caller < len(frames) and all(part == _C10D for part, _ in through)
+
+    subject = Subject()
+    if entry and (direct or part == "functional collectives"):
+        subject = subject_of(frames, caller, entry)
+    sources = []
+    if entry and (direct or part in ("functional collectives", "DTensor")):
+        sources = _sources(frames[caller:])
+    origin = _origin(frames, _api(through), subject)
+    user_depth = owners.index(Owner.USER) if Owner.USER in owners else caller
     modules = (depth for depth, frame in enumerate(frames[:caller]) if is_sharded_module_frame(frame))
     return CallSite(origin, entry, part, direct, user_depth, next(modules, None), sources, subject, codes)
+
+
+def _origin(frames: list[FrameType], api: str, subject: Subject) -> Origin:
+    lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
+    origin = Origin(api=api, subject=subject.text, subject_kind="text" if subject.text else "")
+    route = route_of(lines)
+    if route is None:
+        return origin
+    users = tuple(line for line in lines if owner_of(line[0]) is Owner.USER)
+    return replace(origin, lines=users or (route.line,), library_lines=route.library_lines)
 
 
 def _api(through: list[tuple[str, str]]) -> str:
@@ -120,10 +134,10 @@ def _api(through: list[tuple[str, str]]) -> str:
     return " ".join([*functions[-1:], *(f"({part})" for part in named[:1])])
 
 
-def _sources(frames: list[FrameType], entry: str) -> list[CallSource | None]:
-    """The call in each of the user's frames, as far as they call each other directly."""
-    users = list(itertools.takewhile(lambda frame: owner_of(frame.f_code.co_filename) is Owner.USER, frames))
-    callees = [entry, *(frame.f_code.co_name for frame in users)]
-    return [
-        find_call(frame.f_code, frame.f_lineno, name) for frame, name in zip(users, callees, strict=False)
-    ]
+def _sources(frames: list[FrameType]) -> list[CallSource | None]:
+    sources = []
+    for frame in frames[:2]:
+        if owner_of(frame.f_code.co_filename) is not Owner.USER:
+            break
+        sources.append(find_call(frame))
+    return sources

@@ -4,14 +4,21 @@ import ast
 import functools
 import inspect
 import linecache
+import sys
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
-from types import CodeType
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import executing
+
+from rankwise.sanitize.guesses.scopes import UNKNOWN, evaluate, read_variable
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _LONGEST_SOURCE = 20_000
+_SELF = ("self", "cls")
 
 Loop = ast.For | ast.comprehension
 
@@ -21,6 +28,7 @@ class Parameter:
     name: str
     position: int | None
     """Among the caller's positional arguments; -1 is the object of a method call."""
+    of_method: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +36,20 @@ class CallSource:
     call: ast.Call
     enclosing: tuple[ast.AST, ...]
     """From the call's parent out to its function or module."""
+    torch_names: Mapping[str, str]
+    """What torch calls the functions, classes and modules of its own that the variables here stand for."""
+
+    def name_of(self, node: ast.expr) -> str:
+        """`cat` for `torch.cat`, and also for `join` after `from torch import cat as join`."""
+        if isinstance(node, ast.Name):
+            return self.torch_names.get(node.id, node.id)
+        return node.attr if isinstance(node, ast.Attribute) else ""
+
+    def is_torchs(self, node: ast.expr) -> bool:
+        """Whether a name, or an attribute of one, is a part of torch and no value of the program's."""
+        while isinstance(node, ast.Attribute):
+            node = node.value
+        return isinstance(node, ast.Name) and node.id in self.torch_names
 
     @property
     def is_statement(self) -> bool:
@@ -41,6 +63,26 @@ class CallSource:
             return None if starred else self.call.args[position]
         return next((keyword.value for keyword in self.call.keywords if keyword.arg in names), None)
 
+    def argument_for(self, wanted: Parameter) -> ast.expr | Parameter | None:
+        """What the call gives its callee's parameter. A wrapper's `*args` gives one of its own."""
+        position, given = wanted.position, self.call.args
+        names_its_object = bool(given) and isinstance(given[0], ast.Name) and given[0].id in _SELF
+        if position is not None and wanted.of_method and names_its_object:
+            position += 1
+        if (found := self.argument(position, wanted.name)) is not None:
+            return found
+        function = self.enclosing[-1]
+        if not isinstance(function, _Function) or function.args.vararg is None:
+            return None
+        match given:
+            case [*ahead, ast.Starred(value=ast.Name(id=function.args.vararg.arg))]:
+                if position is None:
+                    return wanted
+                own = _positional_names(function)
+                has_self = bool(own) and own[0] in _SELF
+                return replace(wanted, position=len(own) - has_self + position - len(ahead))
+        return None
+
     def binding(self, name: str, before: int) -> ast.Assign | Loop | Parameter | None:
         """What last set a variable above line `before`, going by the text."""
         loop = next((loop for loop in self._loops() if name in names_in(loop.target)), None)
@@ -52,8 +94,12 @@ class CallSource:
             return loop
         if last is None:
             return self._parameter(name)
-        assignments = (node for node in self.scope if isinstance(node, ast.Assign))
-        return next((node for node in assignments if node.targets == [last]), None)
+        for node in self.scope:
+            if isinstance(node, ast.Assign) and node.targets == [last]:
+                return node
+            if isinstance(node, ast.AnnAssign) and node.target is last and node.value is not None:
+                return ast.copy_location(ast.Assign([last], node.value), node)
+        return None
 
     @property
     def scope(self) -> list[ast.AST]:
@@ -74,42 +120,60 @@ class CallSource:
         function = self.enclosing[-1]
         if not isinstance(function, _Function):
             return None
-        names = [argument.arg for argument in (*function.args.posonlyargs, *function.args.args)]
+        names = _positional_names(function)
         if name in names:
-            return Parameter(name, names.index(name) - (names[0] in ("self", "cls")))
-        return (
-            Parameter(name, None)
-            if any(argument.arg == name for argument in function.args.kwonlyargs)
-            else None
-        )
+            is_method = names[0] in _SELF
+            return Parameter(name, names.index(name) - is_method, is_method)
+        if any(argument.arg == name for argument in function.args.kwonlyargs):
+            return Parameter(name, None)
+        return None
+
+
+def _positional_names(function: _Function) -> list[str]:
+    return [argument.arg for argument in (*function.args.posonlyargs, *function.args.args)]
 
 
 def names_in(node: ast.AST) -> set[str]:
     return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
 
 
-def callee(call: ast.Call) -> str:
-    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+def find_call(frame: FrameType) -> CallSource | None:
+    """The call that the frame is making. None without source, or if its arguments are not the callee's."""
+    if len(linecache.getlines(frame.f_code.co_filename)) > _LONGEST_SOURCE and not _cut_out(frame.f_code):
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Parsing repeats the file's own syntax warnings.
+        call = _Source.executing(frame).node
+    if not isinstance(call, ast.Call) or _reorders_arguments(call, frame):
+        return None
+    enclosing: list[Any] = [call.parent]
+    while not isinstance(enclosing[-1], _Function | ast.Module):
+        enclosing.append(enclosing[-1].parent)
+    return CallSource(call, tuple(enclosing), _torch_names(enclosing[-1], frame))
 
 
-def find_call(code: CodeType, line: int, function: str) -> CallSource | None:
-    """The one call of `function` that spans the line. None if there is no source, or it is not clear."""
-    found = [
-        CallSource(node, enclosing)
-        for node, enclosing in _spanning(_parse(code), line, ())
-        if isinstance(node, ast.Call) and callee(node) == function
-    ]
-    return found[0] if len(found) == 1 else None
+def _reorders_arguments(call: ast.Call, frame: FrameType) -> bool:
+    """These have no frame between the call and the callee: `list(map(f, x))`, and `partial(f, x)(y)`."""
+    function = evaluate(call.func, frame)
+    if type(function) is functools.partial:
+        return bool(function.args)
+    return function is UNKNOWN and isinstance(call.func, ast.Name)
 
 
-def _spanning(
-    node: ast.AST, line: int, enclosing: tuple[ast.AST, ...]
-) -> Iterator[tuple[ast.AST, tuple[ast.AST, ...]]]:
-    yield node, enclosing
-    inner = (node,) if isinstance(node, _Function) else (node, *enclosing)
-    for child in ast.iter_child_nodes(node):
-        if getattr(child, "lineno", line) <= line <= (getattr(child, "end_lineno", None) or line):
-            yield from _spanning(child, line, inner)
+def _torch_names(scope: ast.AST, frame: FrameType) -> dict[str, str]:
+    found = {}
+    for name in {node.id for node in _walk(scope) if isinstance(node, ast.Name)}:
+        value: Any = read_variable(frame, name)
+        kind = type(value)  # isinstance() would wake lazy modules and proxies.
+        if issubclass(kind, ModuleType):
+            home = value.__name__
+        elif issubclass(kind, FunctionType | BuiltinFunctionType | type):
+            home = value.__module__
+        else:
+            continue
+        if str(home).partition(".")[0] == "torch":
+            found[name] = value.__name__
+    return found
 
 
 @functools.lru_cache(maxsize=64)
@@ -117,29 +181,31 @@ def _walk(scope: ast.AST) -> list[ast.AST]:
     return list(ast.walk(scope))
 
 
+class _Source(executing.Source):
+    """Parses only the running function, since a long test file takes longer to parse than a test to run."""
+
+    @classmethod
+    def for_frame(cls, frame: FrameType, use_cache: bool = True) -> executing.Source:
+        return _cut_out(frame.f_code) or super().for_frame(frame, use_cache)
+
+
 @functools.lru_cache(maxsize=64)
-def _parse(code: CodeType) -> ast.AST:
-    """Only the function if it can be cut out, since a long test file takes longer to parse than a test."""
+def _cut_out(code: CodeType) -> executing.Source | None:
+    """A function alone, at its own lines and columns. Python 3.10 has no columns and needs the whole file."""
     lines = linecache.getlines(code.co_filename)
     first = code.co_firstlineno - 1
-    if code.co_flags & inspect.CO_OPTIMIZED and not code.co_name.startswith("<") and first < len(lines):
-        last = max(line or 0 for _, _, line in code.co_lines())
-        indent = _indent(lines[first])
-        ends = (n for n in range(last, len(lines)) if lines[n].strip() and _indent(lines[n]) <= indent)
-        head = "\n" * (first - 1) + "if 1:\n" if indent else "\n" * first
-        if tree := _parse_text(head + "".join(lines[first : next(ends, len(lines))])):
-            return tree
-    return (_parse_text("".join(lines)) if len(lines) < _LONGEST_SOURCE else None) or ast.Module([], [])
-
-
-@functools.lru_cache(maxsize=16)
-def _parse_text(text: str) -> ast.AST | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):
+    is_named_function = code.co_flags & inspect.CO_OPTIMIZED and not code.co_name.startswith("<")
+    if sys.version_info < (3, 11) or not is_named_function or first >= len(lines):
         return None
+    indent = _indent(lines[first])
+    end = max(line or 0 for _, _, line in code.co_lines())
+    while end < len(lines) and (not lines[end].strip() or _indent(lines[end]) > indent):
+        end += 1
+    head = ["\n"] * first
+    if indent and head:
+        head[-1] = "if 1:\n"
+    source = _Source(code.co_filename, head + lines[first:end])
+    return source if source.tree else None
 
 
 def _indent(line: str) -> int:

@@ -8,23 +8,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
 
-from rankwise.records.comm import SubjectKind
+from msgspec.structs import replace
+
+from rankwise.records.comm import Origin
 from rankwise.sanitize.guesses.scopes import evaluate, read_variable
-from rankwise.sanitize.guesses.source import CallSource, Loop, Parameter, callee, names_in
+from rankwise.sanitize.guesses.source import CallSource, Loop, Parameter, find_call, names_in
+from rankwise.support.frames import Owner, module_of, owner_of
 
 _OUTPUT_FIRST = ("all_gather", "reduce_scatter", "all_to_all")
 _IN_PLACE = ("all_reduce", "reduce", "broadcast")
+_TRANSFERS = ("send", "recv", "isend", "irecv")
 _DATA_KEYWORDS = ("tensor", "input", "input_tensor", "input_list", "obj")
 _CONVERSIONS = {"tensor", "as_tensor", "stack", "cat", "list", "tuple", "float", "int"}
 _KEEPING_ORDER = {"to", "float", "double", "detach", "clone", "contiguous", "cpu", "cuda"}
 _REORDERINGS = {"sorted", "list", "tuple", "reversed"}
+_PASSES_ARGUMENTS_ON = "torch.utils._contextlib"
+"""The home of decorators such as `torch.no_grad()`."""
 _LONGEST = 80
 _MOST_VALUES = 256
 
 
 @dataclass(slots=True)
 class Subject:
-    """`depth` counts frames outward from the user's line."""
+    """`depth` is the frame in which its variables are read, counted from the innermost."""
 
     text: str = ""
     depth: int = 0
@@ -44,55 +50,73 @@ class Subject:
     def varies(self) -> bool:
         return bool(self.key or self.value_of or self.gradient_of or self.packed_from)
 
-    def read(self, frames: Sequence[FrameType]) -> tuple[str, SubjectKind]:
+    def read(self, origin: Origin, frames: Sequence[FrameType]) -> Origin:
+        """The origin, with what the data is called in this turn of the program's loop."""
+        frame = frames[self.depth]
         if self.packed_from:
-            return _keys_of(evaluate(self.packed_from, frames[self.depth]))
-        key = read_variable(frames[self.depth], self.key) if self.key else None
-        if self.value_of:
-            table, value = (
-                evaluate(self.value_of[0], frames[self.depth]),
-                read_variable(frames[self.depth], self.value_of[1]),
-            )
-            if isinstance(table, dict) and len(table) <= _MOST_VALUES:
-                keys = [name for name, item in dict.items(table) if item is value]
-                key = keys[0] if len(keys) == 1 else None
-        if isinstance(key, str):
-            return repr(key[:_LONGEST]), "key"
-        if type(key) is int and self.numbered:
-            return f"item {key}", "index"
-        return "", ""
+            if keys := _keys_of(evaluate(self.packed_from, frame)):
+                return replace(origin, subject=", ".join(map(repr, keys)), subject_kind="keys", keys=keys)
+        elif isinstance(key := self._key(frame), str):
+            return replace(origin, subject=repr(key[:_LONGEST]), subject_kind="key")
+        elif type(key) is int and self.numbered:
+            return replace(origin, subject=f"item {key}", subject_kind="index")
+        return replace(origin, subject="", subject_kind="")
+
+    def _key(self, frame: FrameType) -> object:
+        if self.value_of is None:
+            return read_variable(frame, self.key) if self.key else None
+        table, value = evaluate(self.value_of[0], frame), read_variable(frame, self.value_of[1])
+        if not isinstance(table, dict) or len(table) > _MOST_VALUES:
+            return None
+        keys = [name for name, item in dict.items(table) if item is value]
+        return keys[0] if len(keys) == 1 else None
 
 
-def _keys_of(table: object) -> tuple[str, SubjectKind]:
+def _keys_of(table: object) -> tuple[str, ...]:
     if not isinstance(table, dict | list | tuple | set) or not 1 < len(table) <= _MOST_VALUES:
-        return "", ""
-    keys = [repr(key[:_LONGEST]) for key in table if isinstance(key, str)]
-    return (", ".join(keys), "keys") if len(keys) == len(table) else ("", "")
+        return ()
+    keys = tuple(key[:_LONGEST] for key in table if isinstance(key, str))
+    return keys if len(keys) == len(table) else ()
 
 
-def subject_of(sources: Sequence[CallSource | None], api: str) -> Subject:
-    """Follows the data argument back through conversions, assignments and the callers' arguments."""
+def subject_of(frames: Sequence[FrameType], caller: int, api: str) -> Subject:
+    """Follows the data back through conversions, assignments and the arguments of callers, also libraries'.
+
+    `frames[caller]` called `api`.
+    """
     subject = Subject(numbered=api in _IN_PLACE)
     wanted: Parameter | None = None
-    for depth, source in enumerate(sources):
-        if source is None:
-            break
-        if wanted is None:
-            data = source.argument(int(api.startswith(_OUTPUT_FIRST)), *_DATA_KEYWORDS)
-        else:
-            data = source.argument(wanted.position, wanted.name)
-        if data is None:
+    for depth in range(caller, len(frames)):
+        filename = frames[depth].f_code.co_filename
+        if module_of(filename) == _PASSES_ARGUMENTS_ON:
+            continue
+        owner = owner_of(filename)
+        source = None if owner is Owner.MACHINERY else find_call(frames[depth])
+        data = None if source is None else _data_of(source, wanted, api)
+        if isinstance(data, Parameter):
+            wanted = data
+            continue
+        if source is None or data is None:
             break
         subject.depth = depth
         subject.text = ast.unparse(data)[:_LONGEST] if _is_name(data) else ""
         wanted = _follow(data, source, source.call.lineno, subject)
-        if depth == 0 and subject.key and _steers_the_call(subject.key, data, source):
+        if subject.key and api in _TRANSFERS and _steers_the_call(subject.key, data, source):
             subject.key = None
         if api not in _IN_PLACE:
             subject.packed_from = None
+        if subject.key and owner is Owner.LIBRARY:
+            subject.numbered = False  # A library's numbers are as often those of buffers that it rotates.
         if wanted is None or subject.varies:
             break
     return subject
+
+
+def _data_of(source: CallSource, wanted: Parameter | None, api: str) -> ast.expr | Parameter | None:
+    if wanted is not None:
+        return source.argument_for(wanted)
+    position = int(api.startswith(_OUTPUT_FIRST))
+    return source.argument(position, *_DATA_KEYWORDS) or source.argument_for(Parameter("tensor", position))
 
 
 def _is_name(node: ast.expr) -> bool:
@@ -105,8 +129,7 @@ def _is_name(node: ast.expr) -> bool:
 def _steers_the_call(key: str, data: ast.expr, source: CallSource) -> bool:
     """As in `send(edges[side], neighbours[side])`, where the two ends rightly use different keys."""
     others = [*source.call.args, *(keyword.value for keyword in source.call.keywords)]
-    transfers = callee(source.call) in ("send", "recv", "isend", "irecv")
-    return transfers and any(key in names_in(other) for other in others if other is not data)
+    return any(key in names_in(other) for other in others if other is not data)
 
 
 def _follow(node: ast.expr, source: CallSource, before: int, subject: Subject) -> Parameter | None:
@@ -129,13 +152,13 @@ def _follow(node: ast.expr, source: CallSource, before: int, subject: Subject) -
             _follow(inner, source, before, subject)
         case ast.Attribute(value=inner) | ast.Subscript(value=inner) | ast.List(elts=[inner]):
             return _follow(inner, source, before, subject)
-        case ast.Call(args=[inner, *_]) if callee(node) in _CONVERSIONS:
+        case ast.Call(args=[inner, *_]) if source.name_of(node.func) in _CONVERSIONS:
             subject.numbered = False
             return _follow(inner, source, before, subject)
         case ast.Call(func=ast.Attribute(value=inner)) | ast.BinOp(left=inner):
             subject.numbered = False
             parameter = _follow(inner, source, before, subject)
-            if isinstance(node, ast.Call) and callee(node) not in _KEEPING_ORDER:
+            if isinstance(node, ast.Call) and source.name_of(node.func) not in _KEEPING_ORDER:
                 subject.packed_from = None
             return parameter
     return None
@@ -156,11 +179,11 @@ def _follow_name(name: str, source: CallSource, before: int, subject: Subject) -
     if binding is None or isinstance(binding, Parameter):
         return binding
     items = binding.iter
-    while isinstance(items, ast.Call) and callee(items) in _REORDERINGS and items.args:
+    while isinstance(items, ast.Call) and source.name_of(items.func) in _REORDERINGS and items.args:
         items = items.args[0]
     match binding.target, items:
         case ast.Tuple(elts=[ast.Name(id=key), ast.Name(id=value)]), ast.Call() if value == name:
-            if callee(items) == "items" or callee(items).startswith("named_"):
+            if source.name_of(items.func) == "items" or source.name_of(items.func).startswith("named_"):
                 subject.key = key
         case ast.Name(), ast.Call(func=ast.Attribute(value=table, attr="values")):
             subject.value_of = table, name

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rankwise.records.comm import NO_RANK, CommEvent, TensorInfo
 from rankwise.records.finding import Finding, Location, Severity, locate, name_ranks
+from rankwise.records.ignoring import is_ignored
 from rankwise.sanitize.collectives import TRANSFERS, Collective, collective_named
 
 _MOST_VARIANTS = 4
@@ -67,7 +68,7 @@ class Fault:
 
     @property
     def ignored(self) -> bool:
-        return any(self.finding.code in call.event.ignored for call in self.calls)
+        return any(is_ignored(self.finding, call.event.ignored) for call in self.calls)
 
 
 def tensors_of(call: Posted) -> str:
@@ -120,7 +121,7 @@ def _locate(call: Posted, note: str) -> tuple[Location, ...]:
         note = f"{note} for {origin.subject}"
     if origin.thread:
         note = f"{note} in thread {origin.thread}"
-    return locate(origin.lines[0] if origin.lines else None, call.rank, note.strip())
+    return locate(origin.route, call.rank, note.strip())
 
 
 def _callers(calls: Sequence[Posted]) -> list[Location]:

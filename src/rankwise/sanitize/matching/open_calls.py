@@ -49,7 +49,7 @@ class OpenCalls:
             self._pair(key, self._mailboxes[key].post(call))
         elif calls := self._channel(call).post(call):
             self._close(calls)
-            self._note(compare_collective(calls) or self.order.collective(calls))
+            self._note(self.order.reconsider(compare_collective(calls)) or self.order.collective(calls))
             self.queues.matched(calls, self._open)
         return call
 
@@ -105,7 +105,7 @@ class OpenCalls:
         if self._conflict is not None:
             yield self._conflict.fault()
         for calls in self.oldest_collectives():
-            if len(calls) > 1 and (found := compare_collective(calls)):
+            if len(calls) > 1 and (found := self.order.reconsider(compare_collective(calls))):
                 yield found
         if found := self.queues.deadlock():
             yield found

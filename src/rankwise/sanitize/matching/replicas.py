@@ -85,7 +85,7 @@ def _close(one: float, other: float) -> bool:
 
 def _finding(sample: _Sample) -> Finding:
     events = dict(sorted({sample.first_rank: sample.first, **sample.differing}.items()))
-    names = list(sample.names)
+    names = [sample.first.labels.get(name, name) for name in sample.names]
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     message, hint = _WORDING[sample.first.kind]
     return Finding(

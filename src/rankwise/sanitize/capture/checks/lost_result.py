@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FrameType
 
 import torch
@@ -12,7 +12,7 @@ from rankwise.sanitize.capture.calls import Call, show
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.guesses.call_sites import CallSite
 from rankwise.sanitize.guesses.scopes import UNKNOWN, evaluate
-from rankwise.sanitize.guesses.source import CallSource, Loop, Parameter, callee, names_in
+from rankwise.sanitize.guesses.source import CallSource, Loop, Parameter, names_in
 from rankwise.support.frames import Line
 
 _CODE = "lost-result"
@@ -35,6 +35,7 @@ class _Suspect:
     """An output that is lost unless it is a view of `made_from`."""
 
     made_from: ast.expr
+    source: CallSource
     depth: int = 0
     is_object_list: bool = False
     in_batch: tuple[ast.expr, ...] = ()
@@ -58,9 +59,11 @@ class LostResults:
             return
         suspect = self._suspects[site]
         frame = frames[site.user_depth + suspect.depth]
-        sources = suspect.in_batch or (suspect.made_from,)
-        if suspect.is_object_list or all(_is_copy(writes, source, frame) for source in sources):
-            original = ast.unparse(_root(suspect.made_from))
+        buffers = suspect.in_batch or (suspect.made_from,)
+        if suspect.is_object_list or all(
+            _is_copy(writes, buffer, suspect.source, frame) for buffer in buffers
+        ):
+            original = ast.unparse(_root(suspect.made_from, suspect.source))
             message = f"{call.name} writes its result to a temporary copy, so {original} keeps its old value"
             hint = "keep the copy in a variable, and use it or copy it back afterwards."
             listed = (frame.f_code.co_filename, suspect.made_from.lineno) if suspect.in_batch else None
@@ -99,14 +102,14 @@ def _suspect(site: CallSite) -> _Suspect | None:
     output = source.argument(0, *_OUTPUT_KEYWORDS) if source else None
     if source is None or output is None:
         return None
-    found = _Suspect(output) if isinstance(output, _Temporary) else None
+    found = _Suspect(output, source) if isinstance(output, _Temporary) else None
     if isinstance(output, ast.Name):
         found = _unread_variable(output.id, source, site.sources[1] if len(site.sources) > 1 else None)
     if found is None or "object" not in site.entry:
         return found
     match found.made_from:
         case ast.List(elts=[ast.Name() | ast.Attribute(), *_]) if site.entry in _OBJECT_LISTS:
-            return _Suspect(found.made_from, is_object_list=True)
+            return _Suspect(found.made_from, source, is_object_list=True)
     return None
 
 
@@ -125,31 +128,32 @@ def _may_read_through_handle(source: CallSource) -> bool:
 def _suspect_in_batch(source: CallSource) -> _Suspect | None:
     """As in `P2POp(irecv, edge.contiguous(), peer)`."""
     buffers = _receive_buffers(source)
-    copy = next((node for node in buffers if isinstance(node, ast.Call) and callee(node) in _MAY_COPY), None)
+    calls = (node for node in buffers if isinstance(node, ast.Call))
+    copy = next((node for node in calls if source.name_of(node.func) in _MAY_COPY), None)
     if copy is None or _rebound_before_the_call(buffers, source):
         return None
-    return _Suspect(copy, in_batch=tuple(buffers))
+    return _Suspect(copy, source, in_batch=tuple(buffers))
 
 
 def _receive_buffers(source: CallSource) -> list[ast.expr]:
     """Empty if they are not all known, or if the program reads one back from its `P2POp`."""
     buffers = []
     for node in source.scope:
-        if isinstance(node, ast.Attribute) and node.attr == "tensor" and "torch" not in names_in(node):
+        if isinstance(node, ast.Attribute) and node.attr == "tensor" and not source.is_torchs(node):
             return []
-        if isinstance(node, ast.Call) and callee(node) == "P2POp":
-            listed = CallSource(node, ())
+        if isinstance(node, ast.Call) and source.name_of(node.func) == "P2POp":
+            listed = replace(source, call=node)
             op, buffer = listed.argument(0, "op"), listed.argument(1, "tensor")
             if op is None or buffer is None:
                 return []
-            if not ast.unparse(op).endswith("isend"):
+            if source.name_of(op) != "isend":
                 buffers.append(buffer)
     return buffers
 
 
 def _rebound_before_the_call(buffers: Sequence[ast.expr], source: CallSource) -> bool:
     """Variables are read when the batch starts, so they must still mean what they meant in its list."""
-    names = {name for buffer in buffers for name in names_in(_root(buffer))}
+    names = {name for buffer in buffers for name in names_in(_root(buffer, source))}
     loops = (node for node in source.scope if isinstance(node, Loop) and node not in source.enclosing)
     lines = range(min(buffer.lineno for buffer in buffers), source.call.lineno + 1)
     stores = (node for name in names for node in source.mentions(name) if isinstance(node.ctx, ast.Store))
@@ -166,47 +170,45 @@ def _unread_variable(name: str, source: CallSource, caller: CallSource | None) -
     inside = {*ast.walk(assignment), *ast.walk(source.call)}
     uses = [node for node in source.mentions(name) if node not in inside and isinstance(node.ctx, ast.Load)]
     declared = any(isinstance(node, ast.Global | ast.Nonlocal) for node in source.scope)
-    root = _root(assignment.value)
+    root = _root(assignment.value, source)
     origin = next((node.id for node in ast.walk(root) if isinstance(node, ast.Name)), "")
     made = source.binding(origin, assignment.lineno)
     if origin == name:
-        if (
-            declared
-            or any(node.lineno >= assignment.lineno for node in uses)
-            or not isinstance(made, Parameter)
-        ):
+        is_read_later = declared or any(node.lineno >= assignment.lineno for node in uses)
+        is_converted = isinstance(root, ast.Name) and root is not assignment.value
+        if is_read_later or not is_converted or caller is None or not isinstance(made, Parameter):
             return None
-        passed = caller.argument(made.position, made.name) if caller and isinstance(root, ast.Name) else None
-        return (
-            _Suspect(passed, 1) if passed is not None and not isinstance(assignment.value, ast.Name) else None
-        )
+        passed = caller.argument_for(made)
+        return _Suspect(passed, caller, depth=1) if isinstance(passed, ast.expr) else None
     outlives = not isinstance(made, ast.Assign) or any(
         n.lineno > source.call.lineno for n in source.mentions(origin)
     )
-    return _Suspect(assignment.value) if outlives and not uses and not declared else None
+    return _Suspect(assignment.value, source) if outlives and not uses and not declared else None
 
 
-def _root(node: ast.expr) -> ast.expr:
+def _root(node: ast.expr, source: CallSource) -> ast.expr:
     """The variable that an expression converts, joins or scales."""
     match node:
-        case ast.Call(func=ast.Attribute(value=ast.Name(id="torch")), args=[inner, *_]) if (
-            callee(node) in _JOINS
+        case ast.Call(func=function, args=[inner, *_]) if (
+            source.is_torchs(function) and source.name_of(function) in _JOINS
         ):
-            return _root(inner)
+            return _root(inner, source)
         case ast.Call(func=ast.Attribute(value=inner, attr=method)) if (
             method in _MAY_COPY or method in _VIEWS or method in _SPLITS
         ):
-            return _root(inner)
+            return _root(inner, source)
         case ast.ListComp(elt=item, generators=[ast.comprehension(target=ast.Name(id=name), ifs=[]) as loop]):
-            if isinstance(inner := _root(item), ast.Name) and inner.id == name:
-                return _root(loop.iter)
+            if isinstance(inner := _root(item, source), ast.Name) and inner.id == name:
+                return _root(loop.iter, source)
         case ast.BinOp(left=inner) | ast.List(elts=[inner, *_]):
-            return _root(inner)
+            return _root(inner, source)
     return node
 
 
-def _is_copy(writes: Sequence[torch.Tensor], made_from: ast.expr, frame: FrameType) -> bool:
-    root = _root(made_from)
+def _is_copy(
+    writes: Sequence[torch.Tensor], made_from: ast.expr, source: CallSource, frame: FrameType
+) -> bool:
+    root = _root(made_from, source)
     original = evaluate(root, frame)
     if (
         type(original) in (list, tuple)

@@ -13,7 +13,7 @@ from rankwise.records.ignoring import ignored_codes
 from rankwise.sanitize.capture.calls import Call, info
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.regions import Region
-from rankwise.support.frames import calling_line
+from rankwise.support.frames import calling_route
 
 __tracebackhide__ = True
 
@@ -82,7 +82,7 @@ class PendingWork:
         if changed is not None:
             # Written where no dispatch mode of ours looks: on another thread, in backward, or through NumPy.
             message = f"a tensor was written while {changed.name} was still reading it"
-            places = [(changed.line, "started here"), (calling_line(), "found changed here")]
+            places = [(changed.route, "started here"), (calling_route(), "found changed here")]
             self._outlet.stop_at(self._outlet.finding("buffer-race", message, _RACE_HINT, places))
 
     def follow(self, calls: Iterable[Call], future: "torch.Future[Any]") -> None:
@@ -194,8 +194,8 @@ class PendingWork:
         verb, theirs = "written" if use.writes else "read", "writing" if buffer.written else "reading"
         message = f"a tensor is {verb} while {call.name} may still be {theirs} it"
         places = [
-            (call.line, f"started here on {buffer.described}"),
-            (calling_line(), f"{info(tensor)} {verb} by {use.operator}"),
+            (call.route, f"started here on {buffer.described}"),
+            (calling_route(), f"{info(tensor)} {verb} by {use.operator}"),
         ]
         # One finding is enough for this call, whatever the program does next.
         if pending := self.calls.get(call):
@@ -209,7 +209,7 @@ class PendingWork:
             self.calls[call].versions.clear()
         self.settle(calls)
         if wanted:
-            places = dict.fromkeys((call.line, "started here") for call in wanted)
+            places = dict.fromkeys((call.route, "started here") for call in wanted)
             hint = (
                 "keep every handle and call wait() on each. Until then nothing says that the data has moved."
             )

@@ -1,6 +1,7 @@
 """Publishes small digests of the values that the program takes to be equal on several ranks."""
 
 import functools
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,14 +13,15 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from rankwise._torch.comm.replica_hooks import is_plain, local_part, replica_groups, unsynchronised_names
-from rankwise._torch.tensors.access import storage_of
+from rankwise._torch.tensors.access import storage_of, version_of
 from rankwise.records import comm
-from rankwise.records.finding import locate
 from rankwise.sanitize.capture.calls import Call
 from rankwise.sanitize.capture.checks.digests import MOST_DIGESTS, VALUE_SAMPLE, Named, digest_all
 from rankwise.sanitize.capture.groups import Group, Groups
 from rankwise.sanitize.capture.outlet import Outlet
+from rankwise.sanitize.capture.parameter_names import ParameterNames
 from rankwise.sanitize.capture.threads import Threads
+from rankwise.sanitize.guesses.blanks import is_given_a_blank
 from rankwise.sanitize.guesses.call_sites import MODEL_AVERAGING
 from rankwise.support.frames import Line, calling_line
 
@@ -35,6 +37,7 @@ class _Model:
     line: Line | None
     parameters: Callable[[], Named]
     is_wrapped: bool = False
+    """By DDP. Otherwise `parameters` are an optimizer's, and come with their places in it for names."""
     stepped_at: Line | None = None
     loaded_at: Line | None = None
     steps: int = 0
@@ -44,10 +47,11 @@ class _Model:
 class ReplicaDigests:
     """Implements `ReplicaListener`. It holds no parameter even weakly, for `swap_tensors`."""
 
-    def __init__(self, outlet: Outlet, groups: Groups, threads: Threads) -> None:
+    def __init__(self, outlet: Outlet, groups: Groups, threads: Threads, names: ParameterNames) -> None:
         self._outlet = outlet
         self._groups = groups
         self._threads = threads
+        self._names = names
         self._counts: Counter[tuple[str, str]] = Counter()
         self._models: list[_Model] = []
         self._trained: weakref.WeakKeyDictionary[torch.optim.Optimizer, list[_Model]] = (
@@ -119,7 +123,9 @@ class ReplicaDigests:
                 return
             self._seen_lines.add(line)
             # A tensor that is about to be loaded into holds nothing yet.
-            if any("empty" in at.source for back in range(4) for at in locate((line[0], line[1] - back))):
+            version = version_of(tensor)
+            was_written = version is not None and version.writes > 0
+            if not was_written and is_given_a_blank(sys._getframe(), "local_tensor"):
                 return
             for group in filter(None, map(self._shared, groups())):
                 self._publish(group, "dtensor", str(line), [("", tensor)], line)
@@ -179,11 +185,25 @@ class ReplicaDigests:
             digests = digest_all(local, _PARAMETER_SAMPLE)
             lines = tuple(filter(None, (model.stepped_at, model.loaded_at, model.line)))
             event = comm.Replicas(
-                model.group.key, "parameters", model.name, model.steps, digests, lines, last
+                model.group.key,
+                "parameters",
+                model.name,
+                model.steps,
+                digests,
+                lines,
+                last,
+                self._labels(model),
             )
             # Parameters that are gone must not look like parameters that agree.
             if digests:
                 self._outlet.publish(event)
+
+    def _labels(self, model: _Model) -> dict[str, str]:
+        labels = {}
+        for key, parameter in () if model.is_wrapped else model.parameters():
+            if isinstance(parameter, torch.Tensor):
+                labels[key] = self._names.name(parameter) or f"{key} of the optimizer"
+        return labels
 
     def _publish(
         self, group: Group, kind: comm.ReplicaKind, name: str, values: Named, line: Line | None
