@@ -1,5 +1,8 @@
 """Tracking through an accelerator's own allocator trace, and through the runner."""
 
+import contextlib
+import types
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -190,3 +193,40 @@ def test_frees_on_gloos_threads_are_seen():
     ran = run_on_ranks(measure, sanitize=False)
     assert not ran.verdict.failed, ran
     assert max(ran.values) < 8 * 4 * 4096
+
+
+def keep_every_microbatch(world, is_tracked):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    def loss(output, _target):
+        if len(stage.output_chunks) == 4:
+            block(2**20)
+        return output.sum()
+
+    stage = PipelineStage(torch.nn.Linear(2, 2**16, device=world.device), 0, 1, world.device)
+    schedule = ScheduleGPipe(stage, 4, loss_fn=loss)
+    batch = torch.ones(16, 2, device=world.device)
+    with track() if is_tracked else contextlib.nullcontext():
+        schedule.step(batch, target=batch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_the_outputs_of_a_last_pipeline_stage_are_named(is_tracked):
+    (finding,) = run_on_ranks(keep_every_microbatch, is_tracked, ranks=1, device="virtual").findings
+    assert finding.locations[1].source.startswith("schedule.step(")
+    assert finding.locations[1].note == (
+        "3.0 MiB activations in 3 blocks (the last pipeline stage's outputs, held by `stage.output_chunks`)"
+    )
+
+
+def test_a_holder_is_found_inside_objects_and_behind_another_error():
+    def run_out():
+        trainer = types.SimpleNamespace(metrics={"auc": types.SimpleNamespace(seen=[(torch.ones(MiB),)])})
+        try:
+            block(2**40, "cpu")
+        except RuntimeError as error:
+            raise ValueError(len(trainer.metrics)) from error
+
+    (finding,) = run_on_ranks(run_out, ranks=1).findings
+    assert finding.locations[1].note == "4.0 MiB other tensors (held by `trainer.metrics.seen`)"

@@ -15,6 +15,9 @@ class Holding(msgspec.Struct, frozen=True, kw_only=True):
     library_path: str = ""
     """With `library_line`, the line inside an installed package that the user's line led to."""
     library_line: int = 0
+    source: str = ""
+    library_source: str = ""
+    """The text of the two lines, for a snapshot of code that is on this machine."""
     what: str = ""
     """In plain words, such as `gradient accumulation in backward`."""
     stack: tuple[str, ...] = ()

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rankwise.records.finding import Finding
+from rankwise.records.finding import Finding, shown_path
 from rankwise.records.memory import Comparison, DeviceTimeline
 from rankwise.report.pages import render_page
+from rankwise.support.frames import installed_path
 
 _LINES_SHOWN = 25
 _GRID_LINES = 4
+_MOST_PATH_PARTS = 3
 
 
 class _Chart(NamedTuple):
@@ -38,6 +40,15 @@ class _Chart(NamedTuple):
         return f"M{self.left} {self.bottom}{''.join(steps)}H{self.right}V{self.bottom}"
 
 
+def _short(path: str) -> str:
+    """A long path from another machine keeps its last folder. The page has the whole of it as a tooltip."""
+    shown = shown_path(path)
+    parts = shown.replace("\\", "/").split("/")
+    if installed_path(path) or len(parts) <= _MOST_PATH_PARTS:
+        return shown
+    return "/".join(["…", *parts[-2:]])
+
+
 def render_memory_page(
     timelines: Sequence[DeviceTimeline],
     findings: Sequence[Finding],
@@ -52,4 +63,5 @@ def render_memory_page(
         comparison=comparison,
         remarks=remarks,
         lines_shown=_LINES_SHOWN,
+        short=_short,
     )

@@ -7,6 +7,7 @@ import numpy as np
 
 from rankwise.memory.analysis import holdings as table
 from rankwise.memory.analysis.kind import Kind
+from rankwise.memory.analysis.purposes import Purpose
 from rankwise.memory.analysis.spikes import SUMMING_HINT, Spike, spike_hint
 from rankwise.memory.analysis.trace import Failure, Mask, Trace
 from rankwise.records.finding import Finding, Location, short_path
@@ -22,6 +23,10 @@ _ADVICE = {
     Kind.TEMPORARIES: "work in place or in chunks",
     Kind.OTHER: "make them smaller, or del them sooner",
 }
+_PIPELINE_HINT = (
+    "the last stage keeps the output of every microbatch, to return them all from step(). "
+    "If only the loss is wanted, pass return_outputs=False."
+)
 
 
 class Explanation(NamedTuple):
@@ -56,6 +61,8 @@ def explain_moment(
     if held.any() and 2 * kinds[Kind.HELD.label] >= excess:
         locations += _stream_locations(trace, held, stream_lines, is_local=is_local)
         hint = _stream_hint(trace, held, stream_lines)
+    elif 2 * int(trace.size[rows & trace.is_for(Purpose.PIPELINE_OUTPUTS)].sum()) > sum(kinds.values()):
+        hint = _PIPELINE_HINT
     elif spike is not None and 2 * spike.saving >= excess:
         hint = spike_hint(spike)
     else:

@@ -32,7 +32,7 @@ def holdings_of(trace: Trace, rows: Mask, kinds: Numbers) -> list[Holding]:
     ):
         origin, kind = trace.origins[key // len(Kind)], Kind(key % len(Kind))
         telling_words = origin.what if origin.backward or not origin.line else ""
-        place = (origin.line, _library_line(origin), kind, telling_words)
+        place = (origin.line, _library_line(origin), kind, telling_words, origin.holder)
         largest, _, size_so_far, count_so_far = merged.get(place, (origin, kind, 0, 0))
         merged[place] = (largest, kind, size_so_far + size, count_so_far + count)
     return sorted((_holding(*group) for group in merged.values()), key=lambda holding: -holding.bytes)
@@ -96,12 +96,12 @@ def locations_of(holdings: Sequence[Holding], *, is_local: bool) -> tuple[Locati
 
 
 def located(where: Route | Line | None, note: str, *, is_local: bool) -> tuple[Location, ...]:
-    locations = []
-    for location in locate(where, note=note, with_source=is_local):
-        if len(location.source) > _SOURCE_WIDTH:
-            location = replace(location, source=location.source[: _SOURCE_WIDTH - 3] + "...")
-        locations.append(location)
-    return tuple(locations)
+    locations = locate(where, note=note, with_source=is_local)
+    return tuple(replace(at, source=shortened(at.source)) for at in locations)
+
+
+def shortened(source: str) -> str:
+    return source if len(source) <= _SOURCE_WIDTH else source[: _SOURCE_WIDTH - 3] + "..."
 
 
 def lines_without_location(holdings: Sequence[Holding]) -> list[str]:

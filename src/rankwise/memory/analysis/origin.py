@@ -46,6 +46,8 @@ class Provenance(NamedTuple):
     operator: str = ""
     backward: Backward | None = None
     stack: Stack = ()
+    holder: str = ""
+    """The variable that kept it alive, which is known only once memory has run out."""
 
     @property
     def line(self) -> Line | None:

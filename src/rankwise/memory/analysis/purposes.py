@@ -20,6 +20,7 @@ class Purpose(enum.Enum):
     FSDP_MOVE = Kind.PARAMETERS, "FSDP moves the module"
     COLLECTIVE = Kind.COMMUNICATION, "a collective"
     DDP_BUCKETS = Kind.COMMUNICATION, "DDP buckets"
+    PIPELINE_OUTPUTS = Kind.ACTIVATIONS, "the last pipeline stage's outputs"
     BLAS_WORKSPACE = Kind.OTHER, "a BLAS workspace"
 
     def __init__(self, kind: Kind, words: str) -> None:

@@ -114,10 +114,10 @@ class Trace:
         in_backward = self.rows_where([origin.backward is not None for origin in self.origins])
         is_kept = self._outlives_run(in_backward)
         is_plain = (said == Kind.OTHER) | (said == Kind.ACTIVATIONS)
-        is_state = self._is_for(Purpose.OPTIMIZER_STATE) | self._outlives_run(said == Kind.OPTIMIZER)
+        is_state = self.is_for(Purpose.OPTIMIZER_STATE) | self._outlives_run(said == Kind.OPTIMIZER)
         corrections = [
             (is_plain & ~in_backward & self._freed_during(in_backward), Kind.ACTIVATIONS),
-            (self._is_for(Purpose.FSDP_REDUCE_SCATTER) & is_kept, Kind.GRADIENTS),
+            (self.is_for(Purpose.FSDP_REDUCE_SCATTER) & is_kept, Kind.GRADIENTS),
             ((said == Kind.OPTIMIZER) & ~is_state, Kind.TEMPORARIES),
             ((is_plain | (said == Kind.GRADIENTS)) & self._is_short_lived() & ~is_kept, Kind.TEMPORARIES),
         ]
@@ -141,7 +141,7 @@ class Trace:
     def _births(self) -> Numbers:
         return self.born[self._order]
 
-    def _is_for(self, purpose: Purpose) -> Mask:
+    def is_for(self, purpose: Purpose) -> Mask:
         return self.rows_where([origin.purpose is purpose for origin in self.origins])
 
     def _is_short_lived(self) -> Mask:

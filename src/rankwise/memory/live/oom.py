@@ -64,4 +64,4 @@ def explain(error: BaseException) -> Finding | None:
         return tracked
     from rankwise.memory.live.post_mortem import explain_untracked
 
-    return explain_untracked(failure, _scenes)
+    return explain_untracked(error, failure, _scenes)

@@ -1,7 +1,6 @@
 """Explains an out-of-memory error from its message and from what is still alive after it."""
 
 import re
-import traceback
 from collections.abc import Mapping
 
 import msgspec
@@ -12,10 +11,10 @@ from rankwise._torch.tensors.storages import address_of, live_objects, live_stor
 from rankwise.memory.analysis.explain import out_of_memory
 from rankwise.memory.analysis.origin import Backward, Provenance, read_stack
 from rankwise.memory.analysis.replay import DeviceHistory, replay_snapshot
-from rankwise.memory.analysis.trace import Failure, Trace
+from rankwise.memory.analysis.trace import Failure
 from rankwise.memory.live import census
 from rankwise.memory.live.scene import Scene
-from rankwise.memory.live.variables import holders_in_traceback
+from rankwise.memory.live.variables import frames_of, name_holders
 from rankwise.records.finding import Finding, locate
 from rankwise.support.frames import raising_line
 from rankwise.support.units import parse_size
@@ -25,20 +24,25 @@ _REQUEST = re.compile(rf"tried to allocate {_SIZE}", re.IGNORECASE)
 _CAPACITY = re.compile(rf"total capa\w+ of {_SIZE}")
 _FREE = re.compile(rf"{_SIZE} is free")
 _INDEX = re.compile(r"(?:GPU|[Dd]evice) (?:\w+:)?(\d+)|\w:(\d+) has")
-_TRACK_HINT = "Under a memory_budget marker or rankwise.memory.track(), every allocation has its line."
+_TRACK_HINT = (
+    "With --track-memory, a memory_budget marker or rankwise.memory.track(), every allocation has its line."
+)
 
 
-def explain_untracked(error: BaseException, scenes: Mapping[str, Scene]) -> Finding:
-    """The error's traceback keeps its frames alive, and with them most of what filled the device."""
-    text = str(error)
-    size, device = _size_in(_REQUEST, text), _device_of(error)
+def explain_untracked(error: BaseException, failure: BaseException, scenes: Mapping[str, Scene]) -> Finding:
+    """The error's traceback keeps its frames alive, and with them most of what filled the device.
+
+    `failure` is the allocator's own error: `error`, or one that it was raised from.
+    """
+    text = str(failure)
+    size, device = _size_in(_REQUEST, text), _device_of(failure)
     if size is None:
         message = text.partition("\n")[0] or "out of memory"
         return Finding(code="out-of-memory", message=message, locations=locate(raising_line(error)))
     scene = scenes.get(str(device))
     history = _allocator_state(device, scene) or _reachable_state(device)
     trace = history.trace
-    _name_holders(trace, holders_in_traceback(error, device))
+    name_holders(trace, error, device)
     census.apply_labels(trace, [(0, census.label(*live_objects()).get(str(device), {}))])
     finding = out_of_memory(
         trace,
@@ -49,14 +53,6 @@ def explain_untracked(error: BaseException, scenes: Mapping[str, Scene]) -> Find
         reserved=history.fragmentation.reserved_bytes,
     )
     return msgspec.structs.replace(finding, hint=f"{finding.hint} {_TRACK_HINT}".strip())
-
-
-def _name_holders(trace: Trace, holders: dict[int, Provenance]) -> None:
-    numbers = {origin: number for number, origin in enumerate(set(holders.values()), len(trace.origins))}
-    for row, address in enumerate(trace.address.tolist()):
-        if address in holders and trace.origins[trace.origin[row]].line is None:
-            trace.origin[row] = numbers[holders[address]]
-    trace.origins = [*trace.origins, *numbers]
 
 
 def _size_in(pattern: re.Pattern[str], text: str) -> int | None:
@@ -73,7 +69,7 @@ def _device_of(error: BaseException) -> torch.device:
 
 
 def _origin_of(error: BaseException, scene: Scene | None) -> Provenance:
-    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    frames = reversed(frames_of(error))
     stack = tuple((frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames)
     return read_stack(stack, Backward(scene.autograd_node) if scene and scene.autograd_node else None)
 

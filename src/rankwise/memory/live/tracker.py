@@ -19,6 +19,7 @@ from rankwise.memory.live import census, oom
 from rankwise.memory.live.listening import listeners, on_rank
 from rankwise.memory.live.measurement import Measurement, Notes, Visit, measure
 from rankwise.memory.live.recording import Recording, cannot_measure
+from rankwise.memory.live.variables import name_holders
 from rankwise.records.finding import Finding, FindingError
 from rankwise.records.ignoring import ignored_codes
 from rankwise.support.errors import UsageError
@@ -194,6 +195,9 @@ class Tracker:
         if measurement.error is None:
             return measurement
         # A search of all objects takes too long to be made for a block that has nothing to explain.
+        if ran_out and error is not None:
+            for device in devices:
+                name_holders(device.trace, error, torch.device(device.device))
         self._notes.labels.append((now, census.label(*live_objects())))
         return measure([device.afresh() for device in devices], self._notes, ran_out=ran_out)
 

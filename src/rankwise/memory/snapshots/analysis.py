@@ -16,6 +16,7 @@ from rankwise.memory.analysis.replay import DeviceHistory
 from rankwise.memory.analysis.spikes import SUMMING_HINT, find_spike, spike_finding
 from rankwise.memory.analysis.trace import Trace, highest, thin
 from rankwise.memory.snapshots.reading import MAX_FILE_BYTES, PastedStack, read_snapshot
+from rankwise.memory.snapshots.sources import Sources
 from rankwise.records.finding import Finding
 from rankwise.records.memory import DeviceMemory, DeviceTimeline, Moment
 from rankwise.support.frames import Route
@@ -40,8 +41,11 @@ def analyse_file(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Analysis:
     analysis = Analysis([], [], "" if content else f"{path}: no device memory was in use or recorded")
     for index, history in content.items():
         history = history._replace(trace=_with_forward_lines(history.trace))
-        analysis.timelines.append(_timeline(history, str(path), index))
-        analysis.findings.extend(_findings(history, f"on device {index} in {path}"))
+        sources = Sources(history.trace.origins)
+        analysis.timelines.append(_timeline(history, str(path), index, sources))
+        analysis.findings.extend(
+            map(sources.add_to_finding, _findings(history, f"on device {index} in {path}"))
+        )
     return analysis
 
 
@@ -80,10 +84,10 @@ def _with_forward_lines(trace: Trace) -> Trace:
     return dataclasses.replace(trace, origins=[linked(origin) for origin in trace.origins])
 
 
-def _timeline(history: DeviceHistory, file: str, index: int) -> DeviceTimeline:
+def _timeline(history: DeviceHistory, file: str, index: int, sources: Sources) -> DeviceTimeline:
     trace = history.trace
     top = highest(trace.allocated, 0, trace.end)
-    peaks = {position: _moment(trace, position) for position in sorted({top, *_high_points(trace)})}
+    peaks = {position: _moment(trace, position, sources) for position in sorted({top, *_high_points(trace)})}
     device = DeviceMemory(
         file=file,
         index=index,
@@ -114,7 +118,7 @@ def _high_points(trace: Trace) -> set[int]:
     return {top for top in tops if top == highest(trace.allocated, max(0, top - reach), top + reach)}
 
 
-def _moment(trace: Trace, position: int) -> Moment:
+def _moment(trace: Trace, position: int, sources: Sources) -> Moment:
     holdings = holdings_of(trace, trace.active_at(position), trace.kinds_at(position))
     return Moment(
         event=position,
@@ -122,7 +126,7 @@ def _moment(trace: Trace, position: int) -> Moment:
         allocated_bytes=int(trace.allocated[position]),
         active_bytes=int(trace.active[position]),
         kinds=bytes_by_kind(holdings),
-        holdings=tuple(holdings),
+        holdings=tuple(map(sources.add_to_holding, holdings)),
     )
 
 
