@@ -21,6 +21,10 @@ def apply_to_tensors(action, data):
     return action(data)
 
 
+def as_given(data):
+    return data
+
+
 def _gather_one(tensor):
     if tensor.ndim == 0:
         tensor = tensor.clone()[None]
@@ -33,6 +37,7 @@ class Engine:
     @checked
     @torch.no_grad()
     def gather(self, tensor):
+        tensor = as_given(tensor)
         return apply_to_tensors(_gather_one, tensor)
 
     def train(self, batch):

@@ -37,6 +37,15 @@ def test_order_through_a_partial_and_an_annotation(world, fixed):
 
 
 @faulty("order-mismatch")
+def test_order_of_a_gather_that_returns_its_result(world, fixed):
+    from torch.distributed.nn.functional import all_gather
+
+    metrics = scores(world, fixed)
+    for name in metrics:
+        all_gather(metrics[name], dist.group.WORLD)  # fault
+
+
+@faulty("order-mismatch")
 def test_order_of_the_second_call_on_a_line(world, fixed):
     metrics, count = scores(world, fixed), torch.ones(1)
     for name in metrics:

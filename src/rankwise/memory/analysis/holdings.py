@@ -78,21 +78,22 @@ def note_of(holding: Holding) -> str:
 
 def locations_of(holdings: Sequence[Holding], *, is_local: bool) -> tuple[Location, ...]:
     """The largest that have a line. Source text is read only for code that ran here."""
-    locations: list[Location] = []
+    by_line: dict[Line, list[Location]] = {}
     for holding in _largest(holdings):
         if not holding.path:
             continue
         line, note = (holding.path, holding.line), note_of(holding)
+        rows = by_line.setdefault(line, [])
         if not holding.library_path:
-            locations += located(line, note, is_local=is_local)
+            rows += located(line, note, is_local=is_local)
             continue
-        # The figures stand at the library's line, so that one call of a library can lead to several.
+        # The figures stand at the library's lines, since one call of a library leads to many.
         route = Route(line, ((holding.library_path, holding.library_line),))
         caller, inside = located(route, "", is_local=is_local)
-        if caller != next((at for at in reversed(locations) if not at.inside), None):
-            locations.append(caller)
-        locations.append(replace(inside, note=note))
-    return tuple(locations)
+        if not rows:
+            rows.append(caller)
+        rows.append(replace(inside, note=note))
+    return tuple(location for rows in by_line.values() for location in rows)
 
 
 def located(where: Route | Line | None, note: str, *, is_local: bool) -> tuple[Location, ...]:

@@ -129,7 +129,7 @@ def read_stack(stack: Stack, backward: Backward | None = None, operator: str = "
         backward = backward._replace(is_summing=backward.is_summing and not is_in_hook)
         what = _backward_words(backward, what, operator, route)
     if any("functorch::" in name for name in native) or any("/_functorch/eager" in at[0] for at in stack):
-        what = f"{what or operator or 'an operator'}, inside a torch.func transform"
+        what = ", ".join(filter(None, [what or operator, "inside a torch.func transform"]))
     return Provenance(route, purpose, what or operator, operator, backward, stack)
 
 

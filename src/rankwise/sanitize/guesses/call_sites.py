@@ -101,13 +101,13 @@ def _study(frames: list[FrameType]) -> CallSite:
     caller = 0
     while caller < len(frames) and owners[caller] is Owner.MACHINERY:
         caller += 1
-    through = [(part, code.co_name) for code in codes[:caller] if (part := _part_of(code.co_filename))]
-    part, entry = through[-1] if through else ("", "")
+    through = [(part, code) for code in codes[:caller] if (part := _part_of(code.co_filename))]
+    part, entry = (through[-1][0], through[-1][1].co_name) if through else ("", "")
     direct = caller < len(frames) and all(part == _C10D for part, _ in through)
 
     subject = Subject()
     if entry and (direct or part == "functional collectives"):
-        subject = subject_of(frames, caller, entry)
+        subject = subject_of(frames, caller, through[-1][1])
     sources = []
     if entry and (direct or part in ("functional collectives", "DTensor")):
         sources = _sources(frames[caller:])
@@ -127,9 +127,9 @@ def _origin(frames: list[FrameType], api: str, subject: Subject) -> Origin:
     return replace(origin, lines=users or (route.line,), library_lines=route.library_lines)
 
 
-def _api(through: list[tuple[str, str]]) -> str:
+def _api(through: list[tuple[str, CodeType]]) -> str:
     """Such as `recv`, `all_gather_into_tensor (FSDP)`, or `(DDP)` for a call made in C++."""
-    functions = [name for part, name in through if part == _C10D and not name.startswith("_")]
+    functions = [code.co_name for part, code in through if part == _C10D and not code.co_name.startswith("_")]
     named = [part for part, _ in through if part not in _UNNAMED_PARTS]
     return " ".join([*functions[-1:], *(f"({part})" for part in named[:1])])
 

@@ -6,7 +6,7 @@ Two calls can fit each other in every way and still carry different things. Only
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 
 from msgspec.structs import replace
 
@@ -15,7 +15,8 @@ from rankwise.sanitize.guesses.scopes import evaluate, read_variable
 from rankwise.sanitize.guesses.source import CallSource, Loop, Parameter, find_call, names_in
 from rankwise.support.frames import Owner, module_of, owner_of
 
-_OUTPUT_FIRST = ("all_gather", "reduce_scatter", "all_to_all")
+_MAY_TAKE_AN_OUTPUT = ("all_gather", "reduce_scatter", "all_to_all")
+_OUTPUT_NAMES = ("out", "tensor_list", "object_list")
 _IN_PLACE = ("all_reduce", "reduce", "broadcast")
 _TRANSFERS = ("send", "recv", "isend", "irecv")
 _DATA_KEYWORDS = ("tensor", "input", "input_tensor", "input_list", "obj")
@@ -79,11 +80,12 @@ def _keys_of(table: object) -> tuple[str, ...]:
     return keys if len(keys) == len(table) else ()
 
 
-def subject_of(frames: Sequence[FrameType], caller: int, api: str) -> Subject:
+def subject_of(frames: Sequence[FrameType], caller: int, entry: CodeType) -> Subject:
     """Follows the data back through conversions, assignments and the arguments of callers, also libraries'.
 
-    `frames[caller]` called `api`.
+    `frames[caller]` called `entry`, a function of torch's.
     """
+    api = entry.co_name
     subject = Subject(numbered=api in _IN_PLACE)
     wanted: Parameter | None = None
     for depth in range(caller, len(frames)):
@@ -92,7 +94,7 @@ def subject_of(frames: Sequence[FrameType], caller: int, api: str) -> Subject:
             continue
         owner = owner_of(filename)
         source = None if owner is Owner.MACHINERY else find_call(frames[depth])
-        data = None if source is None else _data_of(source, wanted, api)
+        data = None if source is None else _data_of(source, wanted, entry)
         if isinstance(data, Parameter):
             wanted = data
             continue
@@ -112,10 +114,13 @@ def subject_of(frames: Sequence[FrameType], caller: int, api: str) -> Subject:
     return subject
 
 
-def _data_of(source: CallSource, wanted: Parameter | None, api: str) -> ast.expr | Parameter | None:
+def _data_of(source: CallSource, wanted: Parameter | None, entry: CodeType) -> ast.expr | Parameter | None:
     if wanted is not None:
         return source.argument_for(wanted)
-    position = int(api.startswith(_OUTPUT_FIRST))
+    takes_output = entry.co_name.startswith(_MAY_TAKE_AN_OUTPUT) and entry.co_varnames[0].startswith(
+        _OUTPUT_NAMES
+    )
+    position = 1 if takes_output else 0
     return source.argument(position, *_DATA_KEYWORDS) or source.argument_for(Parameter("tensor", position))
 
 
@@ -171,11 +176,24 @@ def _walked(items: ast.expr) -> ast.expr:
     return items
 
 
+def _follow_assignment(
+    name: str, assignment: ast.Assign, source: CallSource, subject: Subject
+) -> Parameter | None:
+    match assignment.value:
+        # As in `data = move_to_device(data, device)`: the same thing in another form.
+        case ast.Call(func=ast.Name() as function, args=[ast.Name(id=converted), *_]) if converted == name:
+            parameter = _follow_name(name, source, assignment.lineno, subject)
+            if source.name_of(function) not in _CONVERSIONS:
+                subject.packed_from = None
+            return parameter
+    return _follow(assignment.value, source, assignment.lineno, subject)
+
+
 def _follow_name(name: str, source: CallSource, before: int, subject: Subject) -> Parameter | None:
     binding = source.binding(name, before)
     if isinstance(binding, ast.Assign):
         subject.numbered = False
-        return _follow(binding.value, source, binding.lineno, subject)
+        return _follow_assignment(name, binding, source, subject)
     if binding is None or isinstance(binding, Parameter):
         return binding
     items = binding.iter
