@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STACKS_BIN := .venv-stacks/bin
+OLDEST_BIN := .venv-oldest/bin
 
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-stacks test-slow check docs
+.PHONY: demo test test-stacks test-slow test-oldest check docs
 
 demo: .venv/installed
 	$(BIN)/pytest -v examples
@@ -13,10 +14,13 @@ demo: .venv/installed
 test: check
 	$(BIN)/pytest -n 2 --dist loadfile -q -m 'not slow'
 
-test-stacks: test-slow
+test-stacks: test-oldest test-slow
 
 test-slow: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile -q -m slow
+
+test-oldest: .venv-oldest/installed
+	$(OLDEST_BIN)/python -m pytest -n 2 --dist loadfile -q -m 'not slow' $$(cat tests/oldest/quick.txt)
 
 check: .venv/installed
 	$(BIN)/ruff check .
@@ -37,4 +41,12 @@ docs: .venv/installed
 	$(PYTHON) -m venv .venv-stacks
 	DS_BUILD_OPS=0 $(STACKS_BIN)/pip install --quiet --no-compile --constraint constraints.txt \
 		--requirement tests/stacks/requirements.txt --editable .
+	touch $@
+
+# Each dependency at its floor. All else, such as torch, is found in .venv, which comes later on the path.
+.venv-oldest/installed: .venv/installed tests/oldest/floors.py
+	$(BIN)/python -m venv --clear --without-pip .venv-oldest
+	$(BIN)/pip --python $(OLDEST_BIN)/python install --quiet --no-deps $$($(BIN)/python tests/oldest/floors.py)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(OLDEST_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/newest.pth"
 	touch $@
