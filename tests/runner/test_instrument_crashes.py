@@ -1,4 +1,4 @@
-"""An instrument or watcher that crashes is reported and switched off, and changes no verdict."""
+"""An instrument or watcher that crashes is switched off. It fails the test, and hides no other fault."""
 
 import pytest
 
@@ -8,13 +8,14 @@ BROKEN_PART = """
 import os
 from rankwise.instruments.catalogue import CHECKERS, Checker
 from rankwise.plugin.rank.task import TestTask
+from rankwise.records.checked import Checked
 
 class Broken:
     def __getattr__(self, name):
         def method(*arguments, **keywords):
             if f"[{name}]" in os.environ["TEST"]:
                 raise ZeroDivisionError(name)
-            return {"poll": [], "attachments": [], "stranded": frozenset()}.get(name)
+            return {"poll": [], "attachments": [], "stranded": frozenset(), "checked": Checked()}.get(name)
         return method
 
 def pytest_runtest_logstart(nodeid):
@@ -38,6 +39,11 @@ def test_good(method):
 @pytest.mark.parametrize("method", ["start", "explain", "poll"])
 def test_bad(world, method):
     assert world.rank == 0
+
+@pytest.mark.ranks(2, sanitize={"instrument-crashed": False})
+@pytest.mark.parametrize("method", ["start", "poll"])
+def test_accepted(method):
+    meet()
 """
 
 
@@ -48,11 +54,20 @@ def run(tmp_path_factory):
     return run_suite(folder, SUITE)
 
 
-def test_the_verdicts_stand_and_the_crash_is_told(run):
-    assert len(run.outcomes) == 6
+def test_a_crash_fails_the_test_unless_it_is_ignored(run):
+    expected = {
+        "test_good": ("failed", ["instrument-crashed"]),
+        "test_bad": ("failed", ["rank-failed", "instrument-crashed"]),
+        "test_accepted": ("passed", []),
+    }
+    assert len(run.outcomes) == 8
     for name, outcome in run.outcomes.items():
-        is_good = name.startswith("test_good")
-        assert outcome.status == ("passed" if is_good else "failed")
-        expected = ["instrument-crashed"] if is_good else ["rank-failed", "instrument-crashed"]
-        assert [finding.code for finding in outcome.findings] == expected
+        codes = [finding.code for finding in outcome.findings]
+        assert (outcome.status, codes) == expected[name.partition("[")[0]]
     assert "the broken checks crashed and were switched off: ZeroDivisionError" in run.output
+    assert "not checked: broken (crashed)" in run.output
+
+
+def test_the_ranks_run_on_and_are_not_blamed(run):
+    for method in ("start", "poll", "rank_ended"):
+        assert [rank.status for rank in run[f"test_good[{method}]"].ranks] == ["passed", "passed"]

@@ -13,12 +13,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
 import torch
 
+from rankwise.support.cache import CACHE_VARIABLE, cache_root
 from rankwise.support.errors import UsageError
 
-CACHE_VARIABLE = "RANKWISE_CACHE_DIR"
 _TORCH = Path(torch.__file__).parent
 _SHARED_HEADERS = sorted(Path(__file__).parent.glob("*.h"))
 _COMPILERS = ("g++", "clang++", "c++")
@@ -62,10 +61,7 @@ def build(title: str, units: Sequence[Unit], headers: Sequence[Path] = ()) -> Pa
 
 
 def cache_folder() -> Path:
-    named = os.environ.get(CACHE_VARIABLE)
-    return (
-        Path(named).expanduser().absolute() if named else platformdirs.user_cache_path("rankwise")
-    ) / "native"
+    return cache_root() / "native"
 
 
 def _torch_build() -> str:

@@ -48,8 +48,9 @@ def reseed_unless_seeded() -> None:
     if torch.initial_seed() > _LARGEST_CHOSEN_SEED:
         torch.default_generator.seed()
     numpy_random = sys.modules.get("numpy.random")
-    if numpy_random is not None and numpy_random.get_bit_generator().seed_seq is not None:
-        numpy_random.set_bit_generator(numpy_random.MT19937())
+    # `numpy.random.seed(n)` leaves no seed sequence. The public way to ask came only with numpy 1.25.
+    if numpy_random is not None and numpy_random.mtrand._rand._bit_generator._seed_seq is not None:
+        numpy_random.seed()
 
 
 def minds_forks(kind: str) -> bool:

@@ -1,6 +1,8 @@
 """Replaces parts of torch. A patch whose target is missing is an error, unless it is declared optional."""
 
-from collections.abc import Callable
+import inspect
+import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -59,10 +61,32 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
-def patch_on_import(name: str, patch: Callable[[ModuleType], None]) -> None:
-    """For a module of torch's that is slow to import. If it had moved, the wait for it would never end."""
-    require_module(name)
-    when_imported(name, patch)
+def patch_on_import(
+    name: str,
+    patch: Callable[[ModuleType], None],
+    on_failure: Callable[[TorchChangedError], None] | None = None,
+) -> None:
+    """For a module of torch's that is slow to import. Without `on_failure`, a failure breaks the import."""
+
+    def try_patch(module: ModuleType) -> None:
+        try:
+            patch(module)
+        except TorchChangedError as error:
+            if on_failure is None:
+                raise
+            on_failure(error)
+
+    require_module(name)  # If it had moved, the wait for it would never end.
+    when_imported(name, try_patch)
+
+
+def require_defined_in(module: ModuleType, functions: Iterable[Callable[..., object]]) -> None:
+    """For code that knows a frame of torch's by its file. The program's own stand-ins are let pass."""
+    folder = os.path.dirname(str(module.__file__))
+    for function in functions:
+        code = getattr(inspect.unwrap(function), "__code__", None)
+        if code is not None and code.co_filename != module.__file__ and code.co_filename.startswith(folder):
+            raise TorchChangedError(f"{code.co_name} in {module.__name__}")
 
 
 def require_module(name: str) -> None:

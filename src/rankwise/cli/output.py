@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding
 from rankwise.report.json_output import STANDARD_OUTPUT, write_json
 from rankwise.support.files import reserve
@@ -28,6 +29,10 @@ class Output:
             f"{click.style(label, fg=colour, bold=True)}:{rest}", err=on_stderr or self.words_to_stderr
         )
 
+    def show_checked(self, checked: Checked) -> None:
+        """The last line of a command that has run a program."""
+        click.echo(f"rankwise: {checked.closing_line()}", err=True)
+
     def echo_ranks(self, stream: str, text: str) -> None:
         click.echo(text, nl=False, err=stream == "stderr" or self.words_to_stderr)
 
@@ -48,3 +53,5 @@ json_option = click.option(
     callback=lambda _context, _parameter, target: Output(target),
     help="Also write the result as JSON; - is standard output.",
 )
+
+strict_option = click.option("--strict", is_flag=True, help="Fail on warnings too.")

@@ -11,13 +11,16 @@ from rankwise.support.files import read_text
 from rankwise.support.units import parse_size
 
 MAX_WORLD_SIZE = 256
+DEFAULT_TIMEOUT = 300.0
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     device: str | list[str] | None = None
     """None when no device is named, which means `auto`."""
-    timeout: Annotated[float, msgspec.Meta(ge=0)] = 300.0
-    """Seconds for each test; 0 is no limit."""
+    timeout: Annotated[float, msgspec.Meta(ge=0)] | None = None
+    """Seconds for each test; 0 is no limit. If it is not set, a harness's limit or the default holds."""
+    strict: bool = False
+    """Warnings fail too."""
     reuse: bool = False
     sanitize: bool = True
     ignore: tuple[str, ...] = ()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rankwise.devices.device import Device
-from rankwise.instruments import communication, device, memory
+from rankwise.instruments import communication, device, memory, usage
 from rankwise.instruments.scope import Scope
 from rankwise.records.instrument import Instrument, Watcher
 
@@ -20,6 +20,8 @@ class Checker(NamedTuple):
 
 
 CHECKERS = [
+    # First, because the first instrument that explains an error keeps the others from hearing of it.
+    Checker("usage", 3, usage.instrument, usage.watcher),
     Checker("communication", 0, communication.instrument, communication.watcher, communication.preload),
     Checker("device", 1, device.instrument, device.watcher, device.preload),
     Checker("memory", 2, memory.instrument),

@@ -5,17 +5,30 @@ from rankwise.records.codes.communication import CODES
 from rankwise.records.instrument import Instrument, Watcher
 from rankwise.sanitize.matching import Matcher
 
+_failed_preload: Exception | None = None
+
 
 def preload(_device: object) -> None:
-    from rankwise.sanitize import capture
+    """A second attempt would trip over what the first had attached, and hide why that one failed."""
+    global _failed_preload
+    if _failed_preload is not None:
+        raise _failed_preload
+    try:
+        from rankwise.sanitize import capture
 
-    capture.preload()
+        capture.preload()
+    except Exception as error:
+        _failed_preload = error
+        raise
 
 
 def instrument(scope: Scope) -> Instrument | None:
+    if not _is_wanted(scope):
+        return None
+    preload(scope.device)
     from rankwise.sanitize import capture
 
-    return capture.Sanitizer() if _is_wanted(scope) else None
+    return capture.Sanitizer()
 
 
 def watcher(scope: Scope) -> Watcher | None:

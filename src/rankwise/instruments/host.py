@@ -1,8 +1,9 @@
 """Runs the instruments of one process, and keeps one that crashes from harming the program."""
 
 import contextlib
+import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +13,8 @@ from rankwise.records.finding import Finding, FindingError
 from rankwise.records.ignoring import ignored_codes, is_ignored
 from rankwise.records.instrument import Instrument
 from rankwise.records.run import Attachment
+
+INSTRUMENT_CRASHED = "instrument-crashed"
 
 
 class Sink(Protocol):
@@ -36,13 +39,34 @@ class Seat:
 
 def crash_finding(checker: str, error: BaseException, ranks: tuple[int, ...] = ()) -> Finding:
     return Finding(
-        code="instrument-crashed",
-        severity="warning",
-        message=f"the {checker} checks crashed and were switched off: {type(error).__name__}: {error}",
-        hint="this is a fault in Rankwise. The run went on without these checks.",
+        code=INSTRUMENT_CRASHED,
+        message=f"with torch {torch_version()}, the {checker} checks crashed and were switched off: "
+        f"{type(error).__name__}: {error}",
+        hint="this is a fault in Rankwise, and the run went on without these checks. "
+        f"To accept that, ignore {INSTRUMENT_CRASHED}.",
         ranks=ranks,
         details="".join(traceback.format_exception(error)),
     )
+
+
+def split_off_crashes(findings: Iterable[Finding]) -> tuple[list[Finding], list[Finding]]:
+    """Those of crashed checkers, and the others. A crash fails the run, but stops and explains nothing."""
+    crashes, others = [], []
+    for finding in findings:
+        if finding.code == INSTRUMENT_CRASHED:
+            crashes.append(finding)
+        else:
+            others.append(finding)
+    return crashes, others
+
+
+def torch_version() -> str:
+    """Without loading torch into a process that only watches."""
+    if "torch" in sys.modules:
+        return str(sys.modules["torch"].__version__)
+    import importlib.metadata
+
+    return importlib.metadata.version("torch")
 
 
 class Host:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from rankwise.instruments.catalogue import CHECKERS
+from rankwise.instruments.evidence import left_out
 from rankwise.instruments.host import crash_finding
 from rankwise.instruments.scope import Scope
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding
 from rankwise.records.instrument import Watcher
 from rankwise.records.run import Attachment
@@ -20,7 +22,8 @@ class Watchers:
         self._watchers: dict[int, Watcher] = {}
         self._crashes: list[Finding] = []
         self._ended: set[int] = set()
-        self._lost_track = False
+        self._scope = scope
+        self._crashed: set[int] = set()
         for checker in CHECKERS:
             with self._guard(checker.number):
                 if (watcher := checker.watcher(scope)) is not None:
@@ -35,12 +38,12 @@ class Watchers:
         events: defaultdict[int, list[bytes]] = defaultdict(list)
         for frame in frames:
             events[frame[0]].append(frame[1:])
-        for number in events.keys() & self._watchers.keys():
+        for number in events:
             if b"" in events[number]:  # Its instrument has crashed.
                 self._switch_off(number)
-                continue
-            with self._guard(number):
-                self._watchers[number].receive(rank, events[number])
+            elif number in self._watchers:
+                with self._guard(number):
+                    self._watchers[number].receive(rank, events[number])
 
     def give_up(self) -> None:
         for number in list(self._watchers):
@@ -60,10 +63,16 @@ class Watchers:
         return frozenset().union(*self._ask(lambda watcher: watcher.stranded()))
 
     def leaked(self) -> bool:
-        return any(self._ask(lambda watcher: watcher.leaked())) or self._lost_track
+        return any(self._ask(lambda watcher: watcher.leaked())) or bool(self._crashed)
 
     def attachments(self) -> list[Attachment]:
         return [item for items in self._ask(lambda watcher: watcher.attachments()) for item in items]
+
+    def checked(self) -> Checked:
+        """What was looked at, and what was not. Those of several worlds can be added."""
+        counts = sum(self._ask(lambda watcher: watcher.checked()), Checked(ranks=self._scope.size))
+        crashed = [f"{checker.name} (crashed)" for checker in CHECKERS if checker.number in self._crashed]
+        return counts + Checked(not_checked=tuple(crashed)) + left_out(self._scope)
 
     def _ask(self, question: Callable[[Watcher], Value]) -> list[Value]:
         answers = []
@@ -74,7 +83,7 @@ class Watchers:
 
     def _switch_off(self, number: int) -> None:
         self._watchers.pop(number, None)
-        self._lost_track = True
+        self._crashed.add(number)
 
     @contextlib.contextmanager
     def _guard(self, number: int) -> Iterator[None]:

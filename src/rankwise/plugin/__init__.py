@@ -10,6 +10,7 @@ import pytest
 from rankwise.launch.forking import python_threads
 from rankwise.plugin import extensions, options
 from rankwise.plugin.marker import DESCRIPTION
+from rankwise.plugin.parent.closing_line import ClosingLine
 from rankwise.plugin.parent.recorder import RunRecorder
 from rankwise.plugin.parent.runner import RankRunner
 from rankwise.plugin.state import IN_RANK, THREADS_AT_START, uncaptured
@@ -68,6 +69,7 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(RankRunner(config, chosen), "rankwise-runner")
         if not hasattr(config, "workerinput") and not (chosen.torchrun and chosen.torchrun.machine):
             config.pluginmanager.register(RunRecorder(config), "rankwise-recorder")
+            config.pluginmanager.register(ClosingLine(config), "rankwise-closing-line")
 
 
 def pytest_unconfigure() -> None:

@@ -3,6 +3,7 @@
 import msgspec
 import pytest
 
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding, Location
 from rankwise.records.run import Attachment, RankOutcome
 
@@ -16,6 +17,8 @@ class Details(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     location: Location | None = None
     findings: tuple[Finding, ...] = ()
     attachments: tuple[Attachment, ...] = ()
+    checked: Checked | None = None
+    """On one report of each test that asked for ranks, even if it got none."""
     notes: tuple[str, ...] = ()
     """Lines for the end of the run, each shown once."""
 

@@ -18,6 +18,7 @@ class Options(NamedTuple):
     devices_are_from_option: bool
     ranks: int | None
     ignore: frozenset[str]
+    strict: bool
     torchrun: UnderTorchrun | None
 
     @property
@@ -35,6 +36,7 @@ def add_options(parser: pytest.Parser) -> None:
     group.addoption(
         "--rankwise-ranks", metavar="N", type=int, help="Use this world size for every ranks test."
     )
+    group.addoption("--rankwise-strict", action="store_true", help="Fail a test on Rankwise's warnings too.")
     group.addoption(
         "--rankwise-json", metavar="FILE", help="Write the findings as JSON; - is standard output."
     )
@@ -52,5 +54,6 @@ def read_options(config: pytest.Config) -> Options:
         devices_are_from_option=given.rankwise_device is not None,
         ranks=None if given.rankwise_ranks is None else check_world_size(given.rankwise_ranks),
         ignore=ignore_rules(settings.ignore),
+        strict=given.rankwise_strict or settings.strict,
         torchrun=UnderTorchrun.from_environment(),
     )

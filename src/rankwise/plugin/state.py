@@ -7,6 +7,7 @@ import pytest
 
 from rankwise.config.settings import Project, load_project
 from rankwise.plugin.internals import threads_of_plugins
+from rankwise.records.checked import Checked
 from rankwise.records.run import Run
 
 if TYPE_CHECKING:
@@ -17,6 +18,9 @@ IN_RANK: "pytest.StashKey[Rank]" = pytest.StashKey()
 
 RUN = pytest.StashKey[Run]()
 """On the config of the reporting process, only when `wants_outcomes`. Whole at `pytest_unconfigure`."""
+
+CHECKED = pytest.StashKey[Checked]()
+"""On the config of the reporting process, once a test has asked for ranks."""
 
 THREADS_AT_START = pytest.StashKey[frozenset[int]]()
 

@@ -1,11 +1,12 @@
 """How a checker joins a run: an `Instrument` inside each rank and, if it needs one, a `Watcher` outside.
 
-An instrument or watcher that raises is reported and switched off. It never turns a verdict into a pass.
+An instrument or watcher that raises is switched off. The program runs on, and the run fails at its end.
 """
 
 from collections.abc import Sequence
 from typing import Protocol
 
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding
 from rankwise.records.run import Attachment
 
@@ -75,3 +76,6 @@ class Watcher(Protocol):
 
     def attachments(self) -> Sequence[Attachment]:
         """Data for the run record, asked for at the end."""
+
+    def checked(self) -> Checked:
+        """What this checker has looked at so far. `Watchers` adds the number of ranks."""

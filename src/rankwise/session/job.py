@@ -43,6 +43,10 @@ class Job:
     """Scripts end as under torchrun: each in its own time, and with any exit of status 0."""
     may_crash: bool = False
     """For a test whose ranks exit or are killed on purpose."""
+    strict: bool = False
+    """Warnings fail it too."""
+    is_device_named: bool = False
+    """The user asked for this device, so ranks that never use it are worth a warning."""
 
     def __post_init__(self) -> None:
         check_world_size(self.size)

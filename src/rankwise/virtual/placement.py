@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding, Location, name_ranks
 from rankwise.records.run import Attachment
 
@@ -45,6 +46,9 @@ class PlacementWatcher:
 
     def attachments(self) -> Sequence[Attachment]:
         return ()
+
+    def checked(self) -> Checked:
+        return Checked()
 
 
 def _trespass(placements: dict[int, Placement], owner: int, machine: str, device: int) -> Finding | None:

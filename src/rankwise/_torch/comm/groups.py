@@ -31,7 +31,7 @@ def limit_agent_store_to(port: int) -> None:
     second time must not find the first one's addresses.
     """
     rendezvous: Any = importlib.import_module("torch.distributed.rendezvous")
-    if not hasattr(rendezvous, "_create_c10d_store"):
+    if not hasattr(rendezvous, "_create_c10d_store"):  # Optional: no check depends on it.
         return
     create: Callable[..., dist.Store] = inspect.unwrap(rendezvous._create_c10d_store)
     uses = itertools.count()
@@ -62,7 +62,7 @@ def keep_groups_until_exit() -> None:
 
 
 def clear_sharding_caches() -> None:
-    """DTensor's caches would hand one test's mesh to the next."""
+    """DTensor's caches would hand one test's mesh to the next. Each is optional, since versions differ."""
     if "torch.distributed.tensor" not in sys.modules:
         return
     debug = importlib.import_module("torch.distributed.tensor.debug")

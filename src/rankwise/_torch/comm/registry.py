@@ -4,6 +4,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from rankwise._torch.patching import require_defined_in, required
+
+
+def require_collectives_in_c10d() -> None:
+    """The sanitizer takes a call for the program's own only if it comes straight through that file."""
+    names = ("all_reduce", "all_gather", "broadcast", "reduce_scatter", "all_to_all_single", "isend", "irecv")
+    require_defined_in(c10d, [required(dist, name) for name in names])
+
 
 def members_of(group: dist.ProcessGroup) -> list[int] | None:
     """Global ranks in the group's own order. None for a group that c10d did not make, or a fake one."""

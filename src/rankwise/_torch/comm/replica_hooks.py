@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_group
 from torch.nn.parallel import DistributedDataParallel
 
-from rankwise._torch.patching import patch_on_import, required
+from rankwise._torch.patching import TorchChangedError, patch_on_import, require_module, required
 
 __tracebackhide__ = True
 
@@ -30,12 +30,18 @@ class ReplicaListener(Protocol):
     def replicated(self, tensor: torch.Tensor, groups: Callable[[], list[dist.ProcessGroup]]) -> None:
         """A DTensor is made from a local tensor, unchecked."""
 
+    def blinded(self, error: TorchChangedError) -> None:
+        """A module that the program has just imported could not be patched."""
+
 
 _listener: ReplicaListener | None = None
+_failed_patch: TorchChangedError | None = None
 
 
 def listen(listener: ReplicaListener | None) -> None:
     global _listener
+    if listener is not None and _failed_patch is not None:
+        raise _failed_patch
     _listener = listener
 
 
@@ -43,9 +49,17 @@ def listen(listener: ReplicaListener | None) -> None:
 def install() -> None:
     _hook_data_parallel()
     _hook_loading()
-    patch_on_import("torch.distributed.checkpoint.state_dict_saver", _hook_checkpoint)
-    patch_on_import("torch.distributed.tensor._api", _hook_from_local)
+    patch_on_import("torch.distributed.checkpoint.state_dict_saver", _hook_checkpoint, _note_failure)
+    patch_on_import("torch.distributed.tensor._api", _hook_from_local, _note_failure)
+    require_module("torch.distributed.fsdp._fully_shard._fsdp_param_group")
     os.register_at_fork(after_in_child=lambda: listen(None))
+
+
+def _note_failure(error: TorchChangedError) -> None:
+    global _failed_patch
+    _failed_patch = error
+    if _listener is not None:
+        _listener.blinded(error)
 
 
 def is_plain(value: object) -> bool:

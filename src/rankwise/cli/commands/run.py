@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from rankwise.cli.machine_options import machine_options
-from rankwise.cli.output import Output, json_option
+from rankwise.cli.output import Output, json_option, strict_option
 from rankwise.config.settings import Settings, load_project
 from rankwise.launch.process.program import Program
 from rankwise.records.ignoring import ignore_rules, under_settings
@@ -41,6 +41,7 @@ _EVERY_DEVICE = ("auto", "gpu")
 @click.option("--sanitize/--no-sanitize", default=None, help="Check communication. [default: on]")
 @click.option("--ignore", multiple=True, metavar="CODE[:PACKAGE]", help="Switch a finding code off.")
 @click.option("--record", type=click.Path(dir_okay=False, path_type=Path), help="Write the run record here.")
+@strict_option
 @json_option
 @machine_options
 @click.argument("script")
@@ -53,6 +54,7 @@ def command(
     sanitize: bool | None,
     ignore: tuple[str, ...],
     record: Path | None,
+    strict: bool,
     output: Output,
     script: str,
     arguments: tuple[str, ...],
@@ -90,9 +92,13 @@ def command(
         sanitize=settings.sanitize if sanitize is None else sanitize,
         ignore=ignored,
         is_script=True,
+        strict=strict or settings.strict,
+        is_device_named=name != AUTO,
     )
     environment = describe_environment(["rankwise", *sys.argv[1:]])
-    outcome, status, reported_on = launch(script, job, output.echo_ranks, rendezvous, settings, templates)
+    outcome, status, reported_on, checked = launch(
+        script, job, output.echo_ranks, rendezvous, settings, templates
+    )
     if reported_on:
         click.echo(
             f"rankwise: the run {'failed' if status else 'passed'}; its report is on {reported_on}", err=True
@@ -103,7 +109,11 @@ def command(
         return status
     for finding in () if reported_on else outcome.findings:
         output.show(finding, on_stderr=True)
-    output.write_json(outcome.findings, status=outcome.status, device=outcome.device, ranks=outcome.ranks)
+    fields: dict[str, object] = {"status": outcome.status, "device": outcome.device, "ranks": outcome.ranks}
+    if checked is not None:
+        output.show_checked(checked)
+        fields["checked"] = checked.as_json()
+    output.write_json(outcome.findings, **fields)
     if record:
         write_record(record, Run(environment=environment, outcomes=[outcome], exit_status=status))
     return status

@@ -13,17 +13,20 @@ from msgspec.structs import replace
 
 from rankwise._torch.harness import adapting
 from rankwise._torch.harness.names import WITH_A_DEVICE
-from rankwise.config.settings import Settings
+from rankwise.config.settings import DEFAULT_TIMEOUT
 from rankwise.devices.device import Device
 from rankwise.launch.process import children
+from rankwise.plugin.details import Details, get_details, set_details
 from rankwise.plugin.harnesses import task, verdicts
 from rankwise.plugin.options import Options
 from rankwise.plugin.parent.driver import Driver, RanksCannotStart
 from rankwise.plugin.parent.reports import describe
 from rankwise.plugin.state import IN_RANK, uncaptured
+from rankwise.records.checked import Checked
 from rankwise.records.finding import FindingError
 from rankwise.records.run import Outcome
 from rankwise.session.device_choice import AUTO, Choice, DeviceUnavailable, check_room, choose, install
+from rankwise.session.drivers.conclusion import conclude
 from rankwise.session.job import Job, check_world_size
 from rankwise.session.supervisor.blame import judge
 from rankwise.session.supervisor.outcomes import to_outcome
@@ -48,6 +51,7 @@ class Launcher:
         """pytest-timeout's settings for this test."""
         self._outcomes: list[Outcome] = []
         """Of the launches that no report has taken yet."""
+        self._checked = Checked()
         self._idle_owner: type | None = None
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -57,7 +61,7 @@ class Launcher:
             if tests and not self._config.getoption("collectonly") and self.device_if_available():
                 self._open(tests)
                 with task.inherited_by_forks(self._config):
-                    self._driver.fork_templates([self.choice.device])
+                    self._driver.get_ready([self.choice.device])
             return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -88,7 +92,11 @@ class Launcher:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if not self._outcomes or (report.when == "setup" and report.passed):
+        if report.when == "setup" and report.passed:
+            return report
+        if not self._outcomes:
+            if report.skipped and self._needs_ranks(item) and get_details(report) is None:
+                set_details(report, Details(checked=Checked()))
             return report
         outcome = verdicts.merged(self._outcomes)
         self._outcomes = []
@@ -97,7 +105,8 @@ class Launcher:
         notes = self._driver.notes(self.choice)
         if len(self._options.devices) > 1:
             notes.append(f"tests of other harnesses ran on {outcome.device} alone, the first device named")
-        describe(item, report, outcome, notes)
+        describe(item, report, outcome, notes, self._checked)
+        self._checked = Checked()
         return report
 
     @property
@@ -167,12 +176,15 @@ class Launcher:
             ignore=self._options.ignore,
             reuse=reuse,
             may_crash=may_crash,
+            strict=self._options.strict,
+            is_device_named=self._options.devices[0] != AUTO,
         )
         result = self._run(job, body.owner)
         verdict = judge(result)
         if not verdict.failed and verdict.skip is None:
             result.findings += verdicts.omissions(result, first_rank_status)
-            verdict = judge(result)
+        verdict = conclude(job, result, with_budget=budget is not None)
+        self._checked += verdict.checked
         self._outcomes.append(to_outcome(body.name, job, result, verdict))
         verdicts.raise_unless_passed(verdict)
 
@@ -220,7 +232,7 @@ class Launcher:
         if of_harness is not None and not (isinstance(of_harness, int | float) and of_harness >= 0):
             raise UsageError(f"the harness's time-out must be a number of seconds, not {of_harness!r}")
         chosen = self._options.settings.timeout
-        if of_harness is not None and chosen == Settings().timeout:
-            chosen = of_harness
+        if chosen is None:
+            chosen = DEFAULT_TIMEOUT if of_harness is None else of_harness
         of_pytest = self._timer.timeout if self._timer is not None else None
         return min(filter(None, (chosen, of_pytest)), default=0)

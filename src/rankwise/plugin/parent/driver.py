@@ -3,12 +3,13 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING
 
 import pytest
 
 from rankwise.devices.device import Device
+from rankwise.instruments.scope import Scope
 from rankwise.launch.crew import Stream, Terminal
 from rankwise.launch.template import TemplateError
 from rankwise.plugin import internals
@@ -16,6 +17,7 @@ from rankwise.plugin.coverage_data import CoverageCollector
 from rankwise.plugin.options import Options
 from rankwise.plugin.state import harmless_threads
 from rankwise.session.device_choice import Choice
+from rankwise.session.drivers import canary
 from rankwise.session.job import Job
 from rankwise.session.supervisor.result import Result
 
@@ -30,7 +32,7 @@ class RanksCannotStart(Exception):
 class Driver:
     """Its life has four steps, all within `serving`.
 
-    `open` makes the pool, before the first test. `fork_templates` then copies this process, while it holds
+    `open` makes the pool, before the first test. `get_ready` then copies this process, while it holds
     the imported tests and nothing that a test has left. `run` serves each job. When `serving` ends, idle
     ranks are dismissed and their coverage is handed to pytest-cov.
 
@@ -77,9 +79,12 @@ class Driver:
             lease_folder = internals.base_temp(config).parent
         self._pool = Pool(terminal, lease_folder, jobs=jobs, preload=preload)
 
-    def fork_templates(self, devices: Iterable[Device]) -> None:
+    def get_ready(self, devices: Collection[Device]) -> None:
         if self._options.settings.warm_start:
             self.pool.fork_templates(devices, harmless_threads(self._config))
+        # Now, before any test has changed the environment that the canary's ranks would get.
+        for device in devices:
+            canary.prove(Scope(device, 1, self._options.ignore))
 
     def run(self, job: Job, *, shows_output: bool, keep_devices: bool) -> Result:
         try:

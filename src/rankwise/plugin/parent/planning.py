@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from rankwise.config.settings import DEFAULT_TIMEOUT
 from rankwise.plugin.marker import RanksMarker, SizeRange, read_marker
 from rankwise.plugin.options import Options
 from rankwise.plugin.variants import VARIANT
@@ -18,10 +19,10 @@ class Plan:
     marker: RanksMarker
     choice: Choice
     size: int
+    is_device_named: bool
 
     def job(self, task: Task, options: Options, outer_timeout: float | None = None) -> Job:
         marker, settings = self.marker, options.settings
-        limits = [limit for limit in (marker.timeout, outer_timeout) if limit is not None]
         turned_off = {code for code, is_on in marker.switches.items() if not is_on}
         return Job(
             task,
@@ -29,11 +30,20 @@ class Plan:
             self.size,
             backend=marker.backend,
             init=marker.init,
-            timeout=min(filter(None, limits), default=0) if limits else settings.timeout,
+            timeout=self._timeout(settings.timeout, outer_timeout),
             sanitize=settings.sanitize if marker.sanitize is None else marker.sanitize,
             ignore=(options.ignore - marker.switches.keys()) | turned_off,
             reuse=settings.reuse if marker.reuse is None else marker.reuse,
+            strict=options.strict,
+            is_device_named=self.is_device_named,
         )
+
+    def _timeout(self, of_project: float | None, of_pytest: float | None) -> float:
+        """The shorter of the marker's and pytest-timeout's, if either is set. 0 is no limit."""
+        limits = [limit for limit in (self.marker.timeout, of_pytest) if limit is not None]
+        if limits:
+            return min(filter(None, limits), default=0)
+        return DEFAULT_TIMEOUT if of_project is None else of_project
 
 
 @dataclass(frozen=True)
@@ -70,4 +80,4 @@ def _plan(item: pytest.Item, options: Options) -> Plan | Refusal:
         check_room(choice.device, math.ceil(size / machines))
     except DeviceUnavailable as lack:
         return Refusal(str(lack), is_skip=True)
-    return Plan(marker, choice, size)
+    return Plan(marker, choice, size, is_device_named=name != AUTO)

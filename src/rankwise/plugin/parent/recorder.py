@@ -8,9 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from rankwise.plugin.details import Details, get_details
+from rankwise.plugin.internals import is_subtest
 from rankwise.plugin.parent.ending import Ending
 from rankwise.plugin.parent.junit import add_to_junit, junit_path
-from rankwise.plugin.state import RUN, wants_outcomes
+from rankwise.plugin.state import CHECKED, RUN, wants_outcomes
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding, Location
 from rankwise.records.record_file import RecordWriter
 from rankwise.records.run import INCOMPLETE_RUN, Outcome, Run, Status
@@ -57,8 +59,8 @@ class RunRecorder:
                     self._warnings[finding].append(report.nodeid)
         if self._run is None:
             return
-        if isinstance(report, pytest.SubtestReport):
-            subtest = report.head_line.removeprefix(report.location[2]).strip()
+        if is_subtest(report):
+            subtest = (report.head_line or "").removeprefix(report.location[2]).strip()
             self._add(self._outcome(report, _status(report), details or Details(), subtest))
             return
         turn = (report.nodeid, getattr(report, "node", None))
@@ -68,7 +70,7 @@ class RunRecorder:
         if report.when not in ("setup", "call"):
             self._finish(turn)
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self._warnings:
             terminalreporter.section("rankwise warnings", yellow=True)
         for finding, tests in self._warnings.items():
@@ -127,7 +129,10 @@ class RunRecorder:
             ]
             fields = ("test", "subtest", "status", "device", "message", "findings")
             tests.append({name: getattr(outcome, name) for name in fields})
-        write_json(target, [*findings, *run.findings], tests=tests, exit_status=run.exit_status)
+        checked = self._config.stash.get(CHECKED, Checked()).as_json()
+        write_json(
+            target, [*findings, *run.findings], tests=tests, exit_status=run.exit_status, checked=checked
+        )
 
     def _target(self, option: str) -> str | None:
         given: str | None = self._config.getoption(option)

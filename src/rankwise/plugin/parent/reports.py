@@ -16,10 +16,11 @@ from rankwise.plugin import internals
 from rankwise.plugin.details import Details, set_details
 from rankwise.plugin.rank.protocol import REPORT, WARNING
 from rankwise.plugin.state import wants_outcomes
+from rankwise.records.checked import Checked
 from rankwise.records.run import Outcome
 from rankwise.session.job import Job
 from rankwise.session.messages import Failure
-from rankwise.session.supervisor.blame import judge
+from rankwise.session.supervisor.blame import Verdict, judge
 from rankwise.session.supervisor.outcomes import to_outcome
 from rankwise.session.supervisor.result import RankState, Result
 from rankwise.support.text import as_plain_text
@@ -55,7 +56,13 @@ def replay_warnings(item: pytest.Item, result: Result) -> None:
         item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
 
 
-def describe(item: pytest.Item, report: pytest.TestReport, outcome: Outcome, notes: Iterable[str]) -> None:
+def describe(
+    item: pytest.Item,
+    report: pytest.TestReport,
+    outcome: Outcome,
+    notes: Iterable[str],
+    checked: Checked | None = None,
+) -> None:
     """Put the ranks' outcome into a report."""
     if outcome.status == "failed":
         cause, at = outcome.findings[0], outcome.location
@@ -69,6 +76,7 @@ def describe(item: pytest.Item, report: pytest.TestReport, outcome: Outcome, not
         location=outcome.location,
         findings=outcome.findings,
         attachments=outcome.attachments if wants_outcomes(item.config) else (),
+        checked=checked,
         notes=tuple(notes),
     )
     set_details(report, details)
@@ -76,12 +84,19 @@ def describe(item: pytest.Item, report: pytest.TestReport, outcome: Outcome, not
 
 class MergedReports:
     def __init__(
-        self, item: pytest.Item, job: Job, result: Result, notes: list[str], *, with_output: bool
+        self,
+        item: pytest.Item,
+        job: Job,
+        result: Result,
+        verdict: Verdict,
+        notes: list[str],
+        *,
+        with_output: bool,
     ) -> None:
         self._item, self._job, self._result = item, job, result
         self._notes = tuple(notes)
         self._with_output = with_output
-        self._verdict = judge(result)
+        self._verdict = verdict
         received = [self._read(state.rank, data) for state in result.ranks for data in state.values(REPORT)]
         self._subtests = [entry for entry in received if internals.is_subtest(entry.report)]
         self._phases = [entry for entry in received if not internals.is_subtest(entry.report)]
@@ -90,7 +105,7 @@ class MergedReports:
         """Set-up, subtests, call and teardown. Exactly one of the phases holds the test's result."""
         phase, decisive = self._decide()
         outcome = to_outcome(self._item.nodeid, self._job, self._result, self._verdict)
-        describe(self._item, decisive, outcome, self._notes)
+        describe(self._item, decisive, outcome, self._notes, self._verdict.checked)
         setup = decisive if phase == "setup" else self._passed("setup")
         teardown = decisive if phase == "teardown" else self._passed("teardown")
         reports = [setup, *self._merged_subtests(), *([decisive] if phase == "call" else []), teardown]

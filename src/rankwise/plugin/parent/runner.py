@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from rankwise.plugin import internals
+from rankwise.plugin.details import Details, set_details
 from rankwise.plugin.options import Options
 from rankwise.plugin.parent.driver import Driver, RanksCannotStart
 from rankwise.plugin.parent.machines import lead_or_serve
@@ -14,6 +15,8 @@ from rankwise.plugin.parent.planning import Plan, Refusal, plan
 from rankwise.plugin.parent.reports import MergedReports, local_report, replay_warnings
 from rankwise.plugin.rank import task
 from rankwise.plugin.state import uncaptured
+from rankwise.records.checked import Checked
+from rankwise.session.drivers.conclusion import conclude
 from rankwise.session.job import Job
 
 _OUTER_TIMEOUT = pytest.StashKey[float]()
@@ -71,7 +74,7 @@ class RankRunner:
             return
         self._driver.open(len(plans))
         with task.inherited_by_forks(session, self._random_state):
-            self._driver.fork_templates(dict.fromkeys(entry.choice.device for entry in plans))
+            self._driver.get_ready(dict.fromkeys(entry.choice.device for entry in plans))
         if torchrun := self._options.torchrun:
             pool = self._driver.pool
             pool.cluster = lead_or_serve(torchrun, session, pool, self._options, self._task)
@@ -80,6 +83,7 @@ class RankRunner:
         entry = self._plans[item]
         setup = local_report(item, "setup", lambda: self._check(item, entry))
         if isinstance(entry, Refusal) or not setup.passed:
+            set_details(setup, Details(checked=Checked()))
             return [setup, local_report(item, "teardown")]
         try:
             return self._run(item, entry, next_item)
@@ -125,7 +129,8 @@ class RankRunner:
         if cluster is not None and not cluster.is_whole:
             item.session.shouldfail = "a machine was lost"
         notes = self._driver.notes(entry.choice)
-        return MergedReports(item, job, result, notes, with_output=not is_live).all()
+        verdict = conclude(job, result, with_budget=item.get_closest_marker("memory_budget") is not None)
+        return MergedReports(item, job, result, verdict, notes, with_output=not is_live).all()
 
     def _shows_output_live(self) -> bool:
         is_captured = self._config.getoption("capture", "no") not in ("no", "tee-sys")

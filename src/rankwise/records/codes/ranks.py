@@ -51,8 +51,19 @@ CODES = (
     ),
     Code(
         "instrument-crashed",
-        "One of Rankwise's own checkers raised an error and was switched off.",
-        "The run went on, but the faults that this checker looks for would not have been found.",
-        "Report it to Rankwise's maintainers, with the traceback.",
+        "One of Rankwise's own checkers raised an error, or missed a fault that was planted for it.",
+        "The program ran on, but the faults that this checker looks for would not have been found, so the "
+        "run fails. The usual cause is a version of torch that has changed something private. The finding "
+        "names that version and the checks that are lost.",
+        "Use a version of torch that Rankwise supports, and report the finding to its maintainers. If you "
+        "ignore this code, the run can pass, and its closing line still names what was not checked.",
+    ),
+    Code(
+        "nothing-checked",
+        "Several ranks ran and never communicated, or never used the device that they were given.",
+        "This is a warning. The run passed, but the checkers had nothing to look at. Most often a library "
+        "has not recognised the device or the launcher, and each rank has run by itself on the CPU.",
+        "If a library does not know the device `virtual`, use `virtual-cuda`. For code that is meant for the "
+        "CPU, use `cpu`. Ignore the code for a test whose ranks are meant to work alone.",
     ),
 )

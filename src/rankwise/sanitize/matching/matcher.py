@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 from rankwise.records import comm
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding, has_error
 from rankwise.records.run import Attachment
 from rankwise.sanitize.matching import hangs
@@ -40,6 +41,8 @@ class Matcher:
         self._next_look = float("-inf")
         self._reported: Fault | None = None
         self._concluded = False
+        self._calls = 0
+        self._have_met: set[int] = set()
 
     def receive(self, rank: int, events: Sequence[bytes]) -> None:
         if None in self._withdrawn.values():
@@ -47,6 +50,7 @@ class Matcher:
         recent = self._history.recent[rank]
         for event in map(comm.decode, events):
             if type(event) is comm.CommEvent:
+                self._count(rank, event)
                 self._stalls.pop(rank, None)
                 # Cleaning up in a `finally` block is not carrying on.
                 if self._just_failed and not event.origin.handling:
@@ -92,6 +96,18 @@ class Matcher:
     def attachments(self) -> Sequence[Attachment]:
         timeline = self._history.timeline(self._open_calls, self._reported.calls if self._reported else ())
         return [timeline] if timeline.calls else []
+
+    def checked(self) -> Checked:
+        if None in self._withdrawn.values():
+            return Checked(not_checked=("matching (the ranks took other numbers than they were given)",))
+        return Checked(calls=self._calls, have_met=bool(self._have_met))
+
+    def _count(self, rank: int, event: comm.CommEvent) -> None:
+        """A rank's first group is how it meets the others, and not yet communication."""
+        if event.op == "new_group" and rank not in self._have_met:
+            self._have_met.add(rank)
+        else:
+            self._calls += 1
 
     def _take_news(self, rank: int, event: comm.Event) -> None:
         match event:

@@ -10,14 +10,16 @@ from rankwise.launch.crew import Terminal
 from rankwise.launch.forking import python_threads
 from rankwise.launch.network import LOOPBACK
 from rankwise.launch.output import Echo
+from rankwise.records.checked import Checked
 from rankwise.records.run import Outcome
 from rankwise.session.device_choice import choose
+from rankwise.session.drivers import canary
+from rankwise.session.drivers.conclusion import conclude
 from rankwise.session.drivers.signals import SIGNAL_STATUS, forwarding_signals
 from rankwise.session.drivers.templates import Templates
 from rankwise.session.job import Job
 from rankwise.session.machines.agent import Agent
 from rankwise.session.machines.rendezvous import Rendezvous
-from rankwise.session.supervisor.blame import judge
 from rankwise.session.supervisor.loop import run_job
 from rankwise.session.supervisor.outcomes import to_outcome
 from rankwise.session.supervisor.site import LocalSite, Site
@@ -29,6 +31,7 @@ class Ending(NamedTuple):
     exit_status: int
     reported_on: str = ""
     """The machine that shows the report, if it is not this one."""
+    checked: Checked | None = None
 
 
 def launch(
@@ -36,6 +39,7 @@ def launch(
 ) -> Ending:
     """`job.size` is this machine's share of the ranks."""
     templates.fork([job.device], python_threads(), has_run_user_code=False)
+    canary.prove(job.scope)  # Before the machines meet, since they would take a silent leader for lost.
     if rendezvous is None:
         return _lead(name, job, echo, [_open_site(templates, job.device, range(job.size))], LOOPBACK)
     from rankwise.session.machines.joining import join
@@ -60,8 +64,10 @@ def _open_site(templates: Templates, device: Device, ranks: range, address: str 
 def _lead(name: str, job: Job, echo: Echo, sites: list[Site], address: str) -> Ending:
     with contextlib.closing(Team(sites, address)) as team, forwarding_signals(team.signal_all) as received:
         result = run_job(team, job, echo)
-    outcome = to_outcome(name, job, result, judge(result))
-    return Ending(outcome, SIGNAL_STATUS + received[0] if received else int(outcome.status != "passed"))
+    verdict = conclude(job, result)
+    outcome = to_outcome(name, job, result, verdict)
+    status = SIGNAL_STATUS + received[0] if received else int(outcome.status != "passed")
+    return Ending(outcome, status, checked=verdict.checked)
 
 
 def _follow(agent: Agent, job: Job, templates: Templates, settings: Settings) -> Ending:

@@ -13,11 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from rankwise.config.settings import load_project
+from rankwise.instruments.evidence import enforce
 from rankwise.launch.crew import Stream, Terminal
 from rankwise.launch.output import Echo
 from rankwise.records.finding import FindingError
 from rankwise.records.ignoring import ignored_codes, under_settings
 from rankwise.session.device_choice import choose, one_device_name
+from rankwise.session.drivers import canary
 from rankwise.session.drivers.templates import Templates
 from rankwise.session.job import Job, check_world_size
 from rankwise.session.rank.function import RETURNED, FunctionTask, is_importing
@@ -54,7 +56,8 @@ def spawn(fn: Callable[..., Value], *args: object, ranks: int = 2, device: str =
             FunctionTask.of(fn, *args), chosen, ranks, sanitize=settings.sanitize, ignore=ignored_codes()
         )
         result = run_on_fresh_ranks(job, _echo)
-        findings = judge(result).findings
+        findings = judge(result).findings + canary.prove(job.scope).findings
+    findings = enforce(findings, strict=settings.strict)
     for finding in findings:
         if finding.severity == "warning":
             warnings.warn(str(finding), stacklevel=2)

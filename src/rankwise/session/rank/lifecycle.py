@@ -48,6 +48,9 @@ def serve(uplink: Uplink) -> None:
     while (frame := uplink.receive()) is not None:
         assignment = pickle.loads(frame)
         if assignment is Order.EXIT:
+            if rank is not None and rank.job.reuse and not rank.has_concluded:
+                shutdown.run_exit_handlers()  # First, since a fixture that was kept may stop its thread.
+                shutdown.join_threads()
             return
         rank = Rank(uplink, assignment, previous=rank)
         rank.run()
@@ -127,6 +130,8 @@ class Rank:
         self._conclude(skip)
 
     def end_instruments(self) -> None:
+        if not self.has_concluded and not self.job.reuse:
+            self._await_threads()
         self._own_host.end(finished=not self.has_concluded)
         if self._presence is not None:
             self._presence.leave()
@@ -148,6 +153,18 @@ class Rank:
             sys.stdout.flush()
             self.uplink.write_to_supervisor()
             self._send(Debugging(wants_terminal=False))
+
+    def _await_threads(self) -> None:
+        """What a thread does after the task has returned is still part of the job."""
+        if all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()):
+            return
+
+        def fail_with(raised: threading.ExceptHookArgs) -> None:
+            if raised.exc_value is not None and raised.exc_type is not SystemExit:
+                self.fail(raised.exc_value)
+
+        threading.excepthook = fail_with
+        shutdown.join_threads()
 
     def _conclude(self, message: Failure | Skip) -> None:
         self.has_concluded = True

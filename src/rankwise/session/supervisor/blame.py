@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from rankwise.instruments.host import INSTRUMENT_CRASHED, split_off_crashes
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding, Location, has_error, locate, name_ranks, short_path
 from rankwise.records.run import RankOutcome, RankStatus
 from rankwise.session.messages import Failure, Skip
@@ -21,6 +23,7 @@ class Verdict:
     ranks: tuple[RankOutcome, ...]
     skip: Skip | None
     """Set only when nothing failed."""
+    checked: Checked
 
     @property
     def failed(self) -> bool:
@@ -31,8 +34,11 @@ def judge(result: Result) -> Verdict:
     """A checker's finding explains the ranks that it names. Any other's fault is a finding of its own."""
     states = result.ranks
     skip = next((state.skip for state in states if state.skip), None)
-    of_checkers = fold([*result.findings, *_explanations(result)])
-    of_children = fold(result.of_children)
+    crashes, reported = split_off_crashes(result.findings)
+    crashes_in_children, reported_in_children = split_off_crashes(result.of_children)
+    crashes += crashes_in_children
+    of_checkers = fold([*reported, *_explanations(result)])
+    of_children = fold(reported_in_children)
     faults = []
     # An error in the processes that the ranks started stops those, and the ranks then fail of that.
     if not has_error(of_children):
@@ -49,7 +55,10 @@ def judge(result: Result) -> Verdict:
         notes = _footnotes(states, faults, findings, blamed)
         findings[0] = replace(findings[0], details="\n".join([*findings[0].details.splitlines(), *notes]))
     outcomes = tuple(_rank_outcome(state, state.rank in blamed) for state in states)
-    return Verdict(findings, outcomes, skip)
+    if crashes:
+        skip = None
+        findings = sorted([*findings, *fold(crashes)], key=lambda finding: finding.severity != "error")
+    return Verdict(findings, outcomes, skip, result.checked)
 
 
 def timeout_finding(late: Sequence[RankState], what: str) -> Finding:
@@ -84,7 +93,7 @@ def _explained_ranks(findings: Iterable[Finding]) -> set[int]:
     """A time-out names ranks, but no cause."""
     ranks: set[int] = set()
     for finding in findings:
-        if finding.severity == "error" and finding.code != "timeout":
+        if finding.severity == "error" and finding.code not in ("timeout", INSTRUMENT_CRASHED):
             ranks.update(finding.ranks)
     return ranks
 

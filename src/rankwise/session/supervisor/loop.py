@@ -25,6 +25,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
+from rankwise.instruments.host import INSTRUMENT_CRASHED
 from rankwise.instruments.watchers import Watchers
 from rankwise.launch.crew import Exited, Printed, Published, Sent
 from rankwise.launch.output import Echo, Transcript
@@ -99,6 +100,7 @@ class Supervisor:
         self._watch(time.monotonic())
         self._result.transcript.flush()
         self._result.attachments += self._watchers.attachments()
+        self._result.checked = self._watchers.checked()
         self._result.duration = time.monotonic() - began
         return self._result
 
@@ -192,7 +194,7 @@ class Supervisor:
         if self._has_timed_out:
             return
         self._result.findings += findings
-        if has_error(findings):
+        if has_error(found for found in findings if found.code != INSTRUMENT_CRASHED):
             self._stop_at = min(self._stop_at, self._clock + _FINDING_GRACE_SECONDS)
 
     def _pass_terminal(self, rank: int, *, is_wanted: bool) -> None:

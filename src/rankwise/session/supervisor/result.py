@@ -5,6 +5,7 @@ from typing import Any
 
 from rankwise.launch.output import Transcript
 from rankwise.launch.process.stacks import Stack
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding
 from rankwise.records.run import Attachment
 from rankwise.session.messages import Data, Failure, Skip
@@ -56,5 +57,6 @@ class Result:
     child_casualties: list[Finding] = field(default_factory=list)
     """How such processes failed or died. A test may expect that, so it is told only if the test fails."""
     attachments: list[Attachment] = field(default_factory=list)
+    checked: Checked = field(default_factory=Checked)
     duration: float = 0.0
     reusable: bool = False

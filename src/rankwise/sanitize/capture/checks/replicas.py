@@ -130,6 +130,9 @@ class ReplicaDigests:
             for group in filter(None, map(self._shared, groups())):
                 self._publish(group, "dtensor", str(line), [("", tensor)], line)
 
+    def blinded(self, error: Exception) -> None:
+        self._outlet.crashed(error)
+
     def finish(self) -> None:
         for model in list(self._models):
             self._last_word(model)
