@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rankwise.lint import Mode, lint_paths
-from rankwise.lint.analysis import find_flags
 from rankwise.lint.flags import Context
 from rankwise.lint.options import RULES, Options
 from rankwise.lint.syntax import source
 from rankwise.lint.syntax.tree import Tree
+from rankwise.lint.weighing.analysis import find_flags
 from tests.lint.helpers import CONSTANT, findings, fixed_file, flagged, write
 from tests.lint.test_rewrites import REWRITES
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rankwise.lint import project
-from rankwise.lint.analysis import find_flags
 from rankwise.lint.editing import header
 from rankwise.lint.editing.fixes import Fix, apply_edits
 from rankwise.lint.flags import Context, Flag
@@ -15,6 +14,7 @@ from rankwise.lint.options import SYNTAX_ERROR, UNREADABLE_FILE, Options
 from rankwise.lint.results import FileResult, LintFinding, Mode, failure
 from rankwise.lint.syntax.source import LINE_END, SourceError, decode, read_bytes
 from rankwise.lint.syntax.tree import Node, Tree, python_error
+from rankwise.lint.weighing.analysis import find_flags
 from rankwise.records.finding import Location
 from rankwise.support.errors import UsageError
 from rankwise.support.files import write_atomically
@@ -60,14 +60,29 @@ def _lint_file(path: Path, options: Options, mode: Mode) -> FileResult:
             raise _FixError(f"its bytes would change on the way through {source.encoding}")
         last, fixed = _fix_all(first)
         new_data = last.context.tree.text.encode(source.encoding)
+        new_module = _new_module(last.context)
         if mode is Mode.DIFF:
-            diff = _diff(path, data, new_data)
-            return FileResult(path=str(path), findings=_findings(first), fixed=fixed, diff=diff, parsed=True)
+            return FileResult(
+                path=str(path),
+                findings=_findings(first),
+                fixed=fixed,
+                diff=diff_of(path, data, new_data),
+                parsed=True,
+                needs_new_module=new_module is not None,
+            )
+        if new_module and not new_module.exists():
+            write_atomically(new_module, header.shared_module(options))  # First, so that no import dangles.
         _write(path, data, new_data)
     except (_FixError, UsageError, UnicodeEncodeError) as error:
         found = failure(path, UNREADABLE_FILE, f"the file is left as it was: {error}")
         return FileResult(path=str(path), findings=(found, *_findings(first)), parsed=True)
     return FileResult(path=str(path), findings=_findings(last), fixed=fixed, parsed=True)
+
+
+def _new_module(context: Context) -> Path | None:
+    """The module for the shared constant, if the fixed file imports it and the project did not have it."""
+    shared = context.options.shared_constant
+    return shared.new_module if shared and shared.statement in context.tree.text else None
 
 
 def _analyse(tree: Tree, options: Options) -> _Pass:
@@ -126,9 +141,11 @@ def _write(path: Path, old: bytes, new: bytes) -> None:
     write_atomically(path, new)
 
 
-def _diff(path: Path, old: bytes, new: bytes) -> bytes:
+def diff_of(path: Path, old: bytes, new: bytes) -> bytes:
     name = os.fsencode(path)
-    lines = difflib.diff_bytes(difflib.unified_diff, old.splitlines(True), new.splitlines(True), name, name)
+    lines = difflib.diff_bytes(
+        difflib.unified_diff, old.splitlines(True), new.splitlines(True), name if old else b"/dev/null", name
+    )
     no_end = b"\n\\ No newline at end of file\n"
     return b"".join(line if line.endswith((b"\n", b"\r")) else line + no_end for line in lines)
 

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 import libcst as cst
 
+from rankwise.lint import project
 from rankwise.lint.editing.fixes import Fix, Vocabulary
+from rankwise.lint.guard_names import helper_at
 from rankwise.lint.options import Options
 from rankwise.lint.syntax.conditions import Conditions
 from rankwise.lint.syntax.tree import Node, Tree, last_name
+from rankwise.lint.syntax.vendors import CUDA, Vendor
 from rankwise.records.finding import Severity
 
 DEVICE = "hard-coded-device"
@@ -20,10 +23,10 @@ DEPRECATED = "deprecated-api"
 
 class Role(enum.Enum):
     USE = enum.auto()
-    """Uses CUDA for something that any accelerator can do."""
+    """Uses one vendor's device for something that any accelerator can do."""
     GUARD = enum.auto()
-    """Asks whether CUDA is there, or in use."""
-    CUDA_ONLY = enum.auto()
+    """Asks whether that device is there, or in use."""
+    VENDOR_ONLY = enum.auto()
     OTHER = enum.auto()
 
 
@@ -40,24 +43,34 @@ class Flag:
     anchor: Node | None = None
     """Where the finding points, if not at the start of the node."""
 
+    def leave(self, hint: str) -> None:
+        """Makes it a warning about code that is meant as it is written."""
+        self.fix, self.severity, self.hint = None, "warning", hint
+
 
 class Context:
-    def __init__(self, tree: Tree, options: Options) -> None:
+    """One file, seen as code for one vendor."""
+
+    def __init__(self, tree: Tree, options: Options, vendor: Vendor = CUDA) -> None:
         self.tree = tree
         self.options = options
-        self.conditions = Conditions(tree)
+        self.vendor = vendor
+        self.conditions = Conditions(tree, vendor, lambda node: helper_at(tree, node, vendor) is not None)
 
     @functools.cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tree, self.options)
 
+    def may_be_mocked(self, function: str) -> bool:
+        """Whether a test may replace the vendor's function, which `torch.accelerator` would not notice."""
+        return self._patches_vendor or project.is_mocked(f"{self.vendor.module}.{function}", self.options)
+
     @functools.cached_property
-    def patches_cuda(self) -> bool:
-        """Whether the file replaces parts of `torch.cuda`, which `torch.accelerator` might not notice."""
-        tree = self.tree
+    def _patches_vendor(self) -> bool:
+        tree, module = self.tree, self.vendor.module
         for node, name in tree.imported:
             parent = tree.parent(node)
-            if name.startswith("torch.cuda.") and isinstance(parent, cst.AssignTarget):
+            if name.startswith(f"{module}.") and isinstance(parent, cst.AssignTarget):
                 return True
             call = tree.parent(parent)
             is_patch = isinstance(call, cst.Call) and last_name(call.func) in (
@@ -65,10 +78,10 @@ class Context:
                 "setattr",
                 "multiple",
             )
-            if name == "torch.cuda" and is_patch:
+            if name == module and is_patch:
                 return True
-        texts = (text.raw_value for text in tree.all(cst.SimpleString) if "torch.cuda" in text.value)
-        return any(re.fullmatch(r"[\w.]*torch\.cuda(\.[a-z_]+)?", text) for text in texts)
+        texts = (text.raw_value for text in tree.all(cst.SimpleString) if module in text.value)
+        return any(re.fullmatch(rf"[\w.]*{module}(\.[a-z_]+)?", text) for text in texts)
 
     def fix(self, node: Node) -> Fix:
         # The project's own device may be the CPU, on which the error that is being waited for never comes.

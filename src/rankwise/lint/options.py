@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from pathspec import GitIgnoreSpec
 
 from rankwise.config.settings import load_project
 from rankwise.config.tables import convert_table
+from rankwise.lint.oldest_torch import declared_torch
 from rankwise.records.codes.lint import CODES
 from rankwise.support.errors import UsageError
 from rankwise.support.suggest import unknown_name
@@ -21,6 +23,16 @@ UNREADABLE_FILE = "unreadable-file"
 RULES = frozenset(code.name for code in CODES) - {SYNTAX_ERROR, UNREADABLE_FILE}
 
 Release = tuple[int, int]
+DEFAULT_MIN_TORCH = (2, 11)
+
+
+class SharedConstant(NamedTuple):
+    """A constant with the device type that a file can import, in place of defining its own."""
+
+    name: str
+    statement: str
+    new_module: Path | None = None
+    """Where to write it, if the project does not have it yet."""
 
 
 class _Table(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
@@ -30,7 +42,7 @@ class _Table(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     exclude: tuple[str, ...] = ()
     device: str = ""
     device_import: str = ""
-    min_torch: str = "2.11"
+    min_torch: str | msgspec.UnsetType = msgspec.UNSET
     unsafe_fixes: bool = False
 
 
@@ -43,7 +55,10 @@ class Options:
     device: str = ""
     """The project's own expression for the device type, such as `torch_device`."""
     device_import: str = ""
-    min_torch: Release = (2, 11)
+    shared_constant: SharedConstant | None = None
+    min_torch: Release = DEFAULT_MIN_TORCH
+    may_fall_back: bool = False
+    """Whether a fix may ask for torch's version, and stay on CUDA where it is too old for anything else."""
     unsafe_fixes: bool = False
 
     def codes_for(self, path: Path) -> frozenset[str]:
@@ -96,6 +111,7 @@ def _checked(table: _Table, root: Path) -> Options:
         raise UsageError(f"`device` must be a name such as torch_device or get_device(), not {device!r}")
     if device_import:
         _check_import(device_import, device)
+    min_torch = declared_torch(root) if table.min_torch is msgspec.UNSET else _release(table.min_torch)
     return Options(
         root=root,
         codes=codes,
@@ -103,7 +119,8 @@ def _checked(table: _Table, root: Path) -> Options:
         exclude=table.exclude,
         device=device,
         device_import=device_import,
-        min_torch=_release(table.min_torch),
+        min_torch=min_torch or DEFAULT_MIN_TORCH,
+        may_fall_back=table.min_torch is msgspec.UNSET,
         unsafe_fixes=table.unsafe_fixes,
     )
 

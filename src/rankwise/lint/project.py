@@ -4,8 +4,9 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rankwise.lint.discovery import python_files
 from rankwise.lint.options import Options
@@ -14,6 +15,7 @@ from rankwise.lint.syntax.tree import MAX_HOPS, Tree
 
 MAX_SEARCHED_FILES = 50_000
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t][\w. \t]*)?import\s(?:\([^()]*|.*)", re.MULTILINE)
+_MOCK = re.compile(r"""(?:patch|object|setattr)\(\s*["']?[\w.]*?(torch\.(?:cuda|xpu))(?:\.|,\s*["'])(\w+)""")
 
 
 def find_module(qualified: str, importer: Path) -> tuple[Path, str] | None:
@@ -60,14 +62,14 @@ def tree_of(path: Path) -> Tree | None:
         return None
 
 
-def class_text(qualified: str, importer: Path) -> str:
-    """The source of an imported class, through the packages that pass it on. It parses nothing."""
+def definition_text(qualified: str, importer: Path) -> str:
+    """The source of an imported class or function, through the packages that pass it on."""
     for _ in range(MAX_HOPS):
         found = find_module(qualified, importer)
         if found is None or not found[1].isidentifier():
             break
         (importer, name), text = found, text_of(found[0])
-        if body := class_in(text, name):
+        if body := definition_in(text, name):
             return body
         origin = re.search(rf"^from (\S+) import (?:\([^()]*|.*)\b{name}\b", text, re.MULTILINE)
         if origin is None:
@@ -76,8 +78,8 @@ def class_text(qualified: str, importer: Path) -> str:
     return ""
 
 
-def class_in(text: str, name: str) -> str:
-    found = re.search(rf"^class {name}\b.*?(?=^\w|\Z)", text, re.MULTILINE | re.DOTALL)
+def definition_in(text: str, name: str) -> str:
+    found = re.search(rf"^(?:class|def) {name}\b.*?(?=^\w|\Z)", text, re.MULTILINE | re.DOTALL)
     return found.group() if found else ""
 
 
@@ -85,21 +87,48 @@ def may_be_imported(name: str, path: Path, options: Options) -> bool:
     """Whether another file of the project may take the name from this one."""
     if path.name == "__init__.py":
         return True
-    others = (other for other in _importers(options).get(path.stem, ()) if other != path.resolve())
-    return any(re.search(rf"\b{name}\b|import\s*\*", text_of(other)) for other in others)
+    return any(re.search(rf"\b{name}\b|import\s*\*", text) for text in importer_texts(path, options))
+
+
+def importer_texts(path: Path, options: Options) -> Iterator[str]:
+    """The source of each other file that names this one in an import."""
+    for other in _index(options.root, options.exclude).importers.get(path.stem, ()):
+        if other != path.resolve():
+            yield text_of(other)
+
+
+def is_mocked(name: str, options: Options) -> bool:
+    """Whether any file of the project patches a function such as `torch.cuda.set_device`."""
+    return name in _index(options.root, options.exclude).mocked
+
+
+def files_with(words: Sequence[str], options: Options) -> Iterator[tuple[Path, str]]:
+    for path in _index(options.root, options.exclude).files:
+        text = text_of(path)
+        if any(word in text for word in words):
+            yield path, text
+
+
+class _Index(NamedTuple):
+    files: list[Path]
+    importers: dict[str, list[Path]]
+    """For each word in an import statement, the files that have it."""
+    mocked: set[str]
 
 
 @functools.lru_cache(maxsize=4)
-def _importers(options: Options) -> dict[str, list[Path]]:
-    """For each word in an import statement, the files that have it."""
-    files: dict[str, list[Path]] = {}
-    for path in itertools.islice(python_files(options.root, options), MAX_SEARCHED_FILES):
-        for word in set(re.findall(r"\w+", " ".join(_IMPORT.findall(text_of(path))))):
-            files.setdefault(word, []).append(path)
-    return files
+def _index(root: Path, exclude: tuple[str, ...]) -> _Index:
+    files = itertools.islice(python_files(root, Options(root, exclude=exclude)), MAX_SEARCHED_FILES)
+    index = _Index(list(files), {}, set())
+    for path in index.files:
+        text = text_of(path)
+        for word in set(re.findall(r"\w+", " ".join(_IMPORT.findall(text)))):
+            index.importers.setdefault(word, []).append(path)
+        index.mocked.update(f"{module}.{name}" for module, name in _MOCK.findall(text))
+    return index
 
 
 def forget() -> None:
     """Files may have changed since the last run in this process."""
-    for cached in (_find_module, _importers, text_of, tree_of):
+    for cached in (_find_module, _index, text_of, tree_of):
         cached.cache_clear()

@@ -26,6 +26,8 @@ class FileResult(msgspec.Struct, frozen=True, kw_only=True):
     fixed: int = 0
     diff: bytes = b""
     parsed: bool = False
+    needs_new_module: bool = False
+    """With `--diff`: the patch imports a module with the shared constant, which the project lacks."""
 
 
 def failure(path: Path, code: str, message: str, line: int = 1, column: int = 1) -> LintFinding:

@@ -46,11 +46,41 @@ def lint_paths(
             jobs.append(_Job(path, options, len(data)))
         else:
             results.append(FileResult(path=str(path)))
-    for done, result in enumerate(_run(jobs, mode) if jobs else (), 1):
-        results.append(result)
-        if progress:
-            progress(done, len(jobs))
+    if jobs:
+        jobs = _prepared(jobs, mode)
+        for done, result in enumerate(_run(jobs, mode), 1):
+            results.append(result)
+            if progress:
+                progress(done, len(jobs))
+        results += _new_modules(jobs, results)
     return sorted(results, key=lambda result: Path(result.path).parts)
+
+
+def _prepared(jobs: list[_Job], mode: Mode) -> list[_Job]:
+    from rankwise.lint import device_constant, project
+
+    project.forget()
+    if mode is Mode.CHECK:
+        return jobs
+    options = device_constant.with_constants({job.path: job.options for job in jobs})
+    return [job._replace(options=options[job.path]) for job in jobs]
+
+
+def _new_modules(jobs: list[_Job], results: list[FileResult]) -> list[FileResult]:
+    """The part of a patch that adds each shared constant, once for all the files that import it."""
+    from rankwise.lint import engine
+    from rankwise.lint.editing import header
+
+    importers = {result.path for result in results if result.needs_new_module}
+    patches = {}
+    for job in jobs:
+        shared = job.options.shared_constant
+        if shared and shared.new_module and str(job.path) in importers:
+            path = shared.new_module if job.path.is_absolute() else Path(os.path.relpath(shared.new_module))
+            patches[shared.new_module] = FileResult(
+                path=str(path), diff=engine.diff_of(path, b"", header.shared_module(job.options))
+            )
+    return list(patches.values())
 
 
 def _files(paths: Sequence[Path], overrides: Mapping[str, object]) -> list[tuple[Path, Options]]:
@@ -70,9 +100,8 @@ def _files(paths: Sequence[Path], overrides: Mapping[str, object]) -> list[tuple
 
 
 def _run(jobs: list[_Job], mode: Mode) -> Iterator[FileResult]:
-    from rankwise.lint import engine, project
+    from rankwise.lint import engine
 
-    project.forget()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(cores, len(jobs))
     if workers == 1 or sum(job.size for job in jobs) < _WORTH_A_POOL_BYTES:

@@ -14,6 +14,8 @@ DEVICE_TYPE = 'getattr({torch}.accelerator.current_accelerator(), "type", "cuda"
 """Without an accelerator this is still "cuda", so the code does there exactly what it did. It does not ask
 `is_available()`, which would start the driver at import, before CUDA_VISIBLE_DEVICES is set or a fork."""
 
+SHARED_MODULE, SHARED_NAME = "accelerator_type", "DEVICE_TYPE"
+
 _DEVICE_TYPE_SINCE = (2, 7)
 _DEVICE_TYPE_CODE = re.compile(r"getattr\(\w+\.accelerator\.current_accelerator\(\),.type.,.cuda.\)")
 _CONSTANT_NAMES = ("DEVICE_TYPE", "ACCELERATOR_TYPE", "ACCELERATOR_DEVICE_TYPE")
@@ -23,6 +25,13 @@ _SCRIPTERS = (
     "torch.jit.export",
     "torch.jit.script_if_tracing",
 )
+
+
+def device_type_code(torch: str, options: Options) -> str:
+    code = DEVICE_TYPE.format(torch=torch)
+    if options.min_torch < _DEVICE_TYPE_SINCE:
+        return f'{code} if {torch}.__version__ >= "2.7" else "cuda"'
+    return code
 
 
 class Edit(NamedTuple):
@@ -93,9 +102,18 @@ class Vocabulary:
         for target in self.tree.all(cst.AssignTarget):
             line = self.tree.parent(self.tree.parent(target))
             value = self.tree.value(target.target) if line in self.order else None
+            value = value.body if isinstance(value, cst.IfExp) else value
             if isinstance(value, cst.Call) and is_device_type(self.tree, value):
                 return dotted(target.target), self.order[line]
-        return next((name for name in _CONSTANT_NAMES if name not in self.identifiers), ""), None
+        shared = self.options.shared_constant
+        for meaning, aliases in self.aliases.items():
+            is_shared = meaning.endswith(f"{SHARED_MODULE}.{SHARED_NAME}") or (
+                shared and meaning == f"{shared.statement.split()[1]}.{shared.name}"
+            )
+            if is_shared and self.is_top_level(aliases[0]):
+                return bound_name(aliases[0]), self.place(aliases[0])
+        names = (shared.name, *_CONSTANT_NAMES) if shared else _CONSTANT_NAMES
+        return next((name for name in names if name not in self.identifiers), ""), None
 
     @functools.cached_property
     def device_values(self) -> list[Node]:
@@ -161,9 +179,9 @@ class Fix:
 
     def needs(self, release: Release) -> None:
         if not self.supports(release):
-            self.obstacle = f"the fix needs torch {release[0]}.{release[1]}, which is newer than `min-torch`"
+            self.obstacle = f"the fix needs torch {release[0]}.{release[1]}, and the project allows older"
 
-    def torch(self, path: str, since: Release = (2, 0)) -> str:
+    def torch(self, path: str, since: Release = (1, 0)) -> str:
         """How to write `torch.<path>` here."""
         self.needs(since)
         module, _, name = f"torch.{path}".rpartition(".")
@@ -192,7 +210,9 @@ class Fix:
 
     def device_type(self) -> str:
         """An expression that is "cuda" on CUDA and on a machine with no accelerator."""
-        self.needs(_DEVICE_TYPE_SINCE)
+        options = self._words.options
+        if not options.may_fall_back:
+            self.needs(_DEVICE_TYPE_SINCE)
         name, defined = self._words.constant
         if defined is not None and defined < self.place and len(self._tree.bindings(name, self._node)) == 1:
             found = next(iter(self._tree.bindings(name, self._node)))
@@ -200,10 +220,14 @@ class Fix:
                 return name
         is_lazy = self.place <= self._words.torch_place and self._loaded_torch()
         if defined is not None or not name or is_lazy:
-            return DEVICE_TYPE.format(torch=self._torch_name())
+            code = device_type_code(self._torch_name(), options)
+            return code if self.supports(_DEVICE_TYPE_SINCE) else f"({code})"
         if self.place <= self._words.torch_place:
             self._torch_name()
-        self.defines_constant = True
+        if options.shared_constant and options.shared_constant.name == name:
+            self.imports.add(options.shared_constant.statement)
+        else:
+            self.defines_constant = True
         return name
 
     def device(self) -> str:
@@ -238,6 +262,8 @@ class Fix:
         return is_global and self._words.place(binding) < self.place
 
     def device_module(self) -> str:
+        if not self.supports((2, 4)):
+            return f"getattr({self._torch_name()}, {self.device_type()})"
         return f"{self.torch('get_device_module', (2, 4))}({self.device_type()})"
 
     def replace(self, node: Node, text: str) -> "Fix":
@@ -247,6 +273,26 @@ class Fix:
         before = " " if whole[start - 1 : start].isalnum() else ""
         after = " " if whole[end : end + 1].isalnum() else ""
         return self.edit(start, end, f"{before}{text}{after}")
+
+    def use_sibling(self, sibling: str) -> "Fix":
+        """Writes another name of the same module in the node's place, and imports it as the node was."""
+        node, tree = self._node, self._tree
+        if isinstance(node, cst.Attribute):
+            return self.replace(node.attr, sibling)
+        qualified = tree.qualified(node)
+        if tree.imported_as(sibling, node).endswith(f".{sibling}"):
+            return self.replace(node, sibling)
+        imports = tree.definitions(node) if isinstance(node, cst.Name) else []
+        aliases = [alias for alias in self._words.aliases.get(qualified, []) if tree.parent(alias) in imports]
+        if len(aliases) != 1 or sibling in self._words.identifiers:
+            self.obstacle = f"`{sibling}` cannot be imported here"
+            return self
+        start = tree.span(aliases[0])[0]
+        return self.insert(start, f"{sibling},{self.separator(start)}").replace(node, sibling)
+
+    def reword(self, start: int, end: int, words: str) -> None:
+        """Changes words inside a string, which nothing can stand in the way of."""
+        self.edits.append(Edit(start, end, words))
 
     def insert(self, offset: int, text: str) -> "Fix":
         return self.edit(offset, offset, text)

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 import libcst as cst
 
-from rankwise.lint.editing.fixes import DEVICE_TYPE, Edit, Fix, Vocabulary
+from rankwise.lint.editing.fixes import SHARED_NAME, Edit, Fix, Vocabulary, device_type_code
+from rankwise.lint.options import Options
 from rankwise.lint.syntax.conditions import small_statements
 from rankwise.lint.syntax.tree import Node, Tree, bound_name, string
 
@@ -30,9 +31,15 @@ def header_edits(words: Vocabulary, fixes: Sequence[Fix]) -> Iterator[Edit]:
             at = tree.line_starts[tree.position(tree.module.body[words.torch_place]).start.line - 1]
         yield Edit(at, at, f"{statement}{newline}")
     if defines_constant:
-        value = DEVICE_TYPE.format(torch=torch or "torch")
+        value = device_type_code(torch or "torch", words.options)
         gap = "" if re.match(r"[ \t]*[\r\n]", tree.text[offset : offset + 200]) else newline
         yield Edit(offset, offset, f"{newline}{words.constant[0]} = {value}{newline}{gap}")
+
+
+def shared_module(options: Options) -> bytes:
+    """The source of the module that holds a project's one constant."""
+    docstring = '"""The type of the accelerator that torch is built for, or "cuda" if there is none."""'
+    return f"{docstring}\n\nimport torch\n\n{SHARED_NAME} = {device_type_code('torch', options)}\n".encode()
 
 
 def _line_after(tree: Tree, statement: Node) -> int:

@@ -7,6 +7,7 @@ import libcst as cst
 from rankwise.lint.editing.fixes import Fix
 from rankwise.lint.flags import DEPRECATED, DEVICE, Context, Flag, Role
 from rankwise.lint.syntax.tree import Node, argument
+from rankwise.lint.syntax.vendors import CUDA
 
 _SINCE = (2, 4)
 _NAMES = ("autocast", "GradScaler", "custom_fwd", "custom_bwd")
@@ -15,6 +16,8 @@ _SCALERS = ("torch.amp.GradScaler", "torch.GradScaler", "torch.amp.grad_scaler.G
 
 
 def check(context: Context) -> Iterator[Flag]:
+    if context.vendor is not CUDA:
+        return
     tree = context.tree
     old = [
         (node, name.rpartition(".")[2]) for node, name in tree.imported if name.startswith("torch.cuda.amp.")

@@ -1,4 +1,4 @@
-"""`"nccl"`, `Backend.NCCL` and `requires_nccl`."""
+"""`"nccl"`, `Backend.NCCL` and `requires_nccl`, and the same for XCCL."""
 
 import itertools
 import re
@@ -8,7 +8,6 @@ import libcst as cst
 
 from rankwise.lint.editing.fixes import Fix
 from rankwise.lint.flags import BACKEND, Context, Flag, Role
-from rankwise.lint.guards import names_other_vendor
 from rankwise.lint.syntax.tree import Node, Tree, dotted, last_name, string, walk
 from rankwise.lint.syntax.usage import Purpose, compared_with, serves
 
@@ -18,29 +17,31 @@ _BACKEND = Purpose(
     fallback="gloo",
 )
 _HINT = "Use torch.distributed.get_default_backend_for_device(device)."
-_PER_DEVICE = re.compile(r"(?:\w+:\w+,)*cuda:nccl(?:,\w+:\w+)*")
 _TEST_HELPERS = "torch.testing._internal.common_distributed"
 _REQUIRES = "requires_accelerator_dist_backend"
 
 
 def check(context: Context) -> Iterator[Flag]:
-    tree = context.tree
+    tree, vendor = context.tree, context.vendor
+    backend, pair = vendor.backend, f"{vendor.device}:{vendor.backend}"
     for text in tree.all(cst.SimpleString):
-        if (string(text) or "").lower() == "nccl":
+        if (string(text) or "").lower() == backend:
             yield from _named_backend(context, text, serves(tree, text, _BACKEND))
-        elif "cuda:nccl" in text.value and _PER_DEVICE.fullmatch(string(text) or ""):
+        elif pair in text.value and re.fullmatch(rf"(?:\w+:\w+,)*{pair}(?:,\w+:\w+)*", string(text) or ""):
             yield from _backend_per_device(context, text)
     for node, name in tree.imported:
         if tree.is_variable(node):
             continue
-        if name == f"{_TEST_HELPERS}.requires_nccl":
+        if name == f"{_TEST_HELPERS}.requires_{backend}":
             hint = f"Use {_REQUIRES}()."
-            message = "`requires_nccl` skips on every other accelerator"
-            yield Flag(BACKEND, node, message, hint, _requires_fix(context, node), Role.GUARD)
-        elif name.startswith("torch.distributed.") and name.endswith(".Backend.NCCL"):
+            message = f"`requires_{backend}` skips on every other accelerator"
+            fix = context.fix(node).use_sibling(_REQUIRES)
+            fix.needs((2, 9))
+            yield Flag(BACKEND, node, message, hint, fix, Role.GUARD)
+        elif name.startswith("torch.distributed.") and name.endswith(vendor.backend_constant):
             yield from _named_backend(context, node, _is_passed_on(tree, node))
-        elif name.startswith("torch.distributed.") and name.endswith(".is_nccl_available"):
-            message = "`is_nccl_available` is false on every other accelerator"
+        elif name.startswith("torch.distributed.") and name.endswith(f".is_{backend}_available"):
+            message = f"`is_{backend}_available` is false on every other accelerator"
             hint = "Pass the device's default backend to torch.distributed.is_backend_available()."
             yield Flag(BACKEND, node, message, hint, role=Role.GUARD)
 
@@ -88,7 +89,7 @@ def _named_backend(context: Context, node: Node, is_backend: bool) -> Iterator[F
     parent = tree.parent(node)
     if isinstance(parent, cst.ConcatenatedString) or tree.enclosing(node, cst.Annotation):
         return
-    if isinstance(parent, cst.Element | cst.IfExp) and names_other_vendor(
+    if isinstance(parent, cst.Element | cst.IfExp) and context.vendor.has_rival_in(
         tree.parent(parent) if isinstance(parent, cst.Element) else parent
     ):
         return
@@ -98,43 +99,38 @@ def _named_backend(context: Context, node: Node, is_backend: bool) -> Iterator[F
     holder = tree.parent(parent)
     is_direct = isinstance(holder, cst.Call) and tree.called(holder) in _BACKEND.positions
     # Only a process group takes any case. Elsewhere "NCCL" names something else, such as symmetric memory.
-    if not is_backend or (string(node) not in (None, "nccl") and not is_direct):
+    if not is_backend or (string(node) not in (None, context.vendor.backend) and not is_direct):
         return
     fix = context.fix(node)
     fix.replace(node, _default_backend(fix))
     if isinstance(holder, cst.Call) and any(last_name(each.keyword) == "choices" for each in holder.args):
         fix.unsafe("the option's `choices` would have to allow the new default")
     if other is None:
-        yield Flag(BACKEND, node, f"{tree.code(node)} is the backend of CUDA only", _HINT, fix, Role.USE)
+        yield Flag(
+            BACKEND,
+            node,
+            f"{tree.code(node)} is the backend of {context.vendor.label} only",
+            _HINT,
+            fix,
+            Role.USE,
+        )
     else:
         message = f"the comparison with {tree.code(node)} is false on every other accelerator"
-        hint = "If it means the accelerator's backend, compare with that; if it needs NCCL itself, keep it."
+        hint = "If it means the accelerator's backend, compare with that; if it needs this one, keep it."
         yield Flag(BACKEND, node, message, hint, fix, Role.GUARD)
 
 
 def _backend_per_device(context: Context, node: cst.SimpleString) -> Iterator[Flag]:
-    if serves(context.tree, node, _BACKEND) and not re.search(r"\b(?!cpu|cuda)\w+:", node.raw_value):
+    vendor = context.vendor
+    if serves(context.tree, node, _BACKEND) and not re.search(
+        rf"\b(?!cpu|{vendor.device})\w+:", node.raw_value
+    ):
         fix = context.fix(node)
         pair = f"{{{fix.device_type()}}}:{{{_default_backend(fix)}}}"
         if '"' in pair:
             fix.obstacle = "the file has no place for a constant with the device type"
-        fix.replace(node, f"f{node.quote}{node.raw_value.replace('cuda:nccl', pair)}{node.quote}")
+        text = node.raw_value.replace(f"{vendor.device}:{vendor.backend}", pair)
+        fix.replace(node, f"f{node.quote}{text}{node.quote}")
         yield Flag(
             BACKEND, node, f"{node.value} has a backend for no other accelerator", _HINT, fix, Role.USE
         )
-
-
-def _requires_fix(context: Context, node: Node) -> Fix | None:
-    tree, fix = context.tree, context.fix(node)
-    fix.needs((2, 9))
-    if isinstance(node, cst.Attribute):
-        return fix.replace(node.attr, _REQUIRES)
-    if tree.imported_as(_REQUIRES, node) == f"{_TEST_HELPERS}.{_REQUIRES}":
-        return fix.replace(node, _REQUIRES)
-    imports = tree.definitions(node) if isinstance(node, cst.Name) else []
-    aliases = context.vocabulary.aliases.get(f"{_TEST_HELPERS}.requires_nccl", [])
-    aliases = [alias for alias in aliases if tree.parent(alias) in imports]
-    if len(aliases) != 1 or _REQUIRES in context.vocabulary.identifiers:
-        return None
-    start = tree.span(aliases[0])[0]
-    return fix.insert(start, f"{_REQUIRES},{fix.separator(start)}").replace(node, _REQUIRES)

@@ -1,4 +1,4 @@
-"""Names in `torch.cuda`, apart from AMP, and the profiler's CUDA activity."""
+"""Names in `torch.cuda` or `torch.xpu`, apart from CUDA's AMP, and the profiler's activity for either."""
 
 from collections.abc import Iterator
 
@@ -7,43 +7,48 @@ import libcst as cst
 from rankwise.devices import cuda_api
 from rankwise.lint.editing.fixes import Fix
 from rankwise.lint.flags import DEPRECATED, DEVICE, Context, Flag, Role
-from rankwise.lint.guards import names_other_vendor
 from rankwise.lint.syntax.tree import Node, Tree, argument, dotted, last_name
+from rankwise.lint.syntax.vendors import CUDA
 
 
 def check(context: Context) -> Iterator[Flag]:
-    tree = context.tree
+    tree, vendor = context.tree, context.vendor
     for whole, qualified in tree.imported:
-        if qualified.startswith("torch.") and ".ProfilerActivity.CUDA." in f"{qualified}.":
-            yield from _profiler_activity(
-                context, _without(whole, qualified.partition(".CUDA")[2].count("."))
-            )
-        elif qualified.startswith("torch.cuda.") and not isinstance(tree.parent(whole), cst.AssignTarget):
+        if qualified.startswith("torch.") and f".ProfilerActivity.{vendor.label}." in f"{qualified}.":
+            members = qualified.partition(f".{vendor.label}")[2].count(".")
+            yield from _profiler_activity(context, _without(whole, members))
+        elif qualified.startswith(f"{vendor.module}.") and not isinstance(
+            tree.parent(whole), cst.AssignTarget
+        ):
             node, name = _member(whole, qualified)
-            if name != "amp" and not tree.is_variable(node):
-                yield from _sites(context, node, name)
-        elif qualified == "torch.cuda" and _is_handed_on(tree, whole):
+            has_own_rule = name == "amp" and vendor is CUDA
+            if not has_own_rule and not tree.is_variable(node):
+                yield from _flags(context, node, name)
+        elif qualified == vendor.module and _is_handed_on(context, whole):
             fix = context.fix(whole).unsafe("what is done with the module cannot be followed")
             fix.replace(whole, fix.device_module())
             hint = "Use torch.get_device_module(device_type)."
-            yield Flag(DEVICE, whole, "`torch.cuda` is the module of CUDA only", hint, fix, Role.USE)
+            yield Flag(
+                DEVICE, whole, f"`{vendor.module}` is the module of {vendor.label} only", hint, fix, Role.USE
+            )
     for statement in tree.all(cst.ImportFrom):
-        is_cuda = not statement.relative and f"{dotted(statement.module)}.".startswith("torch.cuda.")
-        if is_cuda and isinstance(statement.names, cst.ImportStar):
-            message = "the names from this `import *` work only on CUDA"
+        is_vendors = not statement.relative and f"{dotted(statement.module)}.".startswith(f"{vendor.module}.")
+        if is_vendors and isinstance(statement.names, cst.ImportStar):
+            message = f"the names from this `import *` work only on {vendor.label}"
             yield Flag(
                 DEVICE, statement, message, "Import them by name, so that they can be ported.", role=Role.USE
             )
 
 
-def _is_handed_on(tree: Tree, module: Node) -> bool:
+def _is_handed_on(context: Context, module: Node) -> bool:
     """The uses of a plain alias are reported one by one; those of an attribute or a result cannot be."""
+    tree = context.tree
     holder = tree.parent(module)
     if isinstance(holder, cst.Assign):
         target = holder.targets[0].target
         return not isinstance(target, cst.Name) or tree.value(target) is not module
     if isinstance(holder, cst.IfExp):
-        return not names_other_vendor(holder)
+        return not context.vendor.has_rival_in(holder)
     return isinstance(holder, cst.Return)
 
 
@@ -61,26 +66,28 @@ def _without(node: cst.BaseExpression, attributes: int) -> cst.BaseExpression:
     return node
 
 
-def _sites(context: Context, node: cst.BaseExpression, written: str) -> Iterator[Flag]:
+def _flags(context: Context, node: cst.BaseExpression, written: str) -> Iterator[Flag]:
+    module, label = context.vendor.module, context.vendor.label
     name = cuda_api.RENAMED.get(written, written)
-    message = f"`torch.cuda.{written}` works only on CUDA"
+    message = f"`{module}.{written}` works only on {label}"
     if cuda_api.LEGACY_TYPE.fullmatch(name):
         hint = cuda_api.LEGACY_ADVICE
         yield Flag(DEVICE, node, message, hint, _tensor_from_list(context, node, name), Role.USE)
         return
     if not _is_portable(context.tree, node, name):
         hint = cuda_api.ADVICE.get(name, cuda_api.NO_EQUIVALENT)
-        yield Flag(DEVICE, node, f"`torch.cuda.{name}` has no generic form", hint, role=Role.CUDA_ONLY)
+        hint = hint.replace("torch.cuda", module).replace("check for CUDA", f"check for {label}")
+        yield Flag(DEVICE, node, f"`{module}.{name}` has no generic form", hint, role=Role.VENDOR_ONLY)
         return
     fix = context.fix(node)
     hint = f"Use {_rewrite(context, fix, node, name)}."
     is_arithmetic = isinstance(context.tree.parent(context.tree.parent(node)), cst.BinaryOperation)
     if name in cuda_api.QUERIES and not is_arithmetic:
-        yield Flag(DEVICE, node, f"`torch.cuda.{name}` sees only CUDA devices", hint, fix, Role.GUARD)
+        yield Flag(DEVICE, node, f"`{module}.{name}` sees only {label} devices", hint, fix, Role.GUARD)
     else:
         yield Flag(DEVICE, node, message, hint, fix, Role.USE)
     if name != written:
-        yield Flag(DEPRECATED, node, f"`torch.cuda.{written}` is deprecated", hint, fix)
+        yield Flag(DEPRECATED, node, f"`{module}.{written}` is deprecated", hint, fix)
 
 
 def _tensor_from_list(context: Context, node: Node, name: str) -> Fix | None:
@@ -143,7 +150,7 @@ def _is_type(tree: Tree, node: Node) -> bool:
 
 def _acts_the_same(context: Context, call: cst.Call, name: str) -> bool:
     """Whether `torch.accelerator` would do what `torch.cuda` did, also on a machine with no device."""
-    if context.patches_cuda or any(given.star for given in call.args):
+    if context.may_be_mocked(name) or any(given.star for given in call.args):
         return False
     if name in cuda_api.QUERIES or context.conditions.has_device(call):
         return True
@@ -153,10 +160,10 @@ def _acts_the_same(context: Context, call: cst.Call, name: str) -> bool:
 
 def _profiler_activity(context: Context, node: cst.BaseExpression) -> Iterator[Flag]:
     holder = context.tree.parent(node)
-    is_listed = isinstance(holder, cst.Element) and names_other_vendor(context.tree.parent(holder))
+    is_listed = isinstance(holder, cst.Element) and context.vendor.has_rival_in(context.tree.parent(holder))
     if is_listed or not isinstance(node, cst.Attribute):
         return
     fix, activities = context.fix(node), context.tree.code(node.value)
     fix.replace(node, f"getattr({activities}, {fix.device_type()}.upper(), {activities}.PrivateUse1)")
-    message = "`ProfilerActivity.CUDA` records nothing on other accelerators"
+    message = f"`ProfilerActivity.{context.vendor.label}` records nothing on other accelerators"
     yield Flag(DEVICE, node, message, "Look the activity up by the accelerator's type.", fix, Role.USE)

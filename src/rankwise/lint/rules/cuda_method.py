@@ -1,4 +1,4 @@
-"""`x.cuda()` and `x.cuda(rank)`."""
+"""`x.cuda()`, `x.cuda(rank)` and `x.xpu()`."""
 
 import functools
 import re
@@ -11,7 +11,6 @@ from rankwise.lint.editing.fixes import Fix
 from rankwise.lint.flags import DEVICE, Context, Flag, Role
 from rankwise.lint.syntax.tree import MAX_HOPS, Node, Tree, argument, dotted, last_name, string, walk
 
-_DEFINES_CUDA = re.compile(r"def\s+cuda\s*\(")
 _INDEX_FUNCTIONS = (
     "int",
     "get_rank",
@@ -24,23 +23,26 @@ _RANK = re.compile(r"(?:^|_)rank$", re.IGNORECASE)
 
 
 def check(context: Context) -> Iterator[Flag]:
-    tree = context.tree
-    defines_cuda = functools.cache(lambda: _knows_a_class_with_cuda(tree))
+    tree, vendor = context.tree, context.vendor
+    method = vendor.device
+    has_own_class = functools.cache(lambda: _knows_a_class_with(method, tree))
     for node in tree.all(cst.Attribute):
-        call = tree.call_of(node) if node.attr.value == "cuda" else None
-        if call is None or tree.qualified(node) == "torch.cuda" or _is_module(tree, node.value):
+        call = tree.call_of(node) if node.attr.value == method else None
+        if call is None or tree.qualified(node) == vendor.module or _is_module(tree, node.value):
             continue
         function = tree.enclosing(node, cst.FunctionDef)
-        if function and function.name.value == "cuda":
+        if function and function.name.value == method:
             continue  # A `cuda` method is meant to use CUDA.
         fix = _fix(context, call, node)
         makers = [each.func for each in (node.value, *tree.values(node.value)) if isinstance(each, cst.Call)]
         if any("storage" in last_name(each).lower() for each in (node.value, *makers)):
             fix.obstacle = "a storage's `to` takes only `device=`, with a torch.device"
-        elif _is_duck_typed(context, node) or _may_have_own_method(tree, makers, defines_cuda()):
-            fix.unsafe("the object may have a `cuda` or `to` method of its own")
+        elif _is_duck_typed(context, node) or _may_have_own_method(tree, makers, has_own_class()):
+            fix.unsafe(f"the object may have a `{method}` or `to` method of its own")
         hint = "Use `.to(device)`, with the type of torch.accelerator.current_accelerator()."
-        yield Flag(DEVICE, node, "`.cuda()` moves to CUDA only", hint, fix, Role.USE, anchor=node.attr)
+        yield Flag(
+            DEVICE, node, f"`.{method}()` moves to {vendor.label} only", hint, fix, Role.USE, anchor=node.attr
+        )
 
 
 def _is_module(tree: Tree, node: Node) -> bool:
@@ -53,7 +55,7 @@ def _is_duck_typed(context: Context, method: cst.Attribute) -> bool:
     """Whether the object is imported, or all that is known of it is `hasattr(x, "cuda")`."""
     tests = (node for condition in context.conditions.at(method) for node in walk(condition.test))
     asked = (call for call in tests if isinstance(call, cst.Call) and dotted(call.func) == "hasattr")
-    is_asked = any(string(given.value) == "cuda" for call in asked for given in call.args)
+    is_asked = any(string(given.value) == method.attr.value for call in asked for given in call.args)
     return is_asked or bool(context.tree.qualified(method.value))
 
 
@@ -73,7 +75,7 @@ def _fix(context: Context, call: cst.Call, method: cst.Attribute) -> Fix:
     elif _is_index(tree, given.value, MAX_HOPS):
         start, end = tree.span(given.value)
         fix.insert(start, f"{fix.torch('device')}({fix.device()}, ").insert(end, ")")
-    elif not _is_cuda_device(tree, given.value):
+    elif not _is_device_of(method.attr.value, tree, given.value):
         fix.unsafe("the argument may be None or a CPU device, which `to` accepts without moving anything")
     return fix
 
@@ -103,7 +105,7 @@ def _is_declared_device(tree: Tree, definition: Node) -> bool:
     parts = [getattr(definition, "annotation", None), getattr(definition, "default", None)]
     parts.append(getattr(tree.parent(definition), "iter", None))
     words = (string(each) or dotted(each) for part in parts if part for each in walk(part))
-    return any(re.fullmatch(r"str|devices?|cuda.*", word) for word in words)
+    return any(re.fullmatch(r"str|devices?|cuda.*|xpu.*", word) for word in words)
 
 
 def _is_declared_int(tree: Tree, definition: Node) -> bool:
@@ -114,28 +116,38 @@ def _is_declared_int(tree: Tree, definition: Node) -> bool:
     return is_loop and dotted(getattr(getattr(loop, "iter", None), "func", None)) == "range"
 
 
-def _is_cuda_device(tree: Tree, node: Node) -> bool:
+def _is_device_of(kind: str, tree: Tree, node: Node) -> bool:
     node = tree.value(node) or node
     if isinstance(node, cst.Call) and tree.qualified(node.func) == "torch.device" and node.args:
         node = node.args[0].value
     text = node.parts[0] if isinstance(node, cst.FormattedString) and node.parts else None
-    return (string(node) or str(getattr(text, "value", ""))).startswith("cuda")
+    return (string(node) or str(getattr(text, "value", ""))).startswith(kind)
 
 
-def _knows_a_class_with_cuda(tree: Tree) -> bool:
-    """Whether the file defines a `cuda` method, or imports from a module that has one and no `to`."""
-    if any(function.name.value == "cuda" for function in tree.all(cst.FunctionDef)):
+def _knows_a_class_with(method: str, tree: Tree) -> bool:
+    """Whether the file defines the method, or may import an object that has it and has no `to`."""
+    if any(function.name.value == method for function in tree.all(cst.FunctionDef)):
         return True
-    names = {name for _, name in tree.imported if not name.startswith("torch.")}
-    paths = {found[0] for name in names if (found := project.find_module(name, tree.path))}
-    return any(_DEFINES_CUDA.search(text) and "def to(" not in text for text in map(project.text_of, paths))
+    defines = re.compile(rf"def\s+{method}\s*\(").search
+    for name in {name for _, name in tree.imported if not name.startswith("torch.")}:
+        found = project.find_module(name, tree.path)
+        module = project.text_of(found[0]) if found else ""
+        if defines(module) and "def to(" not in module:
+            classes = re.findall(r"^class (\w+)", module, re.MULTILINE)
+            owners = [each for each in classes if defines(project.definition_in(module, each))]
+            source = project.definition_text(name, tree.path)
+            if not source or any(owner in source for owner in owners):
+                return True
+    return False
 
 
-def _may_have_own_method(tree: Tree, makers: Sequence[Node], defines_cuda: bool) -> bool:
+def _may_have_own_method(tree: Tree, makers: Sequence[Node], has_own_class: bool) -> bool:
     """`makers` are the functions and classes that the object may come from."""
     names = [tree.qualified(maker) for maker in makers]
     if names and all(name.startswith("torch.") for name in names):
         return False
-    classes = [project.class_text(name, tree.path) for name in names if name]
-    classes += [project.class_in(tree.text, maker.value) for maker in makers if isinstance(maker, cst.Name)]
-    return defines_cuda or any(re.search(r"def (cuda|to)\(", text) for text in classes)
+    classes = [project.definition_text(name, tree.path) for name in names if name]
+    classes += [
+        project.definition_in(tree.text, maker.value) for maker in makers if isinstance(maker, cst.Name)
+    ]
+    return has_own_class or any(re.search(r"def (cuda|xpu|to)\(", text) for text in classes)

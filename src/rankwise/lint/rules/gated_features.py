@@ -8,7 +8,7 @@ import libcst as cst
 
 from rankwise.lint.flags import Context, Flag
 from rankwise.lint.syntax.conditions import Basis, Condition
-from rankwise.lint.syntax.tree import Node, Tree, dotted, last_name, string
+from rankwise.lint.syntax.tree import Node, Tree, argument, dotted, last_name, string
 
 _AMP = "mixed precision"
 _FEATURES = {
@@ -35,17 +35,33 @@ def check(context: Context, guards: Mapping[Node, Flag]) -> Iterator[tuple[Flag,
     """Each finding, with the finding of the check for CUDA that is to blame."""
     reported = set()
     for feature, condition, use in (*_gates(context), *_flags_beside_checks(context)):
-        found = [guards[each] for each in context.conditions.cuda_guards(condition) if each in guards]
+        found = [guards[each] for each in context.conditions.vendor_guards(condition) if each in guards]
         is_in_cuda_code = use is not None and any(guard.severity != "error" for guard in found)
         statement = context.tree.statement(condition.test)
         if found and not is_in_cuda_code and (key := (statement, found[0].node)) not in reported:
             reported.add(key)
-            message = f"{feature} is switched off for every accelerator but CUDA"
+            message = f"{feature} is switched off for every accelerator but {context.vendor.label}"
             hint = "Ask torch.accelerator.is_available(), or whether the device's type is not 'cpu'."
             yield (
                 Flag("cuda-gated-feature", condition.test, message, hint, found[0].fix, related=use),
                 found[0],
             )
+
+
+def float32_autocast(context: Context) -> Iterator[Flag]:
+    tree = context.tree
+    for node, name in tree.imported:
+        call = tree.call_of(node) if name in ("torch.autocast", "torch.amp.autocast") else None
+        dtype = call and argument(call, 1, "dtype")
+        if not (call and dtype and tree.qualified(dtype.value) in ("torch.float32", "torch.float")):
+            continue
+        enabled = argument(call, 2, "enabled")
+        is_off = enabled is not None and dotted(enabled.value) == "False"
+        is_guarded = any(map(context.conditions.vendor_guards, context.conditions.at(call)))
+        if not is_off and not is_guarded:
+            message = "only CUDA casts to float32 in autocast; other devices switch autocast off instead"
+            hint = "Use enabled=False, and cast the inputs with .float()."
+            yield Flag("cuda-gated-feature", node, message, hint, severity="warning")
 
 
 def _feature(name: str | None) -> str:

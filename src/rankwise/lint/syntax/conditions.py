@@ -4,17 +4,17 @@ import enum
 import functools
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import libcst as cst
 
 from rankwise.lint.syntax.tree import MAX_HOPS, Node, Tree, argument, dotted, last_name, string, walk
+from rankwise.lint.syntax.vendors import Vendor
 
 _SKIPS_IF = re.compile(r"skip_?if|skip_but_pass_in_sandcastle_if", re.IGNORECASE)
 _SKIPS = frozenset({"skip", "skipTest", "SkipTest", "Skipped"})
 _EXITS = frozenset({"exit", "_exit", "quit"})
-_CUDA_FLAGS = frozenset({"TEST_CUDA", "TEST_MULTIGPU", "HAS_CUDA", "RUN_CUDA", "RUN_CUDA_MULTI_GPU"})
 _FLIPPED: dict[type[Node], type[Node]] = {
     cst.LessThan: cst.GreaterThan,
     cst.LessThanEqual: cst.GreaterThanEqual,
@@ -44,9 +44,18 @@ class Fact(NamedTuple):
     holds: bool
 
 
+class Skip(NamedTuple):
+    condition: Condition
+    """What is true where the test is not skipped."""
+    reason: Node | None
+
+
 class Conditions:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, vendor: Vendor, is_helper: Callable[[Node], bool]) -> None:
+        """`is_helper` tells whether a name stands for a question about the vendor, as `TEST_CUDA` does."""
         self._tree = tree
+        self._vendor = vendor
+        self._is_helper = is_helper
         self._exits: dict[Node, tuple[list[Condition], dict[Node, int]]] = {}
         self._facts: dict[Condition, list[Fact]] = {}
 
@@ -79,6 +88,25 @@ class Conditions:
         ]
         return [condition for mark in marks for condition in self._skip_mark(mark)]
 
+    @functools.cached_property
+    def skips_in_file(self) -> list[Skip]:
+        """Every skip mark, and every `if` that ends in a skip."""
+        found = []
+        for call in self._tree.all(cst.Call):
+            for condition in self._skip_call(call):
+                found.append(Skip(condition, argument(call, 1, "reason", "msg")))
+        for branch in self._tree.all(cst.If):
+            if way_out(branch.body) is Basis.SKIP:
+                found.append(
+                    Skip(Condition(branch.test, False, Basis.SKIP), small_statements(branch.body)[-1])
+                )
+        return found
+
+    @functools.cached_property
+    def skip_guards(self) -> set[Node]:
+        """The questions about the vendor that skip a test unless the answer is yes."""
+        return {guard for skip in self.skips_in_file for guard in self.vendor_guards(skip.condition)}
+
     def facts(self, condition: Condition) -> list[Fact]:
         if condition not in self._facts:
             self._facts[condition] = list(self._split(condition.test, condition.holds, MAX_HOPS))
@@ -91,38 +119,41 @@ class Conditions:
         # The body of a skipped class, and the decorators in it, still run at import.
         conditions = (each for each in self.at(node) if is_called or each.origin is not Basis.SKIP)
         facts = (fact for each in conditions if not self._reads_attribute(each) for fact in self.facts(each))
-        return any(self._device_query(fact, ("torch.cuda", "torch.accelerator")) for fact in facts)
+        return any(self._device_query(fact, (self._vendor.module, "torch.accelerator")) for fact in facts)
 
     def _reads_attribute(self, condition: Condition) -> bool:
         """What this file assigns to `self.on` proves nothing, since any other code may set it too."""
         nodes = (node for fact in self.facts(condition) for node in walk(fact.test))
         return any(isinstance(node, cst.Attribute) and self._tree.values(node) for node in nodes)
 
-    def cuda_guards(self, condition: Condition) -> list[Node]:
-        """The questions about CUDA to which the condition says yes."""
-        return [guard for fact in self.facts(condition) if (guard := self._cuda_guard(fact))]
+    def vendor_guards(self, condition: Condition) -> list[Node]:
+        """The questions about the vendor to which the condition says yes."""
+        return [guard for fact in self.facts(condition) if (guard := self._vendor_guard(fact))]
 
-    def _cuda_guard(self, fact: Fact) -> Node | None:
+    def _vendor_guard(self, fact: Fact) -> Node | None:
         test = fact.test
-        if query := self._device_query(fact, ("torch.cuda",)):
+        if query := self._device_query(fact, (self._vendor.module,)):
             return query
         if isinstance(test, cst.Comparison) and len(test.comparisons) == 1:
             is_negated = isinstance(test.comparisons[0].operator, cst.NotEqual | cst.NotIn | cst.IsNot)
             right = test.comparisons[0].comparator
             listed = [each.value for each in getattr(right, "elements", ())]
             sides = [test.left, right] + ([] if {"cpu", "gloo"} & set(map(string, listed)) else listed)
-            return next(filter(self._names_cuda, sides), None) if fact.holds != is_negated else None
+            return next(filter(self._names_vendor, sides), None) if fact.holds != is_negated else None
         if not fact.holds:
             return None
         if isinstance(test, cst.Call):
-            if last_name(test.func) == "startswith" and test.args and self._names_cuda(test.args[0].value):
+            if last_name(test.func) == "startswith" and test.args and self._names_vendor(test.args[0].value):
                 return test.args[0].value
-            return test.func if last_name(test.func) == "is_nccl_available" else None
-        is_tensor_flag = isinstance(test, cst.Attribute) and test.attr.value == "is_cuda"
-        return test if is_tensor_flag or is_cuda_flag(self._tree.qualified(test)) else None
+            asks_backend = last_name(test.func) == f"is_{self._vendor.backend}_available"
+            return test.func if asks_backend or self._is_helper(test.func) else None
+        is_tensor_flag = isinstance(test, cst.Attribute) and test.attr.value == f"is_{self._vendor.device}"
+        return test if is_tensor_flag or self._is_helper(test) else None
 
-    def _names_cuda(self, node: Node) -> bool:
-        return string(node) in ("cuda", "nccl") or self._tree.qualified(node).endswith(".Backend.NCCL")
+    def _names_vendor(self, node: Node) -> bool:
+        return string(node) in self._vendor or self._tree.qualified(node).endswith(
+            self._vendor.backend_constant
+        )
 
     def _device_query(self, fact: Fact, modules: Sequence[str]) -> Node | None:
         """The function, if the fact says that one of the modules has a device."""
@@ -192,6 +223,8 @@ class Conditions:
                 yield from self._skip_call(self._tree.value(element.value) or element.value)
         else:
             yield from self._skip_call(mark)
+            if self._is_helper(mark.func if isinstance(mark, cst.Call) else mark):
+                yield Condition(mark, True, Basis.SKIP)
 
     def _skip_call(self, mark: cst.BaseExpression) -> Iterator[Condition]:
         if isinstance(mark, cst.Call) and (test := argument(mark, 0, "condition")):
@@ -213,12 +246,10 @@ class Conditions:
     def _is_about_devices(self, condition: Condition) -> bool:
         """Drops the hundreds of assertions that a test can have, each of which every later line would ask."""
         return condition.origin is not Basis.DEMAND or bool(
-            re.search(r"cuda|nccl|acc|gpu|dev|None", self._tree.module.code_for_node(condition.test), re.I)
+            re.search(
+                r"cuda|nccl|xpu|xccl|acc|gpu|dev|None", self._tree.module.code_for_node(condition.test), re.I
+            )
         )
-
-
-def is_cuda_flag(qualified: str) -> bool:
-    return qualified.startswith("torch.testing.") and qualified.rpartition(".")[2] in _CUDA_FLAGS
 
 
 def small_statements(block: Node) -> list[Node]:
@@ -232,9 +263,9 @@ def small_statements(block: Node) -> list[Node]:
 
 def _left_true_by(statement: Node) -> Iterator[Condition]:
     if isinstance(statement, cst.If):
-        if origin := _way_out(statement.body):
+        if origin := way_out(statement.body):
             yield Condition(statement.test, False, origin)
-        elif isinstance(statement.orelse, cst.Else) and (origin := _way_out(statement.orelse.body)):
+        elif isinstance(statement.orelse, cst.Else) and (origin := way_out(statement.orelse.body)):
             yield Condition(statement.test, True, origin)
     elif isinstance(statement, cst.SimpleStatementLine):
         for each in statement.body:
@@ -242,7 +273,8 @@ def _left_true_by(statement: Node) -> Iterator[Condition]:
                 yield Condition(each.test, True, Basis.DEMAND)
 
 
-def _way_out(block: cst.BaseSuite) -> Basis | None:
+def way_out(block: cst.BaseSuite) -> Basis | None:
+    """How the block leaves the code that follows it, if it does."""
     last = small_statements(block)[-1]
     if isinstance(last, cst.Return | cst.Continue | cst.Break):
         return Basis.BRANCH

@@ -9,12 +9,25 @@ from typing import NamedTuple
 MAX_SOURCE_BYTES = 4 * 2**20
 LINE_END = re.compile(r"\r\n?|\n")
 
-_WORDS = (b"cuda", b"nccl", b"accelerator", b"get_device_module", b"gradscaler", b"xfail", b"expectedfailure")
+_WORDS = (
+    b"cuda",
+    b"nccl",
+    b"xpu",
+    b"xccl",
+    b"autocast",
+    b"accelerator",
+    b"get_device_module",
+    b"gradscaler",
+    b"xfail",
+    b"expectedfailure",
+)
 _PHRASES = (
     (b"world", re.compile(rb"""world_?size["'\]\s]*(?::\s*int\s*)?=\s*["']?\d|def world_size""")),
     (b"torch", re.compile(rb"spawn|start_processes|init_process_group|init_device_mesh|launchconfig")),
-    (b"torch", re.compile(rb"[\r\n:;][ \t]*(?:\w+\.)*(?:device|stream|autocast)\(")),
-    (b"_gpu", re.compile(rb"require_torch_\w*gpu")),
+    (b"torch", re.compile(rb"[\r\n:;][ \t]*(?:\w+\.)*(?:device|stream)\(")),
+    (b"_gpu", re.compile(rb"(?:requires?|needs?|only|unless|no|not)_(?:\w+_)?gpu")),
+    (b"skip", re.compile(rb"(?<![a-z])sm_?(?:at_least|\d\d)|ampere|hopper|blackwell|[ah]100")),
+    (b"require", re.compile(rb"requires?_(?:sm|ampere|hopper|blackwell|[ah]100)")),
 )
 _TEST = re.compile(rb"class\s[^:]{0,300}test|def\s+test")
 _CLASS_OR_DECORATOR = re.compile(rb"[\r\n][ \t]*(@|class\b|def\b|async\b)")

@@ -40,8 +40,19 @@ def serves(tree: Tree, node: Node, purpose: Purpose, hops: int = MAX_HOPS) -> bo
     if any(purpose.names.search(label) for label in _labels(tree, node)):
         return True
     variables = [target for target in _targets(tree, node) if isinstance(target, cst.Name)]
+    variables += _parametrized(tree, node)
     reads = (read for variable in variables for read in tree.references(variable)[:MAX_HOPS])
     return hops > 0 and any(serves(tree, read, purpose, hops // 3) for read in reads)
+
+
+def _parametrized(tree: Tree, node: Node) -> list[cst.Name]:
+    """The parameter of a test that gets the value from a `parametrize`."""
+    decorator = tree.enclosing(node, cst.Decorator)
+    function = tree.parent(decorator) if decorator else None
+    if not isinstance(function, cst.FunctionDef):
+        return []
+    labels = set(_labels(tree, node))
+    return [each.name for each in function.params.params if each.name.value in labels]
 
 
 def _is_enum_member(tree: Tree, node: Node) -> bool:
@@ -102,12 +113,19 @@ def _column(tree: Tree, item: cst.Element | cst.Arg) -> str:
         names = [last_name(each.value) or "_" for each in target.elements]
     elif isinstance(holder, cst.Element):
         given = tree.parent(tree.parent(holder))
-        names = _parameter_names(tree.parent(given)) if isinstance(given, cst.Arg) else []
+        names = _parameter_names(tree, tree.parent(given)) if isinstance(given, cst.Arg) else []
+    elif isinstance(row, cst.Call) and last_name(row.func) == "product":
+        decorator = tree.enclosing(row, cst.Decorator)
+        names = _parameter_names(tree, decorator.decorator) if decorator else []
     index = list(items).index(item) if len(names) > 1 else len(names)
     return names[index] if index < len(names) else ""
 
 
-def _parameter_names(call: Node) -> list[str]:
+def _parameter_names(tree: Tree, call: Node) -> list[str]:
+    """The names of the columns of a `parametrize`, or of a `parameterized.expand`, which go by position."""
+    test = tree.parent(tree.parent(call))
+    if isinstance(call, cst.Call) and last_name(call.func) == "expand" and isinstance(test, cst.FunctionDef):
+        return [each.name.value for each in test.params.params if each.name.value != "self"]
     if not (isinstance(call, cst.Call) and last_name(call.func) == "parametrize" and call.args):
         return []
     names = call.args[0].value
@@ -142,8 +160,9 @@ def _labels(tree: Tree, node: Node) -> Iterator[str]:
 
 def _argument_labels(tree: Tree, call: cst.Call, given: cst.Arg) -> Iterator[str]:
     called, keyword = last_name(call.func), last_name(given.keyword)
-    if called == "parametrize":
-        if given is argument(call, 1, "argvalues") and len(names := _parameter_names(call)) == 1:
+    if called in ("parametrize", "expand"):
+        values = argument(call, 0) if called == "expand" else argument(call, 1, "argvalues")
+        if given is values and len(names := _parameter_names(tree, call)) == 1:
             yield names[0]
     elif keyword == "default":
         flags = (string(each.value) or "" for each in call.args if not each.keyword)
@@ -153,7 +172,7 @@ def _argument_labels(tree: Tree, call: cst.Call, given: cst.Arg) -> Iterator[str
         yield fixture.name.value
     elif keyword:
         yield keyword
-    elif called == "param":
+    elif called in ("param", "product"):
         yield _column(tree, given)
     elif called in _COLLECTS and isinstance(call.func, cst.Attribute):
         yield last_name(call.func.value)
@@ -175,6 +194,18 @@ def _parameter(tree: Tree, call: cst.Call, given: cst.Arg) -> Iterator[str]:
         if isinstance(function, cst.FunctionDef):
             names = [each.name.value for each in (*function.params.posonly_params, *function.params.params)]
             yield from [name for name in names if name not in ("self", "cls")][index : index + 1]
+
+
+def expected_of(tree: Tree, node: Node) -> Iterator[Node]:
+    """What is compared with the list or the dict that holds the node, at once or through a variable."""
+    whole = node
+    while isinstance(item := tree.parent(whole), cst.Element | cst.DictElement) and item.value is whole:
+        whole = tree.parent(item)
+    variables = [target for target in _targets(tree, whole) if isinstance(target, cst.Name)]
+    reads = [read for variable in variables for read in tree.references(variable)]
+    for place in (whole, *reads) if whole is not node else ():
+        if other := compared_with(tree, place):
+            yield other
 
 
 def compared_with(tree: Tree, node: Node) -> Node | None:

@@ -1,4 +1,4 @@
-"""Decides which checks for CUDA must stay, because the code that they protect cannot run elsewhere."""
+"""Decides which checks for a vendor must stay, because the code that they protect cannot run elsewhere."""
 
 import functools
 import re
@@ -9,8 +9,10 @@ import libcst as cst
 
 from rankwise.lint import project
 from rankwise.lint.flags import Context
+from rankwise.lint.guard_names import Helper, helper_at, helper_named, twin_in
 from rankwise.lint.syntax.conditions import Basis, Condition, small_statements
-from rankwise.lint.syntax.tree import Node, Tree, dotted, last_name, string, walk
+from rankwise.lint.syntax.tree import Node, Tree, dotted, last_name, walk
+from rankwise.lint.syntax.vendors import CUDA
 
 _CUDA_PACKAGES = frozenset(
     {"apex", "cuda", "cudf", "cuml", "cupy", "cupyx", "deep_ep", "deep_gemm", "flashinfer", "nvidia"}
@@ -24,16 +26,52 @@ _CUDA_TECHNOLOGY = re.compile(
 _CUDA_WORD = re.compile(r"(?<![a-z])cuda(?![a-z])", re.IGNORECASE)
 _TEST_HELPER = re.compile(r"skip|require|only|^test_|^has_|^is_", re.IGNORECASE)
 _BUILDS_KERNELS = re.compile(r"^[ \t]*@triton\.(?:jit|autotune)|cpp_extension|cupy\.Raw", re.MULTILINE)
-_PORTABLE_OPERATORS = frozenset({"aten", "prims", "c10d", "_c10d_functional", "higher_order"})
-_OTHER_VENDOR = re.compile(
-    r"(?<![a-z])(?:xpu|mps|hpu|npu|mtia|mlu|musa|xla|xccl|hccl)(?![a-z])", re.IGNORECASE
+_PORTABLE_OPERATORS = frozenset(
+    {"aten", "prims", "c10d", "_c10d_functional", "higher_order", "quantized_decomposed"}
+)
+_XPU_TECHNOLOGY = re.compile(
+    r"(?<![a-z])xpu|XPU|Xpu|ipex|intel_extension|oneccl|onednn|sycl|triton|[xX][cC][cC][lL]"
 )
 _SET_UP = frozenset({"__init__", "setUp", "setUpClass", "setup_method", "setup_class"})
 
 
-def cuda_dependencies(tree: Tree) -> Iterator[Node]:
-    """The places that use kernels or libraries made for CUDA. `torch.cuda` itself is left to the rules."""
+def dependencies(context: Context) -> Iterator[Node]:
+    """The places that need the vendor's own kernels or libraries. `torch.cuda` is left to the rules."""
+    tree = context.tree
+    found = _cuda_dependencies(tree) if context.vendor is CUDA else _xpu_dependencies(tree)
+    yield from (node for node in found if not helper_at(tree, node, context.vendor))
+    yield from _exported_helpers(context)
+
+
+def _exported_helpers(context: Context) -> Iterator[Node]:
+    """Other files count on `require_cuda` to mean what it says. Their uses of it are ported one by one."""
+    tree = context.tree
+    names: list[Node] = [function.name for function in tree.all(cst.FunctionDef)]
+    names += [target for target, _ in tree.assignments]
+    for node in names:
+        name = dotted(node)
+        if helper_named(name, context.vendor) not in (Helper.CHECK, Helper.DECORATOR):
+            continue
+        stays = context.vendor.device in name.lower() or twin_in(tree.text, name)
+        if stays and project.may_be_imported(name, tree.path, context.options):
+            yield node
+
+
+def _xpu_dependencies(tree: Tree) -> Iterator[Node]:
     for node, name in tree.imported:
+        is_torchs = (
+            name.startswith("torch.") and "ProcessGroup" not in name and not name.startswith("torch.ops.")
+        )
+        if not is_torchs and (
+            _XPU_TECHNOLOGY.search(name) or (tree.call_of(node) and _builds_kernels(name, tree))
+        ):
+            yield node
+
+
+def _cuda_dependencies(tree: Tree) -> Iterator[Node]:
+    for node, name in tree.imported:
+        if name == "torch.version.hip" and getattr(tree.parent(node), "test", None) is node:
+            continue  # A special case for ROCm, which every other device passes by.
         if _is_cuda_library(name) or (tree.call_of(node) and _builds_kernels(name, tree)):
             yield node
     for alias in tree.all(cst.ImportAlias):
@@ -58,7 +96,7 @@ def _is_cuda_library(name: str) -> bool:
     if parts[0] == "torch":
         if parts[1:2] == ["ops"] and len(parts) > 2:
             return parts[2] not in _PORTABLE_OPERATORS
-        is_flag = parts[1:2] == ["backends"]
+        is_flag = parts[1:2] == ["backends"] or "config" in parts
         return name in ("torch.version.cuda", "torch.version.hip") or (
             not is_flag and bool(_CUDA_TECHNOLOGY.search(name))
         )
@@ -75,38 +113,6 @@ def _builds_kernels(name: str, tree: Tree) -> bool:
 @functools.lru_cache(maxsize=256)
 def _has_kernels(text: str) -> bool:
     return bool(_BUILDS_KERNELS.search(text))
-
-
-def names_other_vendor(node: Node) -> bool:
-    words = (string(each) or (each.value if isinstance(each, cst.Name) else "") for each in walk(node))
-    return any(" " not in word and _OTHER_VENDOR.search(word) for word in words)
-
-
-def is_vendor_dispatch(tree: Tree, guard: Node) -> bool:
-    """Whether the check is one arm of code that knows about other accelerators already."""
-    holder = next(
-        above
-        for above in tree.ancestors(guard)
-        if isinstance(above, cst.Decorator | cst.BaseSmallStatement | cst.BaseStatement | cst.Module)
-    )
-    if not isinstance(holder, cst.If):
-        return not isinstance(holder, cst.BaseCompoundStatement) and names_other_vendor(holder)
-    while isinstance(above := tree.parent(holder), cst.If):
-        holder = above
-    siblings = small_statements(tree.parent(holder))
-    index = siblings.index(holder)
-    for branch in siblings[max(0, index - 1) : index + 2]:
-        arm: Node | None = branch
-        while isinstance(arm, cst.If):
-            # A neighbour that only skips another vendor says nothing about this check.
-            if names_other_vendor(arm.test) and (branch is holder or not _skips(arm)):
-                return True
-            arm = arm.orelse
-    return False
-
-
-def _skips(branch: cst.If) -> bool:
-    return any(isinstance(each, cst.Name) and "skip" in each.value.lower() for each in walk(branch.body))
 
 
 class Pins:
@@ -181,7 +187,7 @@ class Pins:
         return calls
 
     def _pin(self, condition: Condition, cause: Node) -> bool:
-        guards = self._conditions.cuda_guards(condition)
+        guards = self._conditions.vendor_guards(condition)
         for guard in guards:
             self.causes.setdefault(guard, cause)
         return bool(guards)

@@ -1,0 +1,86 @@
+"""Guards that keep a test to one vendor without asking torch: helpers, and conditions in strings."""
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from rankwise.lint import project
+from rankwise.lint.editing.fixes import Fix
+from rankwise.lint.flags import DEVICE, Context, Flag, Role
+from rankwise.lint.guard_names import Helper, helper_at, only_asks_for_a_device, twin_of
+from rankwise.lint.syntax.tree import Node, argument, string, walk
+
+_ANY_DEVICE = "Use unittest.skipUnless(torch.accelerator.is_available(), ...)."
+_ASK_TORCH = "Ask torch.accelerator.is_available() or torch.accelerator.device_count()."
+
+
+def check(context: Context) -> Iterator[Flag]:
+    tree = context.tree
+    for node, qualified in tree.imported:
+        name = qualified.rpartition(".")[2]
+        helper = helper_at(tree, node, context.vendor)
+        if helper is Helper.CHECK:
+            yield Flag(
+                DEVICE, node, f"`{name}` is false on every other accelerator", _ASK_TORCH, role=Role.GUARD
+            )
+        elif helper is Helper.DECORATOR:
+            yield _decorator(context, node, qualified)
+        elif helper is Helper.CAPABILITY and node in context.conditions.skip_guards:
+            message = f"`{name}` skips the test on every other accelerator"
+            hint = "Ask for the capability only on CUDA, unless the test needs NVIDIA's kernels."
+            yield Flag(DEVICE, node, message, hint, role=Role.GUARD, severity="warning")
+    yield from _conditions_in_strings(context)
+    yield from _instantiated_for_one_vendor(context)
+
+
+def _decorator(context: Context, node: Node, qualified: str) -> Flag:
+    name = qualified.rpartition(".")[2]
+    flag = Flag(DEVICE, node, f"`{name}` skips on every other accelerator", _ANY_DEVICE, role=Role.GUARD)
+    if twin := twin_of(qualified, context.tree.path):
+        flag.hint = f"Use {twin}."
+        flag.fix = context.fix(node).use_sibling(twin)
+    elif only_asks_for_a_device(qualified, context.tree.path, context.vendor):
+        flag.fix = _plain_skip(context, node)
+    elif context.vendor.device not in name.lower() and project.definition_text(qualified, context.tree.path):
+        flag.hint, flag.severity = (
+            "Port its definition, or use a guard that admits any accelerator.",
+            "warning",
+        )
+    return flag
+
+
+def _plain_skip(context: Context, node: Node) -> Fix | None:
+    """Only for a function, since pytest ignores unittest's skip on a class that is no `TestCase`."""
+    tree, fix = context.tree, context.fix(node)
+    call = tree.call_of(node)
+    decorator = tree.parent(call or node)
+    is_on_function = isinstance(decorator, cst.Decorator) and isinstance(
+        tree.parent(decorator), cst.FunctionDef
+    )
+    if not is_on_function or (call and call.args):
+        return None
+    if not (unittest := context.vocabulary.name_for("unittest", node)):
+        fix.imports.add("import unittest")
+    module = fix.torch("accelerator") if fix.supports((2, 7)) else fix.device_module()
+    skip = f'{unittest or "unittest"}.skipUnless({module}.is_available(), "needs an accelerator")'
+    return fix.replace(call or node, skip)
+
+
+def _conditions_in_strings(context: Context) -> Iterator[Flag]:
+    """pytest evaluates the string of `skipif("not torch.cuda.is_available()")`."""
+    vendor = context.vendor
+    for skip in context.conditions.skips_in_file:
+        text = skip.condition.test
+        if vendor.is_named_in(string(text) or "") and not vendor.has_rival_named_in(string(text) or ""):
+            message = f"the condition in this string asks for {vendor.label} alone"
+            yield Flag(DEVICE, text, message, "Write it as code, so that it can be ported.", role=Role.GUARD)
+
+
+def _instantiated_for_one_vendor(context: Context) -> Iterator[Flag]:
+    tree, vendor = context.tree, context.vendor
+    for call in tree.all(cst.Call):
+        given = argument(call, 3, "only_for")
+        if given and tree.called(call) == "instantiate_device_type_tests" and not vendor.has_rival_in(given):
+            for text in (each for each in walk(given) if string(each) == vendor.device):
+                message = "`only_for` makes no tests for other accelerators"
+                yield Flag(DEVICE, text, message, 'Leave it out, or use except_for="cpu".', role=Role.GUARD)
