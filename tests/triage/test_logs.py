@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankwise.triage.readers.log import read_log
+from rankwise.triage.readers.logs.reading import read_log
 from rankwise.triage.results import Results
 from tests.triage.support import triage_log, write
 
@@ -195,9 +195,12 @@ def test_a_log_that_starts_in_the_middle_of_a_run():
     assert triage_log("E   KeyError: 'x'\n=== 1 failed in 1.0s ===").group["cause"] == "KeyError: 'x'"
 
 
-def test_bare_wrappers_join_the_only_cause_but_not_one_of_several():
+def test_bare_wrappers_do_not_borrow_another_tests_cause():
     said = triage_log(summary(test_a=WRAPPER, test_b=WRAPPER, test_c="OSError: no driver"))
-    assert (said.group["cause"], len(said.group["tests"])) == ("OSError: no driver", 3)
+    assert [(group["cause"], len(group["tests"])) for group in said["groups"]] == [
+        (WRAPPER, 2),
+        ("OSError: no driver", 1),
+    ]
     said = triage_log(summary(test_a=WRAPPER, test_b="OSError: no driver", test_c="KeyError: 'x'"))
     assert len(said["groups"]) == 3
 

@@ -45,6 +45,18 @@ class Group(msgspec.Struct, frozen=True, kw_only=True):
     reproduce: str = ""
     """A shell command."""
     environment: Environment = Environment()
+    is_device_limit: bool = False
+    """The virtual device lacks what the tests need. They have not passed, but the fault is not theirs."""
+
+
+class Skips(msgspec.Struct, frozen=True, kw_only=True):
+    """The tests that were skipped for one reason."""
+
+    reason: str
+    count: int
+    tests: tuple[str, ...] = ()
+    """Empty when a log only counts them."""
+    is_device_limit: bool = False
 
 
 class Triage(msgspec.Struct, frozen=True, kw_only=True):
@@ -54,6 +66,8 @@ class Triage(msgspec.Struct, frozen=True, kw_only=True):
     """What is wrong with the run as a whole or with the known failures."""
     counts: dict[str, int]
     """The number of tests with each status."""
+    skips: tuple[Skips, ...] = ()
+    """Largest first."""
 
     @property
     def is_red(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rankwise.records.finding import name_ranks
 from rankwise.records.group import Group, Triage
-from rankwise.report.words import count_of, verdict_of
+from rankwise.report.words import DEVICE_LIMITS, count_of, in_reading_order, skips_line, verdict_of
 from rankwise.support.text import as_plain_text
 
 _MAX_GROUPS = 50
@@ -35,13 +35,18 @@ def summary(triage: Triage) -> str:
         )
     findings = sorted(triage.findings, key=lambda finding: finding.severity != "error")
     parts += [block(str(finding)) for finding in findings[:_MAX_GROUPS]]
-    ordered = sorted(triage.groups, key=lambda group: group.status != "new")
+    ordered = in_reading_order(triage.groups)
+    first_limit = next((group for group in ordered if group.is_device_limit), None)
     for group in ordered[:_MAX_GROUPS]:
+        if group is first_limit:
+            parts.append(f"## {DEVICE_LIMITS}")
         parts += [f"### {group.status}: {code(_cut(group.cause, _MAX_SPAN))}", "\n".join(_facts(group))]
         if group.tests:
             parts.append(block(_cases(group.tests, _MAX_SUMMARY_TESTS)))
     if len(ordered) > _MAX_GROUPS:
         parts.append(f"And {count_of(len(ordered) - _MAX_GROUPS, 'more group')}.")
+    if triage.skips:
+        parts += ["## Skipped", block("\n".join(map(skips_line, triage.skips[:_MAX_GROUPS])))]
     return "\n\n".join(parts) + "\n"
 
 

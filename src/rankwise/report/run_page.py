@@ -9,7 +9,7 @@ from rankwise.records.node_ids import without_device
 from rankwise.records.run import Environment, MemoryCurve, Outcome, Status, Timeline
 from rankwise.report import run_charts
 from rankwise.report.pages import render_page
-from rankwise.report.words import count_of, verdict_of
+from rankwise.report.words import DEVICE_LIMITS, count_of, in_reading_order, skips_line, verdict_of
 from rankwise.support.text import cut_middle
 
 MAX_ROWS = 5000
@@ -45,13 +45,15 @@ def render_run(triage: Triage, outcomes: Sequence[Outcome], environment: Environ
         if cells is not None and outcome.device not in cells:
             cells[outcome.device] = _Cell(outcome.status, anchors.get(id(outcome), ""))
             totals[outcome.device][outcome.status] += not outcome.subtest
-    groups = sorted(triage.groups, key=lambda group: group.status != "new")
+    groups = in_reading_order(triage.groups)
     verdict = verdict_of(triage)
     return render_page(
         "run",
         title=verdict[0].upper() + verdict[1:],
         triage=triage,
         groups=groups[:MAX_GROUPS],
+        device_limits=DEVICE_LIMITS,
+        skips=[skips_line(skips) for skips in triage.skips[:MAX_GROUPS]],
         environment=environment,
         statuses=_WORST_FIRST,
         totals=dict(sorted(totals.items(), key=lambda item: (not item[0], item[0]))),
@@ -60,6 +62,7 @@ def render_run(triage: Triage, outcomes: Sequence[Outcome], environment: Environ
         links={detail.name: detail.anchor for detail in reversed(details)},
         left_out={
             "groups": len(groups) - MAX_GROUPS,
+            "skips": len(triage.skips) - MAX_GROUPS,
             "rows": len(rows) - MAX_ROWS,
             "details": len(telling) - MAX_DETAILS,
         },

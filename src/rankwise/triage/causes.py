@@ -42,6 +42,8 @@ class Cause(msgspec.Struct, frozen=True, kw_only=True):
     test: str = ""
     """The test that the stack itself names."""
     note: str = ""
+    is_aftermath: bool = False
+    """It came with the test's first error. It must be excused too, but needs no group of its own."""
 
     @property
     def shape(self) -> str:
@@ -106,10 +108,13 @@ _STOPPED_FROM_OUTSIDE = _any_of(r"SignalException|^KeyboardInterrupt")
 _TIMEOUT = _any_of(
     r"[Tt]imed out|Timeout(?:Error|Expired)\b|operation timeout|Timeout (?:\(?>|of )|wait timeout"
 )
-BROKEN_MACHINE = _any_of(
-    r"No space left on device|Disk quota exceeded|Temporary failure (?:in name resolution|resolving)",
+BROKEN_HARDWARE = _any_of(
+    r"No space left on device|Disk quota exceeded",
     r"uncorrectable (?:ECC|NVLink) error|fallen off the bus|Driver/library version mismatch",
 )
+BROKEN_MACHINE = _any_of(BROKEN_HARDWARE.pattern, r"Temporary failure (?:in name resolution|resolving)")
+FROM_THE_SYSTEM = _any_of(r"\[Errno -?\d+\]|\(os error \d+\)|CUDA|cuda|NVML|NCCL|GPU")
+"""In a test, words about a broken machine count only in the form that the system gives them."""
 INFRASTRUCTURE = _any_of(
     BROKEN_MACHINE.pattern,
     r"pod failed to come online|ImagePullBackOff|ErrImagePull|Pod \S+ (?:is unhealthy|was evicted)",
@@ -146,6 +151,8 @@ def weigh(headline: str) -> Weight:
         return Weight.WRAPPER
     if headline.startswith(("assert ", "AssertionError")):
         return Weight.ERROR
+    if headline.startswith("Failed: "):  # From `pytest.fail`, in the test's own words.
+        return Weight.TIMEOUT if _TIMEOUT.search(headline) else Weight.ERROR
     if INFRASTRUCTURE.search(headline):
         return Weight.INFRASTRUCTURE
     if sounds_like_lost_peer(headline) or _STOPPED_FROM_OUTSIDE.search(headline):

@@ -11,6 +11,7 @@ from rankwise.triage.names import NameSet, file_of
 from rankwise.triage.results import Results
 
 _MAX_NAMES_SHOWN = 20
+_ON_PURPOSE = "if they were renamed, removed or marked on purpose, give --allow-vanished."
 
 
 def check_runs(inputs: Sequence[Results], context: Context) -> Iterator[Finding]:
@@ -20,6 +21,7 @@ def check_runs(inputs: Sequence[Results], context: Context) -> Iterator[Finding]
     yield from _empty_runs(inputs)
     if context.base:
         yield from _lost_tests(inputs, context.base)
+        yield from _silenced_tests(inputs, context.base)
     yield from _stale_entries(inputs, context)
 
 
@@ -34,11 +36,43 @@ def _collection_errors(results: Results) -> Iterator[Finding]:
 
 def _empty_runs(inputs: Sequence[Results]) -> Iterator[Finding]:
     """A shard may skip all its tests, but not every shard."""
-    ran_any = any(set(results.counts) - {"skipped"} for results in inputs)
+    ran_any = any(_number_run(results) for results in inputs)
     for results in inputs:
         if results.has_test_run and not (results.counts and ran_any):
             why = f": all {results.counts.total():,} were skipped" if results.counts else ""
             yield Finding(code="no-tests", message=f"{results.source}: no test ran{why}")
+
+
+def _number_run(results: Results) -> int:
+    counts = results.counts
+    return counts.total() - counts["skipped"] - len(results.not_run)
+
+
+def _silenced_tests(inputs: Sequence[Results], base: Sequence[Results]) -> Iterator[Finding]:
+    """An `xfail` mark hides a failure as well as a skip does. A known failure at least names it."""
+    passed = NameSet(
+        test for results in base for test, status in results.statuses.items() if status == "passed"
+    )
+    silenced = []
+    excused = 0
+    for results in inputs:
+        known = {failure.test for failure in results.failures if failure.excuse}
+        excused += len(known)
+        for test, status in results.statuses.items():
+            if status == "xfailed" and test not in known and passed.find(test):
+                silenced.append(test)
+    number = len(silenced)
+    if any(results.unnamed for results in (*inputs, *base)):
+        fewer_passes = _counted(base, "passed") - _counted(inputs, "passed")
+        more_expected = _counted(inputs, "xfailed") - excused - _counted(base, "xfailed")
+        number = max(number, min(fewer_passes, more_expected))
+    if number > 0:
+        message = f"{number:,} of the tests that passed on the base are now expected to fail"
+        yield Finding(code="vanished-tests", message=message, details=_listed(silenced), hint=_ON_PURPOSE)
+
+
+def _counted(inputs: Sequence[Results], status: str) -> int:
+    return sum(results.counts[status] for results in inputs)
 
 
 def _lost_tests(inputs: Sequence[Results], base: Sequence[Results]) -> Iterator[Finding]:
@@ -50,17 +84,18 @@ def _lost_tests(inputs: Sequence[Results], base: Sequence[Results]) -> Iterator[
     before = {test for results in base for test, status in results.statuses.items() if status != "skipped"}
     missing = [test for test in sorted(before - broken_files) if ran.find(test) is None]
     vanished = [test for test in missing if present.find(test) is None]
-    hint = "if they were renamed or removed on purpose, give --allow-vanished."
     if any(results.unnamed for results in (*inputs, *base)) and (fewer := _total(base) - _total(inputs)) > 0:
         yield Finding(
-            code="vanished-tests", message=f"the run has {fewer:,} fewer tests than the base", hint=hint
+            code="vanished-tests",
+            message=f"the run has {fewer:,} fewer tests than the base",
+            hint=_ON_PURPOSE,
         )
     elif vanished and not any(results.unnamed for results in inputs):
         message = f"{_count(vanished, 'test')} of the base did not run"
-        yield Finding(code="vanished-tests", message=message, details=_listed(vanished), hint=hint)
+        yield Finding(code="vanished-tests", message=message, details=_listed(vanished), hint=_ON_PURPOSE)
     if skipped := [test for test in missing if present.find(test) is not None]:
         message = f"{_count(skipped, 'test')} that ran on the base now skipped"
-        yield Finding(code="vanished-tests", message=message, details=_listed(skipped), hint=hint)
+        yield Finding(code="vanished-tests", message=message, details=_listed(skipped), hint=_ON_PURPOSE)
 
 
 def _total(inputs: Sequence[Results]) -> int:

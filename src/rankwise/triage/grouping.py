@@ -10,7 +10,7 @@ from rankwise.records.group import Group
 from rankwise.records.node_ids import without_device
 from rankwise.triage.causes import Cause, Weight
 from rankwise.triage.judging import Judged
-from rankwise.triage.labels import label
+from rankwise.triage.labels import is_device_limit, label
 from rankwise.triage.names import file_of, without_parameters
 
 Item = TypeVar("Item")
@@ -21,9 +21,17 @@ _MAX_REMARKS = 5
 def gather(judged: Iterable[Judged]) -> list[list[Judged]]:
     """Largest first. The first member of each shows the cause."""
     gathered: dict[Hashable, list[Judged]] = defaultdict(list)
-    for one in judged:
+    for one in _without_aftermath(list(judged)):
         gathered[one.status, one.issue, one.failure.in_collection, _likeness(one)].append(one)
     return sorted(_join_pointers(list(gathered.values())), key=lambda members: -len(_names(members)))
+
+
+def _without_aftermath(judged: Sequence[Judged]) -> Iterator[Judged]:
+    """A later error is shown only if it is new and the test's first error is not."""
+    told = {one.failure.name for one in judged if one.status == "new" and not one.failure.cause.is_aftermath}
+    for one in judged:
+        if not one.failure.cause.is_aftermath or (one.status == "new" and one.failure.name not in told):
+            yield one
 
 
 def describe(members: Sequence[Judged]) -> Group:
@@ -44,6 +52,7 @@ def describe(members: Sequence[Judged]) -> Group:
         details=stack if cause.message in stack else f"{stack}\n{cause.message}".strip(),
         reproduce=_command(first),
         environment=first.results.environment,
+        is_device_limit=is_device_limit(cause.message or cause.headline),
     )
 
 
@@ -60,7 +69,7 @@ def _likeness(one: Judged) -> Hashable:
 
 
 def _join_pointers(groups: list[list[Judged]]) -> Iterator[list[Judged]]:
-    """Failures that say only "see the cause above" join their file's cause, if it shows just one."""
+    """Failures that say only "see the cause above" join their file's one cause, unless that is a test's."""
     shown: dict[str, list[list[Judged]]] = defaultdict(list)
     pointers = []
     for members in groups:
@@ -72,19 +81,18 @@ def _join_pointers(groups: list[list[Judged]]) -> Iterator[list[Judged]]:
             yield members
     for members in pointers:
         home, *others = shown[members[0].results.source] or [members]
-        if others or _cause(home).is_generic or not home[0].status == members[0].status == "new":
-            yield from _by_file(members)
+        is_of_the_job = not any(one.failure.test and _shows_it(one) for one in home)
+        are_new = home[0].status == members[0].status == "new"
+        if others or home is members or _cause(home).is_generic or not (is_of_the_job and are_new):
+            yield members
             continue
         wrapper = _cause(members).headline
-        remark = f"{len(members):,} show only a wrapper, and the file has no other cause: {wrapper}"
+        remark = f"{len(members):,} show only a wrapper, and the job has no other cause: {wrapper}"
         home.extend(one._replace(evidence=(remark,)) for one in members)
 
 
-def _by_file(members: list[Judged]) -> Iterable[list[Judged]]:
-    files: dict[str, list[Judged]] = defaultdict(list)
-    for one in members:
-        files[file_of(one.failure.test)].append(one)
-    return files.values()
+def _shows_it(one: Judged) -> bool:
+    return not one.failure.cause.points_above
 
 
 def _cause(members: Sequence[Judged]) -> Cause:

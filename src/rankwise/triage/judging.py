@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rankwise.records.group import Duplicate, GroupStatus
-from rankwise.triage.causes import BROKEN_MACHINE, Weight
+from rankwise.triage.causes import BROKEN_MACHINE, FROM_THE_SYSTEM, Cause, Weight
 from rankwise.triage.labels import device_named_in, device_of_test
 from rankwise.triage.ledger.entry import Setting
 from rankwise.triage.ledger.file import Ledger
@@ -48,11 +48,15 @@ class Judge:
     def __init__(self, inputs: Sequence[Results], context: Context) -> None:
         self._inputs = inputs
         self._context = context
-        self._on_base: dict[str, list[tuple[Failure, Results]]] = defaultdict(list)
+        self._on_base: dict[tuple[str, str], dict[str, list[tuple[Failure, Results]]]] = defaultdict(dict)
+        """By test and shape of the error, and then by subtest."""
+        self._first_on_base: dict[str, Failure] = {}
         for results in context.base:
             for failure in results.failures:
-                self._on_base[failure.test].append((failure, results))
-        self._base_names = NameSet(self._on_base)
+                by_subtest = self._on_base[failure.test, failure.cause.shape]
+                by_subtest.setdefault(failure.subtest, []).append((failure, results))
+                self._first_on_base.setdefault(failure.test, failure)
+        self._base_names = NameSet(self._first_on_base)
         self._alike_in_ledger: dict[str, list[str]] = {}
 
     def judge_all(self) -> Iterator[Judged]:
@@ -88,26 +92,31 @@ class Judge:
             return "flaky", "passed when it was retried"
         if self._context.are_repeats and (other := self._passes_in(failure.test)):
             return "flaky", f"passed in {other}"
-        if cause.weight is Weight.INFRASTRUCTURE and (
-            not failure.test or BROKEN_MACHINE.search(cause.headline)
-        ):
+        if cause.weight is Weight.INFRASTRUCTURE and (not failure.test or _is_the_machines(cause)):
             return "infrastructure", "the error is the machine's, the network's or the CI service's"
-        for earlier, results in self._failures_on_base(failure.test):
-            device = self._context.setting_of(earlier.test, results, earlier.cause.headline).device
-            is_same_case = earlier.subtest == failure.subtest or not (earlier.subtest and failure.subtest)
-            is_same_device = device == judged.device or not (device and judged.device)
-            if (
-                is_same_case
-                and is_same_device
-                and cause.weight > Weight.WRAPPER
-                and cause.is_like(earlier.cause)
-            ):
-                return "on-base", f"fails in the same way in {results.source}"
+        if source := self._same_on_base(judged):
+            return "on-base", f"fails in the same way in {source}"
         return None
 
-    def _failures_on_base(self, test: str) -> list[tuple[Failure, Results]]:
-        name = self._base_names.find(test)
-        return [] if name is None else self._on_base[name]
+    def _same_on_base(self, judged: Judged) -> str:
+        """Two errors that are not shown, or of which only the start is, may be different ones."""
+        failure, cause = judged.failure, judged.failure.cause
+        name = self._base_names.find(failure.test)
+        if (
+            name is None
+            or cause.weight is Weight.WRAPPER
+            or (cause.headline.endswith("...") and not cause.location)
+        ):
+            return ""
+        by_subtest = self._on_base.get((name, cause.shape), {})
+        subtests = (failure.subtest, "") if failure.subtest else by_subtest
+        for subtest in subtests:
+            for earlier, results in by_subtest.get(subtest, ()):
+                device = self._context.setting_of(earlier.test, results, earlier.cause.headline).device
+                is_same_device = device == judged.device or not (device and judged.device)
+                if is_same_device and cause.is_like(earlier.cause):
+                    return results.source
+        return ""
 
     def _passes_in(self, test: str) -> str:
         return next((other.source for other in self._inputs if other.statuses.get(test) == "passed"), "")
@@ -115,8 +124,8 @@ class Judge:
     def _why_new(self, failure: Failure, results: Results) -> Iterator[str]:
         if not self._context.base:
             yield "no known failure covers it"
-        elif earlier := self._failures_on_base(failure.test):
-            yield f"the base has another failure: {earlier[0][0].cause.headline}"
+        elif (name := self._base_names.find(failure.test)) is not None:
+            yield f"the base has another failure: {self._first_on_base[name].cause.headline}"
         else:
             yield "no known failure covers it, and the base does not have it"
         if other := self._passes_in(failure.test):
@@ -133,11 +142,12 @@ class Judge:
                 yield Duplicate(entry.issue, f"the same test, but listed for another error: {entry.match}")
         if not own and not cause.is_generic:
             if cause.shape not in self._alike_in_ledger:
-                alike = [
-                    entry.issue for entry in ledger.entries if entry.match != ".*" and entry.matches(cause)
-                ]
-                self._alike_in_ledger[cause.shape] = alike
+                self._alike_in_ledger[cause.shape] = [entry.issue for entry in ledger.entries_like(cause)]
             yield from (
                 Duplicate(issue, "the same error in other tests")
                 for issue in self._alike_in_ledger[cause.shape]
             )
+
+
+def _is_the_machines(cause: Cause) -> bool:
+    return bool(BROKEN_MACHINE.search(cause.headline) and FROM_THE_SYSTEM.search(cause.headline))

@@ -51,6 +51,11 @@ _SYMPTOMS = {
         "assertion": r"^AssertionError|^assert |^Failed: ",
     }.items()
 }
+# Only text comes with such an error, from our own code, from C++ and from torch's dispatcher.
+_DEVICE_LIMIT = re.compile(
+    r"is not supported on the virtual device|^virtual(?:-\w+)? lacks "
+    r"|with arguments from the '\w*virtual' backend"
+)
 _SYMPTOMS_BY_WEIGHT = {
     Weight.CRASH: "crash",
     Weight.ABORT: "crash",
@@ -59,6 +64,11 @@ _SYMPTOMS_BY_WEIGHT = {
     Weight.INFRASTRUCTURE: "infrastructure",
     Weight.WRAPPER: "unexplained",
 }
+
+
+def is_device_limit(text: str) -> bool:
+    """Whether an error or a skip is for something that the virtual device lacks."""
+    return bool(_DEVICE_LIMIT.search(text))
 
 
 def device_named_in(*texts: str) -> str:

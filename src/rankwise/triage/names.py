@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
+from rankwise.triage.literals import LiteralIndex
+
 Value = TypeVar("Value")
 
 _EDGE = "\0"
@@ -83,11 +85,16 @@ class Pattern:
     def __init__(self, text: str) -> None:
         self.text = text
         self._whole = text.strip().removeprefix("./").rstrip("/")
-        parts = _parts(self._whole)
-        literal = [part for part in parts if not re.search(r"[*?\[]", part)]
-        last = literal[-1] if literal else ""
-        # The last part that is surely in every name that matches. A file is not, if the tool left it out.
-        self.key = last if last == parts[-1] or "[" in parts[-1] or last.endswith(".py") else ""
+
+    def literals(self, *, with_file: bool) -> list[str]:
+        """What every name that matches holds. Its folders may be left out, and by some tools its file."""
+        path = file_of(self._whole)
+        needed = self._whole
+        if path and with_file:
+            needed = self._whole[path.rfind("/") + 1 :]
+        elif path and path != self._whole:
+            needed = self._whole[len(path) + 2 :]
+        return re.split(r"[*?]", _marked(needed))
 
     def matches(self, test: str) -> bool:
         marked = _marked(test)
@@ -111,28 +118,24 @@ class PatternIndex(Generic[Value]):
     """Finds the patterns that match a test without trying them all."""
 
     def __init__(self, items: Iterable[tuple[Pattern, Value]]) -> None:
-        self._by_key: dict[str, list[tuple[Pattern, Value]]] = {}
-        for pattern, value in items:
-            self._by_key.setdefault(pattern.key, []).append((pattern, value))
+        self._items = list(items)
+        self._indexes: dict[bool, LiteralIndex] = {}
 
     def matching(self, test: str) -> list[tuple[Pattern, Value]]:
-        keys = dict.fromkeys([*_parts(test), ""])
-        if not file_of(test):
-            keys.update(self._file_keys)
-        return [item for key in keys for item in self._by_key.get(key, ()) if item[0].matches(test)]
+        index = self._index(with_file=bool(file_of(test)))
+        candidates = [self._items[number] for number in index.filed_under(_marked(test)) + index.unfiled]
+        return [(pattern, value) for pattern, value in candidates if pattern.matches(test)]
 
-    @functools.cached_property
-    def _file_keys(self) -> dict[str, None]:
-        return dict.fromkeys(key for key in self._by_key if key.endswith(".py"))
+    def _index(self, *, with_file: bool) -> LiteralIndex:
+        if with_file not in self._indexes:
+            literals = (pattern.literals(with_file=with_file) for pattern, _ in self._items)
+            self._indexes[with_file] = LiteralIndex(literals)
+        return self._indexes[with_file]
 
 
 def _marked(name: str) -> str:
     inner = name.replace("::", _EDGE).replace("/", _EDGE).replace("[", f"{_EDGE}[")
     return f"{_EDGE}{inner}{_EDGE}"
-
-
-def _parts(name: str) -> list[str]:
-    return _marked(name)[1:-1].split(_EDGE)
 
 
 @functools.lru_cache(maxsize=32768)

@@ -1,6 +1,7 @@
 """What one file says about a run, whatever its format."""
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator
 
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from rankwise.records.finding import Finding, Location
 from rankwise.records.run import INCOMPLETE_RUN, Environment, Outcome, Status
 from rankwise.support.errors import UsageError
-from rankwise.triage.causes import Cause, cause_from
+from rankwise.triage.causes import MAX_HEADLINE, Cause, cause_from
 from rankwise.triage.names import file_of, title_of
 
 MAX_TESTS = 2_000_000
@@ -18,6 +19,7 @@ UNEXPECTED_PASS = "unexpected-pass"
 
 _MAX_RUN_FINDINGS = 20
 _RUN_AGAIN = "tests that did not run or are not shown may fail too. Run the job again to its end."
+_NOT_RUN = "[NOTRUN]"
 _EXCUSE = re.compile(r"(known|flaky) failure <(.*?)>: (.*)", re.DOTALL)
 _PRECEDENCE: tuple[Status, ...] = ("skipped", "passed", "xpassed", "xfailed", "error", "failed")
 
@@ -58,7 +60,12 @@ class Results:
         self.devices: dict[str, str] = {}
         self.unnamed: Counter[str] = Counter()
         """By status, the tests that a log counts without naming them."""
+        self.skip_reasons: dict[str, str] = {}
+        self.summarized_skips: Counter[str] = Counter()
+        """By reason, from the summary of a log, which names no tests."""
         self.passed_on_retry: set[str] = set()
+        self.not_run: set[str] = set()
+        """Expected failures that pytest did not even start."""
         self.has_test_run = False
         self.findings: list[Finding] = []
         self._run_findings = 0
@@ -123,8 +130,14 @@ class Results:
             self._failures[key] = replace(failure, cause=self._shared(cause))
         self._check_size()
 
+    def add_skip(self, test: str, reason: str, device: str = "") -> None:
+        self.add_status(test, "skipped", device)
+        self.skip_reasons[test] = sys.intern(reason[:MAX_HEADLINE])
+
     def add_expected_failure(self, test: str, reason: str, subtest: str = "", device: str = "") -> None:
         self.add_status(test, "xfailed", device)
+        if _NOT_RUN in reason:
+            self.not_run.add(test)
         if match := _EXCUSE.search(reason):
             excuse, cause = Excuse(match[2], flaky=match[1] == "flaky"), cause_from(match[3])
             self.add_failure(Failure(test=test, subtest=subtest, device=device, cause=cause, excuse=excuse))

@@ -11,6 +11,7 @@ from rankwise.triage.grouping import describe, gather
 from rankwise.triage.judging import Context, Judge
 from rankwise.triage.readers.record import add_run
 from rankwise.triage.results import Results
+from rankwise.triage.skips import gather_skips
 
 
 def triage(inputs: Sequence[Results], context: Context) -> Triage:
@@ -18,6 +19,7 @@ def triage(inputs: Sequence[Results], context: Context) -> Triage:
         groups=tuple(map(describe, gather(Judge(inputs, context).judge_all()))),
         findings=tuple(dict.fromkeys(check_runs(inputs, context))),
         counts=dict(sum((results.counts for results in inputs), Counter[str]())),
+        skips=tuple(gather_skips(inputs)),
     )
 
 

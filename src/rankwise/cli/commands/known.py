@@ -145,7 +145,7 @@ def prune(
     """Drop the tests that pass in these results."""
     if not files and not expired:
         raise UsageError("give the results of a run, or --expired")
-    ledger, inputs = open_ledger(ledger_path), [read_results(path) for path in files]
+    ledger, inputs = open_ledger(ledger_path), read_results(files)
     context = Context(ledger=ledger, device=device, torch=installed_torch())
     reasons = dict.fromkeys(fixed_listings(inputs, context), "passes")
     stale = list(stale_listings(inputs, context))
@@ -184,7 +184,7 @@ def _listable_failures(
 ) -> Iterator[Failure]:
     device = template.devices[0] if len(template.devices) == 1 else ""
     context = Context(ledger=ledger, device=device, torch=installed_torch())
-    for failure in unexcused_failures([read_results(path) for path in files], context):
+    for failure in unexcused_failures(read_results(files), context):
         if template.match and not template.matches(failure.cause):
             continue
         reason = why_not_listable(failure)

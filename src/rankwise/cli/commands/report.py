@@ -42,9 +42,9 @@ def command(
     output: Output,
 ) -> int:
     """Show run records, JUnit XML or logs as one offline page. The exit status is that of `triage`."""
-    base = [read_results(path) for path in base_files]
+    base = read_results(base_files)
     context = Context(ledger=open_ledger(ledger_path), base=base, device=device, torch=installed_torch())
-    inputs = [read_results(path) for path in dict.fromkeys(files)]
+    inputs = read_results(files)
     found = triage(inputs, context)
     if summary:
         write_atomically(summary, markdown.summary(found).encode())
@@ -54,5 +54,5 @@ def command(
         write_atomically(page or _DEFAULT_PAGE, render_run(found, outcomes, inputs[0].environment))
         output.say(f"wrote {page or _DEFAULT_PAGE}")
     output.say(verdict_of(found))
-    output.write_json(findings_of(found), groups=found.groups, counts=found.counts)
+    output.write_json(findings_of(found), groups=found.groups, counts=found.counts, skips=found.skips)
     return int(found.is_red)

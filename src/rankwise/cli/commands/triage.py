@@ -17,13 +17,21 @@ from rankwise.cli.triage_options import (
 from rankwise.records.finding import Finding
 from rankwise.records.group import Triage
 from rankwise.report import markdown
-from rankwise.report.words import count_of, group_lines, verdict_of
+from rankwise.report.words import (
+    DEVICE_LIMITS,
+    count_of,
+    group_lines,
+    in_reading_order,
+    skips_line,
+    verdict_of,
+)
 from rankwise.support.files import write_atomically
 from rankwise.triage.judging import Context
 from rankwise.triage.readers import read_results
 from rankwise.triage.summary import findings_of, triage
 
 _MAX_GROUPS_SHOWN = 50
+_MAX_SKIPS_SHOWN = 10
 
 
 @click.command()
@@ -63,19 +71,19 @@ def command(
     output.check_writable()
     context = Context(
         ledger=open_ledger(ledger_path),
-        base=[read_results(path) for path in base_files],
+        base=read_results(base_files),
         device=device,
         torch=torch or installed_torch(),
         are_repeats=repeats,
     )
-    found = triage([read_results(path) for path in dict.fromkeys(files)], context)
+    found = triage(read_results(files), context)
     found = replace(found, findings=tuple(_weighed(found, allow_vanished=allow_vanished, strict=strict)))
     _show(found, output, verbose=verbose)
     if issues:
         _draft_issues(found, issues, output)
     if summary:
         write_atomically(summary, markdown.summary(found).encode())
-    output.write_json(findings_of(found), groups=found.groups, counts=found.counts)
+    output.write_json(findings_of(found), groups=found.groups, counts=found.counts, skips=found.skips)
     return int(found.is_red)
 
 
@@ -89,15 +97,23 @@ def _weighed(found: Triage, *, allow_vanished: bool, strict: bool) -> Iterator[F
 
 
 def _show(found: Triage, output: Output, *, verbose: bool) -> None:
-    ordered = sorted(found.groups, key=lambda group: group.status != "new")
+    ordered = in_reading_order(found.groups)
     shown = ordered if verbose else ordered[:_MAX_GROUPS_SHOWN]
+    first_limit = next((group for group in shown if group.is_device_limit), None)
     for group in shown:
+        if group is first_limit:
+            output.say(f"{DEVICE_LIMITS}:\n")
         # One line each, so that a test's name cannot pose as a line of ours or as a CI command.
         output.say(
             "\n".join(" ".join(line.splitlines()) for line in group_lines(group, all_tests=verbose)) + "\n"
         )
     if len(shown) < len(ordered):
         output.say(f"and {count_of(len(ordered) - len(shown), 'more group')}; -v lists them\n")
+    skips = found.skips if verbose else found.skips[:_MAX_SKIPS_SHOWN]
+    for one in skips:
+        output.say(skips_line(one))
+    if len(skips) < len(found.skips):
+        output.say(f"and {count_of(len(found.skips) - len(skips), 'more reason')} to skip; -v lists them")
     for finding in found.findings:
         output.show(finding)
     counts = ", ".join(f"{count:,} {status}" for status, count in sorted(found.counts.items()))

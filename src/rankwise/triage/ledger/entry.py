@@ -16,6 +16,9 @@ from rankwise.support.errors import UsageError
 from rankwise.triage.causes import Cause
 from rankwise.triage.results import Excuse
 
+_GROUP_OR_SET = re.compile(r"(?<!\\)[(\[]")
+_NOT_LITERAL = re.compile(r"\\.|.?[*?]|.?\{[\d,]*\}|[.+^$]")
+
 
 class Setting(NamedTuple):
     """Where and when a test ran. An empty device or version is unknown, and then no limit is met."""
@@ -44,6 +47,14 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
         pattern = _as_pattern(self.match)
         texts = (cause.message, cause.headline) if cause.message else ()
         return any(self.match in text or (pattern and pattern.search(text)) for text in texts)
+
+    @property
+    def literals(self) -> list[str]:
+        """Text that every matching error holds, as far as it can be told without parsing the pattern."""
+        if "|" in self.match.replace("\\|", ""):
+            return []
+        before_groups = _GROUP_OR_SET.split(self.match, maxsplit=1)[0]
+        return _NOT_LITERAL.split(before_groups)
 
     def has_expired(self, today: datetime.date) -> bool:
         return self.expires is not None and self.expires < today

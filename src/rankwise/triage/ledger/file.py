@@ -1,6 +1,8 @@
 """Reads `known-failures.toml`, and reports the entries that have gone stale."""
 
 import datetime
+import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -13,11 +15,15 @@ from rankwise.records.finding import Finding, Location
 from rankwise.support.errors import UsageError
 from rankwise.support.files import read_text
 from rankwise.support.suggest import unknown_name
+from rankwise.triage.causes import Cause
 from rankwise.triage.ledger.entry import Entry, make_entry
+from rankwise.triage.literals import LiteralIndex
 from rankwise.triage.names import Pattern, PatternIndex, file_of
 from rankwise.triage.results import UNEXPECTED_PASS
 
 TABLE = "failure"
+_MAX_UNFILED = 100
+_MAX_ALIKE = 20
 _TABLE_HEADER = re.compile(rf"[ \t]*\[\[[ \t]*{TABLE}[ \t]*\]\]", re.IGNORECASE)
 
 
@@ -46,6 +52,18 @@ class Ledger:
         return [
             self.entries[number] for number in dict.fromkeys(number for number, _ in self.listings_of(test))
         ]
+
+    def entries_like(self, cause: Cause) -> list[Entry]:
+        """Those that match the error, in any test. Of the few that cannot be filed, the first are tried."""
+        index = self._by_match
+        numbers = index.filed_under(f"{cause.headline}\n{cause.message}") + index.unfiled[:_MAX_UNFILED]
+        entries = [self.entries[number] for number in sorted(numbers)]
+        matching = (entry for entry in entries if entry.match != ".*" and entry.matches(cause))
+        return list(itertools.islice(matching, _MAX_ALIKE))
+
+    @functools.cached_property
+    def _by_match(self) -> LiteralIndex:
+        return LiteralIndex(entry.literals for entry in self.entries)
 
     def unmatched(self, tests: Iterable[str]) -> list[Listing]:
         matched = {listing for test in tests for listing in self.listings_of(test)}

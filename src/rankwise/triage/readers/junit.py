@@ -171,7 +171,7 @@ class _Reader:
         elif case.skipped is not None and "xfail" in case.skipped.get("type", "").lower():
             results.add_expected_failure(test, case.skipped.get("message", ""), subtest)
         elif case.skipped is not None:
-            results.add_status(test, "skipped")
+            results.add_skip(test, case.skipped.get("message", ""))
         else:
             status = _STATUS_ATTRIBUTES.get(case.attributes.get("status", "").lower(), "passed")
             self._found_failures += status == "failed"

@@ -6,7 +6,7 @@ from rankwise.triage.causes import INFRASTRUCTURE, MAX_HEADLINE, Weight, weigh
 from rankwise.triage.readers.tracebacks import Error, Frame, is_exception
 
 # Most lines of a log have none of these, and are passed over at once.
-_CLUES = (
+CLUES = (
     "error", "err!", "fail", "fatal", "exception", "abort", "kill", " fault", "dumped", "timed out",
     "timeout", "time limit", "execution time", "what()", "undefined", "could not", "cannot ", "not found",
     "unable to", "denied", "no space", "quota", " lost", "signal", "the bus", "rate limit", "curl:", "pod ",
@@ -66,7 +66,7 @@ _RULES = tuple(
 def error_in_line(text: str) -> Error | None:
     text = text[: 2 * MAX_HEADLINE]
     lowered = text.lower()
-    for clue in _CLUES:
+    for clue in CLUES:
         if clue in lowered:
             return None if _ECHOED_SCRIPT.match(text) else _classify(text)
     return None

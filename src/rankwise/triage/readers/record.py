@@ -36,7 +36,10 @@ def _add_outcome(outcome: Outcome, results: Results, *, is_last: bool) -> None:
     test, subtest, device = outcome.test, outcome.subtest, outcome.device
     if outcome.status == "xfailed":
         results.add_expected_failure(test, outcome.message, subtest, device)
-    elif is_last and not (subtest and outcome.status == "skipped"):
+    elif outcome.status == "skipped":
+        if is_last and not subtest:
+            results.add_skip(test, outcome.message, device)
+    elif is_last:
         results.add_status(test, outcome.status, device)
     if outcome.status in ("failed", "error"):
         in_collection = outcome.status == "error" and "::" not in test

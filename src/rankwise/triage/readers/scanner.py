@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import msgspec
 
 from rankwise.records.finding import name_ranks
-from rankwise.triage.causes import BROKEN_MACHINE, MAX_HEADLINE, Cause, Weight, cause_from
+from rankwise.triage.causes import BROKEN_HARDWARE, MAX_HEADLINE, Cause, Weight, cause_from
 from rankwise.triage.readers.line_errors import error_in_line
 from rankwise.triage.readers.lines import MAX_LINE, Line, clean
 from rankwise.triage.readers.printed_findings import (
@@ -19,6 +19,7 @@ from rankwise.triage.readers.printed_findings import (
 )
 from rankwise.triage.readers.tracebacks import Error, TracebackReader
 
+CLUES = ("retry", "succe")
 _MAX_ERRORS = 512
 _MAX_WRITERS = 4096
 _MAX_CAUSES = 8
@@ -31,6 +32,8 @@ _NO_OUTPUT = ("+", "##[", "::", "^^^ +++")
 _BAD_NEWS = re.compile(
     r"error|fail|regress|conflict|denied|invalid|dirty|missing|cannot|\bnot\b", re.IGNORECASE
 )
+_RECOVERY = re.compile(r"retrying|will retry|retry in |succe(?:ss|eded)", re.IGNORECASE)
+_DIED = re.compile(r"^a process (?:exited|was killed)|exit (?:code|status) (?:124|13\d)\b")
 _FROM_THE_TESTS = re.compile(r"^Command took >|^Watchdog caught|^\S+ \d+/\d+ failed!")
 _NEXT_ERROR_IS_FROM = re.compile(
     r"(?:Process|Thread) (\d{1,6}) (?:exited with (?:error code \d+ and )?exception|terminated with the f)"
@@ -50,36 +53,54 @@ _SIGNAL_NAMES = {-number: number.name for number in signal.Signals}
 
 
 class _PrintedFinding(Error):
-    def freeze(self) -> Cause:
-        return causes_of_printed(self.lines)[0]
+    def causes(self) -> list[Cause]:
+        return causes_of_printed(self.lines)
 
 
 class Scanner:
     def __init__(self) -> None:
         self.errors: list[Error] = []
         self.job_failed = False
-        self._readers: dict[tuple[int | None, str], TracebackReader] = {}
+        self._readers: dict[tuple[object, ...], TracebackReader] = {}
         self._ranks_by_pid: dict[str, int] = {}
         self._size = 0
-        self._lines_since_infrastructure = 0
+        self._ordinary_lines = 0
+        """Until the job failed."""
+        self._recovered_at = 0
         self._last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self._local_exit: Error | None = None
         self._finding: list[str] | None = None
         """The lines so far of one of our own findings."""
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has seen nothing but ordinary output."""
+        return not (self.errors or self._size) and all(reader.is_idle for reader in self._readers.values())
+
     def feed(self, line: Line) -> None:
-        self._lines_since_infrastructure += 1
-        if (self._finding or line.text.startswith("error[")) and self._read_finding(line.text):
+        text = line.text
+        if (self._finding or text.startswith("error[")) and self._read_finding(text):
             return
         reader = self._readers.get(line[1:]) or self._add_reader(line)
-        if text := line.text:
-            self._last_lines.append(text[:_MAX_QUOTE])
+        if text:
+            self._last_lines.append(text)
         if "rocess" in text or "rank" in text or "hread" in text or "exit" in text:
             self._follow_ranks(text[:2000], reader)
         rest = reader.feed(text)
-        if rest and (error := error_in_line(rest)):
+        if not rest:
+            return
+        if error := error_in_line(rest):
             error.rank = line.rank
             reader.add_line_error(error)
+        elif not self.job_failed:
+            self._ordinary_lines += 1
+            if self.errors and _RECOVERY.search(rest):
+                self._recovered_at = self._ordinary_lines
+
+    def pass_over(self, raw: str) -> None:
+        """Stands for `feed`, with a line that is known to be ordinary output."""
+        self._last_lines.append(raw)
+        self._ordinary_lines += not self.job_failed
 
     def feed_text(self, text: str) -> "Scanner":
         for raw in text.splitlines():
@@ -88,7 +109,6 @@ class Scanner:
         return self
 
     def note_job_failed(self, words: str) -> None:
-        self._drop_overcome_infrastructure()
         self.job_failed = True
         if re.search(r"exit(?:ed with)? (?:code|status)", words):
             self._add(Error(self._with_last_output(words), weight=Weight.WRAPPER))
@@ -97,7 +117,7 @@ class Scanner:
 
     def causes(self) -> list[Cause]:
         """The heaviest errors, each with the ranks that had it."""
-        return self.choose(_without_survived([error.freeze() for error in self._current_errors()]))
+        return self.choose(self.standing_causes())[:_MAX_CAUSES]
 
     def choose(self, found: Sequence[Cause]) -> list[Cause]:
         if not found:
@@ -111,18 +131,33 @@ class Scanner:
             chosen = [msgspec.structs.replace(chosen[-1], stack=before)]
         elif weight is not Weight.ERROR:
             chosen = [_with_place(next((cause for cause in chosen if cause.ranks), chosen[0]), chosen)]
-        return [_in_context(cause, found) for cause in chosen[:_MAX_CAUSES]]
+        return [_in_context(cause, found) for cause in chosen]
 
-    def _drop_overcome_infrastructure(self) -> None:
-        if not self.job_failed and self._lines_since_infrastructure > _RETRY_DISTANCE:
-            self.errors = [error for error in self.errors if error.weight is not Weight.INFRASTRUCTURE]
+    def standing_causes(self) -> list[Cause]:
+        """All of them, but for trouble with the infrastructure that the job got over."""
+        causes = []
+        for error in self._current_errors():
+            for cause in error.causes():
+                if cause.weight is not Weight.INFRASTRUCTURE or not self._was_overcome(error, cause):
+                    causes.append(cause)
+        return _without_survived(causes)
+
+    def _was_overcome(self, error: Error, cause: Cause) -> bool:
+        """It explains a failure only if it is the job's last word."""
+        allowed = 0 if _RECOVERY.search(cause.headline) else _RETRY_DISTANCE
+        return self._ordinary_lines - error.seen_at > allowed or self._recovered_at > error.seen_at
 
     def _with_last_output(self, words: str) -> list[str]:
         """A script that only prints a complaint and exits has left no other trace."""
-        lines = [text.strip() for text in self._last_lines if not text.startswith(_NO_OUTPUT)]
-        lines = [text for text in lines if text and text not in words]
+        lines = []
+        for raw in self._last_lines:
+            text = clean(raw)[0].text[:_MAX_QUOTE]
+            if not text.startswith(_NO_OUTPUT) and text.strip() not in words:
+                lines.append(text.strip())
+        if not lines:
+            return [words]
         telling = [text for text in lines if _BAD_NEWS.search(text)][-2:] or lines[-1:]
-        return [f"{words} Before that: {' / '.join(telling)}", *lines[-10:]] if lines else [words]
+        return [f"{words} Before that: {' / '.join(telling)}", *lines[-10:]]
 
     def _read_finding(self, text: str) -> bool:
         if FINDING_START.match(text):
@@ -144,14 +179,11 @@ class Scanner:
     def _add_reader(self, line: Line) -> TracebackReader:
         if len(self._readers) >= _MAX_WRITERS:
             del self._readers[next(iter(self._readers))]
-        reader = self._readers[line.rank, line.writer] = TracebackReader(self._add, line.rank)
+        reader = self._readers[line[1:]] = TracebackReader(self._add, line.rank)
         return reader
 
     def _add(self, error: Error) -> None:
-        if error.weight is Weight.INFRASTRUCTURE:
-            self._lines_since_infrastructure = 0
-        elif error.weight is Weight.HINT:
-            self._drop_overcome_infrastructure()
+        error.seen_at = self._ordinary_lines
         if len(self.errors) >= _MAX_ERRORS:
             self.errors = _thinned(self._current_errors())
         self.errors.append(error)
@@ -215,9 +247,9 @@ def causes_of(report: Scanner, read_output: Callable[[], Scanner], summary: str)
     """Why a test failed. Its output counts only if the report points to a failure somewhere else."""
     errors = [error for error in report.errors if not error.is_replaced]
     raised = [error for error in errors if error.is_marked] or [error for error in errors if error.frames]
-    own = [error.freeze() for error in raised]
+    own = _causes_of_all(raised)
     if own and all(cause.weight is Weight.WRAPPER for cause in own):
-        own += [error.freeze() for error in errors if error not in raised]
+        own += _causes_of_all(error for error in errors if error not in raised)
     own = own or [cause_of_summary(summary)]
     weight = max(cause.weight for cause in own)
     if weight > Weight.TIMEOUT:
@@ -225,18 +257,29 @@ def causes_of(report: Scanner, read_output: Callable[[], Scanner], summary: str)
     output = read_output()
     if weight is Weight.TIMEOUT:
         return output.choose(own + [cause for cause in output.causes() if cause.ranks or cause.note])
-    beneath = [error.freeze() for error in output.errors if not error.is_replaced]
-    return output.choose(own + [cause for cause in beneath if cause.weight is not Weight.HINT])
+    return output.choose(
+        own + [cause for cause in output.standing_causes() if cause.weight is not Weight.HINT]
+    )
+
+
+def _causes_of_all(errors: Iterable[Error]) -> list[Cause]:
+    return [cause for error in errors for cause in error.causes()]
 
 
 def _without_survived(found: Sequence[Cause]) -> list[Cause]:
-    """If the tests went on to hang or die after trouble with the network, that trouble was not the cause."""
-    last = max((index for index, cause in enumerate(found) if _is_of_the_tests(cause)), default=-1)
-    return [
-        cause
-        for index, cause in enumerate(found)
-        if index > last or cause.weight is not Weight.INFRASTRUCTURE or BROKEN_MACHINE.search(cause.headline)
-    ]
+    """If the job went on to hang or die after trouble with the network, that trouble was not the cause.
+
+    An exception, though, is how a process that then exits has died.
+    """
+    kept = []
+    has_gone_on = has_died = False
+    for cause in reversed(found):
+        is_passing = cause.weight is Weight.INFRASTRUCTURE and not BROKEN_HARDWARE.search(cause.headline)
+        if not (is_passing and (has_gone_on or (has_died and not cause.stack))):
+            kept.append(cause)
+        has_gone_on |= _is_of_the_tests(cause)
+        has_died |= bool(_DIED.search(cause.headline))
+    return kept[::-1]
 
 
 def _is_of_the_tests(cause: Cause) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from rankwise.records.finding import Location
+from rankwise.support.frames import Owner, owner_of
 from rankwise.triage.causes import MAX_HEADLINE, MAX_MESSAGE, Cause, Weight, headline_of, weigh
 
 _MAX_FRAMES = 60
@@ -22,10 +23,6 @@ _DOTTED_EXCEPTION = re.compile(r"(?:\w+\.)+[A-Z]\w*: ")
 _LIKELY_EXCEPTION = re.compile(r"\w+\.|\w*(?:Error|Exception|Interrupt|Exit|Failed)\b")
 _GROUP_MARGIN = re.compile(r" {2,12}[|+] ")
 _REPEAT_COMMAND = re.compile(r"python (\S+\.py) (?:-k )?(\w+)\.(test\w*)$")
-_MACHINERY = re.compile(
-    r"^<|(?:^|/)(?:torch/testing|numpy/testing|unittest|_pytest|pluggy)/"
-    r"|-packages/(?:torch|rankwise)/|/lib/python[\d.]+t?/(?!site-|dist-)"
-)
 
 
 @dataclass(slots=True)
@@ -52,19 +49,34 @@ class Error:
     test: str = ""
     is_replaced: bool = False
     is_build_error: bool = False
+    is_of_a_group: bool = False
+    seen_at: int = 0
+    """How many lines of ordinary output came before it."""
+
+    def causes(self) -> list[Cause]:
+        return [self.freeze()]
 
     def freeze(self) -> Cause:
         message = "\n".join(self.lines).strip().partition("\nTo execute this test, run")[0].rstrip()
         headline = headline_of(message)
         return Cause(
             headline=headline,
-            weight=self.weight or weigh(headline),
+            weight=self._weigh(headline),
             message=f"{message[:MAX_MESSAGE]}{self.outer}",
             location=_users_line(self.frames),
             ranks=() if self.rank is None else (self.rank,),
             stack="\n".join(_describe(frame) for frame in self.frames[-_SHOWN_FRAMES:]),
             test=self.test or _test_in(self.frames),
         )
+
+    def _weigh(self, headline: str) -> Weight:
+        """Whatever it sounds like, what the user's code raised is a fault, as is each member of a group."""
+        if self.weight is not None:
+            return self.weight
+        weight = weigh(headline)
+        if weight in (Weight.INFRASTRUCTURE, Weight.LOST_PEER) and _was_raised_by_hand(self.frames):
+            return Weight.ERROR
+        return Weight.ERROR if self.is_of_a_group and weight is not Weight.WRAPPER else weight
 
     @property
     def is_wrapper(self) -> bool:
@@ -89,7 +101,15 @@ class TracebackReader:
         self._in_pytest_error = False
         self._in_group = False
         self._link = ""
+        self._announcer: Error | None = None
+        """An error whose message leads up to another process's traceback."""
         self._is_ignored = False
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has seen nothing that the next lines might continue."""
+        has_stack = bool(self._frames or self._has_heading or self._marked_source)
+        return not (self.last or has_stack or self._link or self._is_ignored or self._in_group)
 
     def feed(self, text: str) -> str | None:
         """Returns the text if it may hold an error of another kind."""
@@ -129,6 +149,9 @@ class TracebackReader:
 
     def _read_structure(self, text: str) -> bool:
         if text.endswith("(most recent call last):"):
+            growing = self._growing
+            if growing is not None and len(growing.lines) == 1 and growing.lines[0].endswith(":"):
+                self._announcer = growing
             self._frames.clear()
             self._growing, self._stray_lines, self._has_heading = None, 0, True
             self._frame_indent = _indent(text) + 2 if "traceback :" not in text else 4
@@ -203,6 +226,10 @@ class TracebackReader:
 
     def _raise(self, first_line: str) -> Error:
         error = Error([first_line], list(self._frames), self.rank, is_marked=self._in_pytest_error)
+        error.is_of_a_group = self._in_group
+        announcer, self._announcer = self._announcer, None
+        if announcer is not None and not announcer.is_wrapper:
+            announcer.weight, error.outer = Weight.WRAPPER, f"\n{announcer.lines[0]}"
         if self._is_ignored:
             error.weight, error.frames = Weight.HINT, []
         self._frames.clear()
@@ -232,16 +259,23 @@ def _indent(text: str) -> int:
     return len(text) - len(text.lstrip())
 
 
+def _was_raised_by_hand(frames: Sequence[Frame]) -> bool:
+    if not frames or not frames[-1].source.startswith("raise "):
+        return False
+    path = frames[-1].path
+    return owner_of(path) is Owner.USER or path.endswith("mock.py")
+
+
 def _users_line(frames: Sequence[Frame]) -> Location | None:
     for frame in reversed(frames):
-        if not _MACHINERY.search(frame.path):
+        if owner_of(frame.path) is not Owner.MACHINERY:
             return Location(frame.path, frame.line, source=frame.source)
     return None
 
 
 def _test_in(frames: Sequence[Frame]) -> str:
     for frame in frames:
-        if frame.function.startswith("test") and not _MACHINERY.search(frame.path):
+        if frame.function.startswith("test") and owner_of(frame.path) is not Owner.MACHINERY:
             return f"{frame.path.rpartition('/')[2]}::{frame.function}"
     return ""
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from rankwise.records.run import Status
 from rankwise.triage.causes import Cause, Weight, cause_from
 from rankwise.triage.names import file_of, function_of, title_of
-from rankwise.triage.readers.events import Ended, Heading
 from rankwise.triage.readers.lines import Line
+from rankwise.triage.readers.logs.events import Ended, Heading
+from rankwise.triage.readers.printed_findings import is_summary_of_ranks
 from rankwise.triage.readers.scanner import Scanner, causes_of
 from rankwise.triage.results import Failure, Results
 
@@ -18,6 +19,11 @@ _QUIET_PARTS = ("PASSES", "XFAILURES", "XPASSES", "warnings summary")
 _OTHER_PART = re.compile(r"summary|durations|coverage|^totals$|^rankwise", re.IGNORECASE)
 _WORKER_CRASHED = re.compile(r"worker '\w+' crashed while running ['\"](.+)['\"]$")
 _BAD: tuple[Status, ...] = ("failed", "error")
+_OTHER_RANKS = Cause(
+    headline="the log shows only the first line of this failure, and not every rank's error",
+    weight=Weight.WRAPPER,
+    is_aftermath=True,
+)
 
 
 @dataclass
@@ -42,6 +48,8 @@ class SuiteRun:
         self._part = ""
         self.collected: int | None = None
         self.running = ""
+        self.stop_reason = ""
+        """A line ruled with `!`, if nothing of pytest's but the totals came after it."""
         self.lacks_a_cause = False
         """Set by `finish`: a failure is only counted, or shows only a wrapper."""
         self._results = results
@@ -60,8 +68,8 @@ class SuiteRun:
         return bool(self._reports or self._open or self._summaries)
 
     @property
-    def is_cut_off(self) -> bool:
-        return self.has_started and len(self._statuses) != self.collected
+    def is_in_report(self) -> bool:
+        return self._open is not None
 
     def take(self, line: Line) -> bool:
         """Whether the line belongs to the report of a failure."""
@@ -80,7 +88,7 @@ class SuiteRun:
         """Other programs rule off their titles in the same way, so only pytest's own names count."""
         if name in _REPORT_PARTS or name in _QUIET_PARTS or _OTHER_PART.search(name):
             self.close_report()
-            self._part = name
+            self._part, self.stop_reason = name, ""
 
     def open_report(self, heading: Heading) -> None:
         self.close_report()
@@ -108,6 +116,7 @@ class SuiteRun:
         if not test or (self._open and not verdict.in_summary):
             return
         self.running = ""
+        self.stop_reason = ""
         self.has_started |= not verdict.in_summary
         if verdict.status is None:
             self._rerun.add(test)
@@ -116,6 +125,8 @@ class SuiteRun:
             self._statuses[test] = verdict.status
         if verdict.status == "xfailed":
             self._results.add_expected_failure(test, verdict.message, verdict.subtest)
+        elif verdict.status == "skipped":
+            self._results.add_skip(test, verdict.message)
         elif verdict.status in _BAD:
             self._summary_lines += verdict.in_summary
             if not self._summaries.get((test, verdict.subtest)):
@@ -186,7 +197,8 @@ class SuiteRun:
             output = self._output_of("")
         start = message.removesuffix("...")
         whole = [cause for cause in output.causes() if start and cause.headline.startswith(start)]
-        return whole or causes_of(Scanner(), lambda: output, message)
+        causes = whole or causes_of(Scanner(), lambda: output, message)
+        return [*causes, _OTHER_RANKS] if is_summary_of_ranks(message) and not whole else causes
 
     def _from_report(self, test: str, report: _Report) -> Iterator[Failure]:
         subtest = report.heading.subtest

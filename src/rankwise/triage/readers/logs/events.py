@@ -84,6 +84,14 @@ class RunFinding:
     message: str
 
 
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    """A line of pytest's summary, which names no test."""
+
+    count: int
+    reason: str
+
+
 Event = (
     RunFinding | Start | GaveUp | Collected | Running | Ended | Heading | Part | Captured | Stopped | Totals
 )
@@ -108,6 +116,7 @@ _TEST_FIRST = re.compile(rf"(?P<test>(?=[^\s:]{{1,500}}\.py::){_NODE})(?: <- \S+
 _WORD_ALONE = re.compile(rf"{_WORD}{_SUBTEST}(?: \((?P<message>.*)\))?(?: \[[\d.]+s\])?(?: *\[[ \d/%]+\])?$")
 _DOTS = re.compile(r"(?:\S+\.py )?[.FEsxXRuy]+ +\[[ \d/%]+\]$")
 _RUN_FINDING = re.compile(rf"error\[({'|'.join(RUN_CODES)})\]: (.{{0,300}})")
+_SKIPPED = re.compile(r"SKIPPED \[(\d{1,9})\] \S+?(?::\d+)?: (.{0,1000})")
 _COLLECTED = re.compile(r"(?:collecting \.\.\. )?collected (\d{1,9}) items?(?:.* (\d{1,9}) selected)?")
 _RULED = re.compile(r"([=_!-])\1* (.+) \1+$")
 _TITLE = re.compile(r"(?:ERROR at \w+ of )?(\[doctest\] \S+|[^\s\[]+(?:\[.*?\])?)(?: ([\[(].*[\])]))?")
@@ -168,6 +177,12 @@ class EventReader:
         return None
 
 
+def may_be_event(text: str) -> bool:
+    """Whatever the lines before it were."""
+    is_of_unittest = _UNITTEST_END.match(text) or _UNITTEST_WORD.match(text.rpartition(" ...")[2])
+    return bool(is_of_unittest) or EventReader().read(text) is not None
+
+
 def _read_ruled(rule: str, title: str) -> Event | None:
     if rule == "-":
         return Captured() if title.startswith("Captured ") else None
@@ -186,11 +201,8 @@ def _read_pytest(text: str) -> Event | None:
         return GaveUp(text.partition(": ")[2])
     if "('RERUN', {" in text:
         text = text.partition("('RERUN', {")[0] + "RERUN"
-    if text[0] in "[PFESXR":
-        if found := _WORD_FIRST.match(text):
-            return _verdict(found["test"], found, in_summary=not found["worker"])
-        if found := _WORD_ALONE.match(text):
-            return _verdict("", found)
+    if text[0] in "[PFESXR" and (event := _read_word_first(text)):
+        return event
     if ".py::" in text and (found := _TEST_FIRST.match(text)):
         word = _WORD_ALONE.match(found["rest"] or "")
         return _verdict(found["test"], word) if word else Running(found["test"], found["rest"] or "")
@@ -199,6 +211,16 @@ def _read_pytest(text: str) -> Event | None:
     if text.endswith("]") and _DOTS.match(text):
         return Running("")
     return _read_totals(text) if " in " in text else None
+
+
+def _read_word_first(text: str) -> Event | None:
+    if found := _SKIPPED.match(text):
+        return Skipped(int(found[1]), found[2])
+    if found := _WORD_FIRST.match(text):
+        return _verdict(found["test"], found, in_summary=not found["worker"])
+    if found := _WORD_ALONE.match(text):
+        return _verdict("", found)
+    return None
 
 
 def _verdict(test: str, found: re.Match[str], *, in_summary: bool = False) -> Ended:

@@ -1,0 +1,1 @@
+"""What only a raw log needs: the test runs in it, and what happened around them."""
