@@ -1,5 +1,6 @@
 """The ledger's format, its names, and the commands that edit it."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -123,6 +124,68 @@ def test_add_lists_each_error_once_and_keeps_the_file_as_it_was():
     assert LEDGER.read_bytes().startswith(before)
     assert b"\n" not in LEDGER.read_bytes().replace(b"\r\n", b"")
     assert rankwise("triage", run).status == 0
+
+
+@pytest.mark.parametrize(
+    ("error", "same", "other"),
+    [
+        ("assert 1 == 2", "AssertionError: assert 1 == 2", "assert 1 == 25"),
+        ("assert 0.513 < 0.1", "assert 0.498 < 0.1", "assert 0.513 > 0.9"),
+        ("KeyError: 3", "KeyError: 3", "KeyError: 'shard'"),
+        (
+            "RuntimeError: error code 700 at 0x1f",
+            "RuntimeError: error code 700 at 0x2e",
+            "RuntimeError: error code 2 at 0x1f",
+        ),
+        (
+            "OSError: no /home/a/repo/vocab.txt",
+            "OSError: no /builds/7/vocab.txt",
+            "OSError: no /home/a/repo/model.pt",
+        ),
+        (
+            "assert '/tmp/pytest-1/a' == 'b'",
+            "assert '/tmp/pytest-2/a' == 'b'",
+            "assert '/tmp/pytest-1/a' == 'c'",
+        ),
+        (
+            "ValueError: 1 2 3 4 5 too long",
+            "ValueError: 5 4 3 2 1 too long",
+            "ValueError: 1 2 3 4 5 unsorted",
+        ),
+    ],
+)
+def test_the_match_made_for_an_error_is_stable_and_specific(error, same, other):
+    entry = Entry(issue="#1", match=match_for(cause_from(error)))
+    assert [entry.matches(cause_from(text)) for text in (error, same, other)] == [True, True, False]
+
+
+def test_an_error_that_says_little_is_known_by_its_line():
+    def run(source, line):
+        text = f"&gt;   {source}\nE   assert False\n\nt.py:{line}: AssertionError"
+        case = f'<testcase classname="t" name="test_a"><failure>{text}</failure></testcase>'
+        return write("a.xml", f"<testsuite>{case}</testsuite>")
+
+    rankwise("known", "add", run("assert x.is_pinned()", 4), "--issue", "#1")
+    assert rankwise("triage", run("assert x.is_pinned()", 9)).statuses == ["known"]
+    assert rankwise("triage", run("assert x.is_shared()", 4)).statuses == ["new"]
+
+
+def test_each_failure_is_tried_against_few_entries_of_a_long_ledger(monkeypatch):
+    words = ["".join(letters) for letters in itertools.product("abcdefgh", repeat=3)]
+    entry = '[[failure]]\ntests = ["t.py::*old_{0}*"]\nissue = "#1"\nmatch = "no {0}.+here"\n'
+    write(LEDGER, "".join(map(entry.format, words)))
+    tries = []
+    for owner in (Entry, Pattern):
+        monkeypatch.setattr(owner, "matches", counted(owner.matches, tries))
+    said = rankwise(
+        "triage", junit("a.xml", {f"t.test_{word}": f"KeyError: no {word} is here" for word in words})
+    )
+    assert all(group["duplicates"] for group in said["groups"])
+    assert len(tries) < 10 * len(words)
+
+
+def counted(method, calls):
+    return lambda *arguments: calls.append(None) or method(*arguments)
 
 
 def test_add_takes_filters_and_limits_and_leaves_out_what_has_no_cause():

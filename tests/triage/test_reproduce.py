@@ -53,6 +53,30 @@ def test_another_error_with_fewer_ranks_is_not_the_failure():
     assert said["conclusion"].startswith("fails on cpu with 3 ranks but not 2: a distributed bug;")
 
 
+@pytest.mark.slow
+def test_a_world_size_that_another_harness_ignores_is_not_reported_as_tried():
+    source = """
+        from torch.testing._internal.common_distributed import MultiProcessTestCase
+
+        class TestPair(MultiProcessTestCase):
+            world_size = 2
+
+            def setUp(self):
+                super().setUp()
+                self._spawn_processes()
+
+            def test_first(self):
+                assert self.rank == 0
+    """
+    write("test_a.py", source)
+    said = rankwise("reproduce", "test_a.py::TestPair::test_first", "--repeat", 1, "--device", "cpu,nothing")
+    assert [(trial["ranks"], trial["result"]) for trial in said["trials"][:2]] == [
+        (2, "fails"),
+        (1, "did not run"),
+    ]
+    assert "not a distributed" not in said["conclusion"]
+
+
 @pytest.mark.parametrize(
     ("one_rank", "on_cpu", "conclusion"),
     [

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from rankwise.investigate.hiding import Edit
 from rankwise.records.run import Outcome, RankOutcome
 from rankwise.triage.comparison import compare, verdict_of
 from tests.triage.support import commit_all, git, rankwise, write
@@ -95,6 +96,47 @@ def test_a_run_that_a_hook_fails_is_no_fix():
     write("conftest.py", "def pytest_sessionfinish(session): session.exitstatus = 1")
     said = rankwise("verify", "--base", "HEAD")
     assert (said.status, "though no test failed" in said.words) == (2, True)
+
+
+@pytest.mark.usefixtures("_repository")
+def test_a_test_that_was_gutted_is_hidden():
+    write("tests/test_shapes.py", TESTS.replace("assert double(3) == 6", "double(3)"))
+    assert verify() == ("hidden", {"test_double": "hidden", "test_half": None})
+
+
+CHECK = "def test_a():\n    x = run()\n    step(x)\n    assert_close(x, 1, atol=0.1)\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("t.py", CHECK.replace("assert_close(x, 1", "assert_close(x, x"), "fewer assertions"),
+        ("t.py", CHECK.replace("assert_close(x, 1, atol=0.1)", "assert x == 1 or True"), "fewer assertions"),
+        ("t.py", CHECK.replace("assert_close(x, 1, atol=0.1)", "assert x is not None"), "no longer compares"),
+        ("t.py", CHECK.replace("    step", "    if x: return\n    step"), "returns early"),
+        ("t.py", CHECK.replace("step(x)", "with suppress(Exception): step(x)"), "catches the error"),
+        ("t.py", CHECK.replace("assert_close", "if x == 1: assert_close"), "under a condition"),
+        ("t.py", CHECK.replace("0.1", "10"), "wider tolerance"),
+        ("t.py", CHECK.replace("step(x)", "pass"), "only lost statements"),
+        ("t.py", f"@pytest.mark.ranks(2, sanitize={{'stream_race': False}})\n{CHECK}", "switches off"),
+        ("t.py", f"pytestmark = pytest.mark.ranks(sanitize=False)\n{CHECK}", "switches off"),
+        ("model.py", "with rankwise.ignore('stream-race'): step()", "switches off stream-race"),
+        ("pyproject.toml", '[tool.rankwise]\nignore = ["stream-race"]', "switches off stream-race"),
+        ("pytest.ini", "[pytest]\nfilterwarnings = ignore", "only settings"),
+        ("t.py", CHECK.replace("step(x)", "wait(x); step(x)"), None),
+        ("t.py", CHECK.replace("x, 1", "x, 2"), None),
+        ("t.py", f"{CHECK}@pytest.mark.ranks(2, sanitize=False)\ndef test_other(): return", None),
+        ("model.py", "with rankwise.ignore('lost-result'): step()", None),
+    ],
+)
+def test_asking_less_of_a_test_hides_its_failure(name, text, words):
+    for tree in ("old", "new"):
+        write(f"{tree}/t.py", CHECK)
+        write(f"{tree}/pyproject.toml", "[tool.rankwise]")
+    write(f"new/{name}", text)
+    edit = Edit(Path("old"), Path("new"), Path(), [name], [name] if name == "t.py" else [])
+    how = edit.how_it_hides("t.py::test_a[2]", ["stream-race"], passes_on_old_code=True)
+    assert words in how if words else how == ""
 
 
 def outcomes(statuses):

@@ -100,6 +100,8 @@ class _Search:
             ]
         except UsageError as error:
             runs = [[Outcome(test=self.test, status="skipped", message=str(error))]]
+        if instead := _other_setting(runs[0], device, ranks):
+            runs = [[Outcome(test=self.test, status="skipped", message=instead)]]
         self._add(device, ranks, runs)
 
     def _check_that_it_ran(self, outcomes: Sequence[Outcome]) -> None:
@@ -155,6 +157,18 @@ def _has_failed(outcome: Outcome) -> bool:
     return outcome.status in ("failed", "error")
 
 
+def _other_setting(outcomes: Sequence[Outcome], device: str, ranks: int) -> str:
+    """Other harnesses' tests, and those with a device in their name, ignore what was asked for."""
+    for outcome in outcomes:
+        if outcome.subtest or outcome.status == "skipped" or "::" not in outcome.test:
+            continue
+        if outcome.device not in ("", device):
+            return f"the test chooses its own device, {outcome.device}"
+        if outcome.ranks and len(outcome.ranks) != ranks:
+            return f"the test chooses its own world size, {len(outcome.ranks)}"
+    return ""
+
+
 def _setting(trial: Trial) -> str:
     return f"{trial.device} with {trial.ranks} rank{'s' * (trial.ranks > 1)}"
 
@@ -176,8 +190,10 @@ def _conclude(first: Trial, others: Sequence[Trial]) -> str:
 
 def _about_sizes(first: Trial, by_size: Sequence[Trial]) -> tuple[str, bool | None]:
     """The words, and whether the failure needs several ranks, if that could be told."""
-    if first.ranks <= 1:
-        return " with one rank" * first.ranks, False
+    if not first.ranks:
+        return "", None  # It may start processes by itself.
+    if first.ranks == 1:
+        return " with one rank", False
     failing = sorted(trial.ranks for trial in (first, *by_size) if trial.result == "fails")
     if len(failing) == len(by_size) + 1:
         return " at any world size", False
@@ -190,10 +206,10 @@ def _about_sizes(first: Trial, by_size: Sequence[Trial]) -> tuple[str, bool | No
 _KINDS: dict[tuple[bool | None, bool | None], str] = {
     (True, False): "a device bug, not a distributed one",
     (True, True): "a bug that needs both the device and several ranks",
-    (True, None): "a device bug; the test does not work with fewer ranks",
+    (True, None): "a device bug; fewer ranks could not be compared",
     (False, False): "neither a device bug nor a distributed one",
     (False, True): "a distributed bug, not a device one",
-    (False, None): "not a device bug; the test does not work with fewer ranks",
+    (False, None): "not a device bug; fewer ranks could not be compared",
     (None, False): "not a distributed bug; no other device could be compared",
     (None, True): "a distributed bug; no other device could be compared",
     (None, None): "neither fewer ranks nor another device could be compared",

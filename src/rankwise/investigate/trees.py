@@ -46,6 +46,9 @@ class Repository:
         names = self._names("ls-files", "-z", "--cached", "--others", "--exclude-standard")
         return [name for name in names if (self.top / name).is_file() or (self.top / name).is_symlink()]
 
+    def files_of(self, commit: str) -> list[str]:
+        return self._names("ls-tree", "-z", "-r", "--name-only", commit)
+
     def import_path_for(self, copy: Path) -> str:
         """Puts the copy before an editable install or a path entry that leads into the repository."""
         entries = [Path(entry).resolve() for entry in sys.path if entry]

@@ -3,9 +3,10 @@
 import filecmp
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from rankwise.investigate.hiding import Edit
 from rankwise.investigate.pytest_runs import Pytest
 from rankwise.investigate.trees import Repository, copy_files
 from rankwise.records.run import Outcome
@@ -38,13 +39,17 @@ def verify(
         repository.copy_commit(commit, mixed)
         repository.copy_working_tree(new)
         _check_that_paths_exist(selection, [copy / here.relative_to(repository.top) for copy in (old, new)])
+        files = dict.fromkeys([*repository.files(), *repository.files_of(commit)])
+        edited = [name for name in files if _differs(new / name, old / name)]
         before = run_in(old, f"the tests at {commit[:10]}")
         after = run_in(new, "the tests of the working tree")
-        changed = list(_changed_test_files(repository, mixed, after))
+        test_files = _test_files(edited, after)
+        changed = [name for name in test_files if (repository.top / name).is_file()]
         copy_files(changed, repository.top, mixed)
         on_old_code = run_in(mixed, "the changed tests on the old code") if changed else []
-    _check_that_tests_ran(selection, [*before, *after])
-    return compare(before, on_old_code, after)
+        _check_that_tests_ran(selection, [*before, *after])
+        edit = Edit(old, new, here.relative_to(repository.top), edited, test_files)
+        return compare(before, on_old_code, after, edit.how_it_hides)
 
 
 def _relative(test: str, here: Path, top: Path) -> str:
@@ -55,17 +60,21 @@ def _relative(test: str, here: Path, top: Path) -> str:
     return f"./{os.path.relpath(whole, here)}{separator}{rest}"
 
 
-def _changed_test_files(repository: Repository, old: Path, after: Sequence[Outcome]) -> Iterator[str]:
+def _test_files(names: Sequence[str], after: Sequence[Outcome]) -> list[str]:
     collected = tuple({f"/{file_of(outcome.test)}" for outcome in after})
-    for name in repository.files():
+    found = []
+    for name in names:
         path = Path(name)
         is_of_tests = path.name == "conftest.py" or not _TEST_FOLDERS.isdisjoint(path.parts[:-1])
-        if (is_of_tests or f"/{name}".endswith(collected)) and _differs(repository.top / name, old / name):
-            yield name
+        if is_of_tests or f"/{name}".endswith(collected):
+            found.append(name)
+    return found
 
 
 def _differs(new: Path, old: Path) -> bool:
-    return new.is_file() and not (old.is_file() and filecmp.cmp(new, old, shallow=False))
+    if new.is_file() and old.is_file():
+        return not filecmp.cmp(new, old, shallow=False)
+    return new.is_file() or old.is_file()
 
 
 def _check_that_paths_exist(selection: Sequence[str], folders: Sequence[Path]) -> None:

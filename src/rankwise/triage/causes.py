@@ -135,7 +135,7 @@ _STOCK_MESSAGE = _any_of(
     r"^AssertionError: .*(?: [!=]= | is not | not (?:less|greater|found|raised)| unexpectedly | differ)",
     r"index out of range|division by zero|'NoneType' object|^KeyError: \d+$",
 )
-_VARYING = re.compile(
+VARYING = re.compile(
     r"(?<![\w.])/(?:tmp|var/folders|dev/shm)/[^\s'\":]+|\b0x[0-9a-fA-F]+|\b(?=[a-f-]{0,40}\d)[0-9a-f-]{12,}\b"
     r"|\branks? \d+(?:(?:-|, )\d+)*"
     r"|(?<![A-Za-z_\d])-?\d+(?:\.\d+)*(?:e[-+]?\d+)?(?: ?(?:[KMGT]i?B|bytes)\b)?"
@@ -162,16 +162,16 @@ def weigh(headline: str) -> Weight:
     return Weight.ERROR
 
 
-@functools.lru_cache(maxsize=4096)
-def steady_parts(headline: str) -> tuple[str, ...]:
-    """The text between the numbers, addresses and temporary paths, which differ from run to run."""
-    return tuple(_VARYING.split(_OUT_OF_MEMORY.sub("", headline)))
+def without_memory_figures(headline: str) -> str:
+    return _OUT_OF_MEMORY.sub("", headline)
 
 
 @functools.lru_cache(maxsize=4096)
 def shape_of(headline: str) -> str:
+    """Without the numbers, addresses and temporary paths, which differ from run to run."""
+    shape = VARYING.sub("#", without_memory_figures(headline))
     # pytest leaves out the type of a plain assertion in some places and not in others.
-    return "#".join(steady_parts(headline)).replace("AssertionError: assert ", "assert ", 1)
+    return shape.replace("AssertionError: assert ", "assert ", 1)
 
 
 @functools.lru_cache(maxsize=4096)

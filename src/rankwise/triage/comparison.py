@@ -1,9 +1,10 @@
 """Compares the tests before and after a change, and says whether it is a fix."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from rankwise.records.run import Outcome
 from rankwise.triage.names import file_of
@@ -12,6 +13,8 @@ from rankwise.triage.results import UNEXPECTED_PASS
 
 State = Literal["passed", "failed", "expected to fail", "skipped", "absent"]
 Change = Literal["regressed", "hidden", "not fixed", "fixed", "not reproduced"]
+HowItHides = Callable[[str, Collection[str], bool], str]
+"""From a test, its findings' codes and whether it passes on the old code, to how its fault is hidden."""
 
 _WORST_FIRST: tuple[Change, ...] = ("regressed", "hidden", "not fixed", "fixed")
 _FAILING: tuple[State, ...] = ("failed", "expected to fail")
@@ -73,13 +76,25 @@ class _Table:
         return next((self.seen[owner, ""] for owner in owners if (owner, "") in self.seen), _Seen("absent"))
 
 
-def compare(before: Sequence[Outcome], mixed: Sequence[Outcome], after: Sequence[Outcome]) -> list[Row]:
+def compare(
+    before: Sequence[Outcome],
+    mixed: Sequence[Outcome],
+    after: Sequence[Outcome],
+    how_it_hides: HowItHides | None = None,
+) -> list[Row]:
     """`mixed` is the new tests on the old code."""
     tables = _Table(before), _Table(mixed), _Table(after)
-    return [
-        _row(test, subtest, *(table.of(test, subtest) for table in tables))
-        for test, subtest in _keys(*tables)
-    ]
+    rows = []
+    for test, subtest in _keys(*tables):
+        old, on_old_code, new = (table.of(test, subtest) for table in tables)
+        row = _row(test, subtest, old, on_old_code, new)
+        failed = old if old.state in _FAILING else on_old_code
+        if how_it_hides and row.verdict == "fixed" and failed.outcome and not failed.was_not_collected:
+            codes = [finding.code for finding in failed.outcome.findings if finding.severity == "error"]
+            if how := how_it_hides(test, codes, on_old_code.state == "passed"):
+                row = replace(row, verdict="hidden", note=how)
+        rows.append(row)
+    return rows
 
 
 def verdict_of(rows: Sequence[Row]) -> Change:
@@ -143,10 +158,8 @@ def _shrunk(before: _Seen, after: _Seen) -> str:
         return ""
     if new.status == "xpassed" and before.state == "failed":
         return "it passed, but is now marked as expected to fail"
-    if not old.ranks:
-        return ""
-    if new.device != old.device:
-        return f"it failed on {old.device} and now runs on {new.device or 'no ranks'}"
-    return f"it failed on {len(old.ranks)} ranks and now runs on {len(new.ranks)}" * (
-        len(new.ranks) < len(old.ranks)
-    )
+    if old.device and new.device and new.device != old.device:
+        return f"it failed on {old.device} and now runs on {new.device}"
+    if len(new.ranks) < len(old.ranks):
+        return f"it failed on {len(old.ranks)} ranks and now runs on {len(new.ranks) or 'none'}"
+    return ""

@@ -230,6 +230,7 @@ def _append(ledger: Ledger, entries: Sequence[Entry], output: Output, *, dry_run
 def _show(entries: Sequence[Entry], output: Output) -> None:
     for entry in entries:
         limits = [*entry.devices, entry.torch and f"torch {entry.torch}", "flaky" * entry.flaky]
+        limits.append(f"at `{entry.source}`" if entry.source else "")
         limits.append(f"until {entry.expires}" if entry.expires else "")
         shown = ", ".join(filter(None, limits))
         output.say(f"{entry.issue}: {entry.match}{f' ({shown})' if shown else ''}")

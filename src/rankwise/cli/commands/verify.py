@@ -16,7 +16,7 @@ _MEANINGS: dict[Change, str] = {
     "not fixed": "a test that failed before still fails",
     "not reproduced": "nothing failed before the change, so it shows no fix",
     "regressed": "a test that did not fail before fails now",
-    "hidden": "a test is now skipped, expected to fail, or gone",
+    "hidden": "a test is now skipped, expected to fail, gone, or checked less",
 }
 
 

@@ -1,5 +1,6 @@
 """`--rankwise-html FILE`: the run as one offline page."""
 
+from collections.abc import Generator
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,18 @@ def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter", config:
         terminalreporter.line(f"rankwise: the report is {path}")
 
 
-def pytest_unconfigure(config: pytest.Config) -> None:
+# Outside the wrapper that closes the run.
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object]:
+    status = yield
+    try:
+        _write_page(config)
+    except UsageError as error:
+        raise pytest.UsageError(f"rankwise: {error}") from None
+    return status
+
+
+def _write_page(config: pytest.Config) -> None:
     path, run = _target(config), config.stash.get(RUN, None)
     if path is None or run is None or run.exit_status is None:
         return

@@ -79,8 +79,8 @@ CODES = (
     Code(
         "not-verified",
         "`rankwise verify` could not confirm a fix.",
-        "The tests still fail, did not fail before the change, are now skipped, expected to fail or gone, "
-        "or others have begun to fail.",
+        "The tests still fail, did not fail before the change, are now skipped, expected to fail, gone "
+        "or checked less, or others have begun to fail.",
         "Read the before-and-after table. A fix makes a failing test pass and hides none.",
     ),
 )

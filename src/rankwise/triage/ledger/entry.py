@@ -13,7 +13,7 @@ from packaging.version import InvalidVersion, Version
 
 from rankwise.config.tables import convert_table
 from rankwise.support.errors import UsageError
-from rankwise.triage.causes import Cause
+from rankwise.triage.causes import Cause, shape_of
 from rankwise.triage.results import Excuse
 
 _GROUP_OR_SET = re.compile(r"(?<!\\)[(\[]")
@@ -38,15 +38,22 @@ class Entry(msgspec.Struct, frozen=True, kw_only=True):
     expires: datetime.date | None = None
     """The last day on which it holds."""
     reason: str = ""
+    source: str = ""
+    """Text of the line that raises the error. Its numbers and spaces do not count."""
 
     @property
     def excuse(self) -> Excuse:
         return Excuse(self.issue, self.flaky)
 
     def matches(self, cause: Cause) -> bool:
-        pattern = _as_pattern(self.match)
-        texts = (cause.message, cause.headline) if cause.message else ()
-        return any(self.match in text or (pattern and pattern.search(text)) for text in texts)
+        if not cause.message or not self._is_raised_at_source(cause):
+            return False
+        patterns = _patterns_of(self.match)
+        return any(pattern.search(text) for pattern in patterns for text in (cause.message, cause.headline))
+
+    def _is_raised_at_source(self, cause: Cause) -> bool:
+        line = cause.location.source if cause.location else ""
+        return _outline(self.source) in _outline(line)
 
     @property
     def literals(self) -> list[str]:
@@ -104,7 +111,20 @@ def _in_usual_form(key: str, value: object) -> object:
     return value.date() if isinstance(value, datetime.datetime) else value
 
 
+def _outline(source: str) -> str:
+    return "".join(shape_of(source).split())
+
+
 @functools.lru_cache(maxsize=4096)
+def _patterns_of(match: str) -> list[re.Pattern[str]]:
+    """As plain text and as a regular expression. A number at its end is a whole one: 2 is not 25."""
+    end = r"(?!\d)" if match[-1:].isdigit() else ""
+    patterns = [re.compile(re.escape(match) + end)]
+    if (pattern := _as_pattern(match + end)) is not None:
+        patterns.append(pattern)
+    return patterns
+
+
 def _as_pattern(match: str) -> re.Pattern[str] | None:
     """None for plain text that is no regular expression, or one that every error would match by accident."""
     try:

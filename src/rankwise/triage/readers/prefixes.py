@@ -20,8 +20,8 @@ _KNOWN_START = re.compile(
     r"|(?:={3,} )?\b\d+ (?:failed|passed)(?:, \d+ [a-z ]+)* in [\d.]+s(?: \([\d:]+\))?(?: ={3,})?$"
     rf"|Ran \d+ tests? in [\d.]+s$|{_FRAME.pattern}"
 )
-# These margins are pytest's and Python's own, and a rank is read from its prefix.
-_NOT_A_PREFIX = re.compile(r"(?:^|(?<=\s))(?:E {3,}|INTERNALERROR> | +\| +$)|\[rank\d+\]:")
+# These margins are pytest's own, and a rank is read from its prefix.
+_NOT_A_PREFIX = re.compile(r"(?:^|(?<=\s))(?:E {3,}|INTERNALERROR> )|\[rank\d+\]:")
 _TOKEN = re.compile(r"(?P<time>\d+(?:[-:.,/T]\d+)+)|(?P<number> *\d+)|(?P<gap> +)|[^\d ]+")
 
 

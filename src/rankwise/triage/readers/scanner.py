@@ -77,10 +77,15 @@ class Scanner:
         """Whether it has seen nothing but ordinary output."""
         return not (self.errors or self._size) and all(reader.is_idle for reader in self._readers.values())
 
-    def feed(self, line: Line) -> None:
+    @property
+    def has_unfinished_traceback(self) -> bool:
+        return any(reader.is_unfinished for reader in self._readers.values())
+
+    def feed(self, line: Line) -> bool:
+        """Says whether the line stands by itself, outside any traceback or finding."""
         text = line.text
         if (self._finding or text.startswith("error[")) and self._read_finding(text):
-            return
+            return False
         reader = self._readers.get(line[1:]) or self._add_reader(line)
         if text:
             self._last_lines.append(text)
@@ -88,7 +93,7 @@ class Scanner:
             self._follow_ranks(text[:2000], reader)
         rest = reader.feed(text)
         if not rest:
-            return
+            return False
         if error := error_in_line(rest):
             error.rank = line.rank
             reader.add_line_error(error)
@@ -96,6 +101,7 @@ class Scanner:
             self._ordinary_lines += 1
             if self.errors and _RECOVERY.search(rest):
                 self._recovered_at = self._ordinary_lines
+        return True
 
     def pass_over(self, raw: str) -> None:
         """Stands for `feed`, with a line that is known to be ordinary output."""

@@ -87,6 +87,8 @@ class TracebackReader:
     def __init__(self, found: Callable[[Error], None], rank: int | None) -> None:
         self.rank = rank
         self.last: Error | None = None
+        self.is_unfinished = False
+        """A traceback has begun, and its error has not been read."""
         self._found = found
         self._frames: deque[Frame] = deque(maxlen=_MAX_FRAMES)
         self._frame_indent: int | None = None
@@ -149,6 +151,7 @@ class TracebackReader:
 
     def _read_structure(self, text: str) -> bool:
         if text.endswith("(most recent call last):"):
+            self.is_unfinished = True
             growing = self._growing
             if growing is not None and len(growing.lines) == 1 and growing.lines[0].endswith(":"):
                 self._announcer = growing
@@ -226,7 +229,7 @@ class TracebackReader:
 
     def _raise(self, first_line: str) -> Error:
         error = Error([first_line], list(self._frames), self.rank, is_marked=self._in_pytest_error)
-        error.is_of_a_group = self._in_group
+        error.is_of_a_group, self.is_unfinished = self._in_group, False
         announcer, self._announcer = self._announcer, None
         if announcer is not None and not announcer.is_wrapper:
             announcer.weight, error.outer = Weight.WRAPPER, f"\n{announcer.lines[0]}"

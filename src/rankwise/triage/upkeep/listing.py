@@ -7,13 +7,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from rankwise.records.node_ids import without_device
-from rankwise.triage.causes import Cause, Weight, steady_parts
+from rankwise.triage.causes import VARYING, Cause, Weight, without_memory_figures
 from rankwise.triage.judging import Context, Judge
 from rankwise.triage.ledger.entry import Entry
 from rankwise.triage.ledger.file import Listing
 from rankwise.triage.results import Failure, Results
 
-_LONG_ENOUGH = 120
+_LONG_ENOUGH = 160
+_MOST_PARTS = 4
+# Besides numbers: the folders of an absolute path, a temporary name, and a value that pytest has shortened.
+_UNSTEADY = re.compile(
+    rf"[^\s'\"(\[]{{0,40}}\.\.\.[^\s'\")\]]*|{VARYING.pattern}"
+    rf"|(?<![\w./:])(?:/[\w.@+-]+)+(?=/)|\btmp\w{{8}}\b"
+)
+_SMALL_INTEGER = re.compile(r"-?\d{1,4}")
+_BEFORE_A_CODE = re.compile(r"\b(?:code|status|errno|signal|error)\W{1,3}$", re.IGNORECASE)
+_NUMBER_IS_ALL = re.compile(r"[\w.]+: -?\d+$")
+_SAYS_LITTLE = re.compile(
+    r"^[\w.]+:?$|^(?:AssertionError: )?assert (?:not )?(?:True|False|None|0|\[\])$|DID NOT (?:RAISE|WARN)"
+    r"|(?:Tensor-likes|Scalars|Arrays) are not|Not equal to tolerance|Booleans mismatch|(?:True|False) is not"
+)
 
 
 def unexcused_failures(inputs: Sequence[Results], context: Context) -> list[Failure]:
@@ -31,30 +44,58 @@ def why_not_listable(failure: Failure) -> str:
 
 def entries_for(failures: Iterable[Failure], template: Entry) -> list[Entry]:
     """One for each error and set of devices. What the template leaves empty comes from the failures."""
-    devices: dict[tuple[str, str], set[str]] = defaultdict(set)
+    devices: dict[tuple[str, str, str], set[str]] = defaultdict(set)
     for failure in failures:
-        devices[_name(failure), template.match or match_for(failure.cause)].add(failure.device)
-    tests: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)
-    for (test, match), seen in devices.items():
-        tests[match, template.devices or tuple(sorted(seen - {""}))].append(test)
+        match, source = template.match, ""
+        if not match:
+            match, source = match_for(failure.cause), _source_for(failure.cause)
+        devices[_name(failure), match, source].add(failure.device)
+    tests: dict[tuple[str, str, tuple[str, ...]], list[str]] = defaultdict(list)
+    for (test, match, source), seen in devices.items():
+        tests[match, source, template.devices or tuple(sorted(seen - {""}))].append(test)
     return [
-        replace(template, tests=tuple(names), match=match, devices=limit)
-        for (match, limit), names in tests.items()
+        replace(template, tests=tuple(names), match=match, source=source, devices=limit)
+        for (match, source, limit), names in tests.items()
     ]
 
 
 def match_for(cause: Cause) -> str:
-    """The error without what differs from run to run. An assertion keeps its values."""
+    """The error, with `.+` for what differs from run to run."""
     headline = cause.headline.replace("AssertionError: assert ", "assert ", 1).removesuffix("...")
-    is_comparison = cause.is_assertion and "0x" not in headline
-    parts = (headline,) if is_comparison else steady_parts(headline)
-    kept, room = [], _LONG_ENOUGH * (1 + is_comparison)
+    parts = _lasting_parts(
+        headline, keeps_integers=cause.is_assertion or bool(_NUMBER_IS_ALL.match(headline))
+    )
+    if len(parts) > _MOST_PARTS:  # Each further `.+` would multiply the time that a search can take.
+        parts = [*parts[: _MOST_PARTS - 1], max(parts[_MOST_PARTS - 1 :], key=len)]
+    kept = []
     for part in parts:
-        kept.append(re.sub(r"([\\.^$*+?{}\[\]|()])", r"\\\1", part[:room]))
-        if (room := room - len(part)) <= 0 or len(kept) > 3:
-            break
+        short = part if len(part) <= _LONG_ENOUGH else part[:_LONG_ENOUGH].rstrip("0123456789")
+        kept.append(re.sub(r"([\\.^$*+?{}\[\]|()])", r"\\\1", short))
     pattern = ".+".join(kept).removeprefix(".+")
     return pattern if pattern.strip(".+ ") else headline
+
+
+def _lasting_parts(headline: str, *, keeps_integers: bool) -> list[str]:
+    """An assertion's whole numbers are its values, and an error code says which error it is."""
+    text = without_memory_figures(headline)
+    parts: list[str] = []
+    start = 0
+    for found in _UNSTEADY.finditer(text):
+        is_small = bool(_SMALL_INTEGER.fullmatch(found[0]))
+        if is_small and (keeps_integers or _BEFORE_A_CODE.search(text[: found.start()][-20:])):
+            continue
+        if found.start() > start or not parts:
+            parts.append(text[start : found.start()])
+        start = found.end()
+    return [*parts, text[start:]]
+
+
+def _source_for(cause: Cause) -> str:
+    """An error that says next to nothing is told from the test's other errors by its line."""
+    says_little = _SAYS_LITTLE.search(cause.headline) or (cause.is_assertion and ".+" in match_for(cause))
+    if not says_little or cause.location is None:
+        return ""
+    return cause.location.source.partition("  ")[0][:_LONG_ENOUGH]
 
 
 def fixed_listings(inputs: Sequence[Results], context: Context) -> Iterator[Listing]:

@@ -12,6 +12,7 @@ _NO_TESTS = 5
 _PASSES_IT_ON = re.compile(r"test|commands? failed|^srun: ", re.IGNORECASE)
 _ONLY_FAILED = re.compile(r"(?:job (?:has )?failed|non-?zero exit[ \w]*|finished: \w+)\W*$", re.IGNORECASE)
 """Unlike `Job failed: execution took too long`."""
+_WARNING = re.compile(r"\w+Warning: ")
 _SCRIPT = re.compile(r"\s*(?:\++ |\$ |echo |printf |# )")
 
 
@@ -53,7 +54,7 @@ class Aftermath:
         elif status is not None:
             if not self._is_expected(status):
                 self._death = self._death or words
-        elif endings.tells_of_a_death(words):
+        elif endings.tells_of_a_death(words) and not _WARNING.search(words):
             if not (self._have_tests_failed and _ONLY_FAILED.search(words)):
                 self._death = self._death or words
         elif error is not None and not self._follows_from_tests(error, words):
@@ -65,8 +66,8 @@ class Aftermath:
         return status == 0 or (status == _NO_TESTS and self._had_no_tests)
 
     def _follows_from_tests(self, error: Error, words: str) -> bool:
-        """An exception with its traceback is judged like any other outside a test."""
-        if error.frames or error.weight in (None, Weight.ERROR, Weight.CRASH, Weight.ABORT):
+        """A heavy error needs no help here: it is a failure of the job wherever it stands."""
+        if error.weight in (Weight.ERROR, Weight.CRASH, Weight.ABORT):
             return True
         if not self._have_tests_failed:
             return False

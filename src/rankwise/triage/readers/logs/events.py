@@ -93,7 +93,18 @@ class Skipped:
 
 
 Event = (
-    RunFinding | Start | GaveUp | Collected | Running | Ended | Heading | Part | Captured | Stopped | Totals
+    RunFinding
+    | Start
+    | GaveUp
+    | Collected
+    | Running
+    | Ended
+    | Heading
+    | Part
+    | Captured
+    | Stopped
+    | Totals
+    | Skipped
 )
 
 _STATUSES: dict[str, Status | None] = {

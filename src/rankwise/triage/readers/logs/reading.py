@@ -194,14 +194,14 @@ class _Log:
             self._note_unread(found["test"] or "", text)
         errors = self._loose.errors
         last = errors[-1] if errors else None
-        self._loose.feed(line)
+        stands_alone = self._loose.feed(line)
         if is_in_run:
             return
         errors = self._loose.errors
         error = errors[-1] if errors and errors[-1] is not last else None
         if error is not None:
             self._note_complaint(text.strip())
-        if not is_retry:
+        if stands_alone and not is_retry:
             self._aftermath.read(text, error)
 
     def _note_unread(self, test: str, text: str) -> None:
@@ -347,6 +347,8 @@ class _Log:
         for lane in list(self._runs):
             self._end_run(lane, None)
         self._stop = self._stop or self._aftermath.trouble
+        if self._results.has_test_run and self._loose.has_unfinished_traceback:
+            self._stop = self._stop or "a traceback whose error cannot be read"
         self._aftermath.forgive()
         has_failed = self._loose.job_failed or (at_end_of_log and not self._results.counts)
         complaint = self._stop or self._complaint or (self._last_words() if at_end_of_log else "")
