@@ -5,6 +5,8 @@ python benchmarks/triage.py [--scale 0.1]
 
 import argparse
 import os
+import random
+import string
 import subprocess
 import sys
 import tempfile
@@ -41,6 +43,31 @@ def log_chunks(megabytes: int) -> Iterator[str]:
         written += len(chunk)
         yield chunk
     yield f"=== {number // 1000} failed, {number - number // 1000} passed in 99.0s ===\n"
+
+
+def varied_log_chunks(megabytes: int) -> Iterator[str]:
+    """The same run with other words in every line, so that no line can be passed over."""
+    chance = random.Random(0)
+    for chunk in log_chunks(megabytes):
+        first, *rest = chunk.split("tokens/s")
+        yield first + "".join(f"{random_word(chance)}{part}" for part in rest)
+
+
+def random_word(chance: random.Random) -> str:
+    return "".join(chance.choices(string.ascii_lowercase, k=8))
+
+
+def time_with_ledger(failures: int) -> float:
+    """Each failure has an error of its own, and the ledger has an entry for every fifth."""
+    chance = random.Random(0)
+    case = '<testcase classname="a" name="test_{0}"><failure message="KeyError: {0}"/></testcase>'
+    entry = '[[failure]]\ntests = ["a.py::*old_{0}*"]\nissue = "1"\nmatch = "no {0}.+here"\n'
+    cases = "".join(case.format(random_word(chance)) for _ in range(failures))
+    entries = "".join(entry.format(random_word(chance)) for _ in range(failures // 5))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "run.xml").write_text(f"<testsuite>{cases}</testsuite>")
+        Path(folder, "known.toml").write_text(entries)
+        return measure(Path(folder), "-m", "rankwise", "triage", "run.xml", "--ledger", "known.toml")[0]
 
 
 def junit_chunks(cases: int) -> Iterator[str]:
@@ -86,6 +113,10 @@ def main() -> None:
     scale = parser.parse_args().scale
     for megabytes in (50, 200):
         compare("log, {} MB", round(megabytes * scale), log_chunks, "one pattern a line", SEARCH_LINES)
+    compare("varied log, {} MB", round(50 * scale), varied_log_chunks, "one pattern a line", SEARCH_LINES)
+    failures = round(5000 * scale)
+    few, many = time_with_ledger(failures), time_with_ledger(10 * failures)
+    print(f"{failures:,} failures, ledger: {few:.1f} s; ten times both: {many:.1f} s, ratio {many / few:.1f}")
     for cases in (25_000, 100_000):
         compare("JUnit, {:,} cases", round(cases * scale), junit_chunks, "ElementTree.parse", PARSE_TREE)
 

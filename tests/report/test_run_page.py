@@ -95,6 +95,17 @@ def test_clicking_from_a_cause_to_a_test_and_its_charts():
         assert page.is_visible("#nothing")
 
 
+def test_a_closed_cause_shows_its_line_and_the_rank_that_called_alone():
+    places = (
+        Location("/work/train.py", 21, 0, source="dist.barrier()", note="waits for rank 1"),
+        Location("/work/train.py", 9, 1, source="dist.all_reduce(x)", note="its last call: all_reduce"),
+    )
+    finding = Finding(code="missing-rank", message="no peer came", ranks=(0, 1), locations=places)
+    rankwise("report", record(Outcome(test="t.py::test_a", status="failed", findings=(finding,))))
+    summary = Path("rankwise-report.html").read_text().partition("<summary>")[2].partition("</summary>")[0]
+    assert all(words in summary for words in ("train.py:21", "dist.barrier()", "· rank 0"))
+
+
 def hostile_record():
     return record(
         Outcome(

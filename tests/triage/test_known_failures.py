@@ -215,3 +215,50 @@ def test_every_rank_must_fail_in_the_known_way():
         new = {group["cause"]: group["ranks"] for group in said["groups"] if group["status"] == "new"}
         assert new == {"MemoryError: out of memory": [0], "TypeError: bad argument": [1]}
         assert "unexpected-pass" in said.codes
+
+
+def test_a_known_error_or_finding_hides_no_other():
+    write(
+        "test_a.py",
+        """
+        import time, pytest, torch, torch.distributed as dist
+
+        pytestmark = pytest.mark.ranks(2, devices=["cpu"])
+
+        def test_finding_that_raises(world):
+            total = torch.ones(4)
+            work = dist.all_reduce(total, async_op=True)
+            total.add_(1)
+            work.wait()
+
+        def test_finding_that_the_backend_sees_too(world):
+            dist.all_reduce(torch.ones(2 + 2 * world.rank))
+
+        def test_deadlock(world):
+            dist.recv(torch.ones(1), 1 - world.rank)
+
+        def test_finding_and_assertion(world):
+            dist.all_reduce(torch.ones(4, dtype=[torch.int32, torch.float32][world.rank]))
+            assert world.size == 3
+
+        def test_one_line_and_type(world):
+            raise RuntimeError("out of memory" if world.rank == 0 else "illegal memory access")
+
+        def test_later_on_another_rank(world):
+            if world.rank == 0:
+                raise MemoryError("out of memory")
+            time.sleep(2)
+            raise KeyError("late")
+        """,
+    )
+    match = "out of memory|buffer-race|-mismatch|deadlock"
+    write("known-failures.toml", f'[[failure]]\ntests = ["test_a.py"]\nissue = "#1"\nmatch = "{match}"')
+    ran, statuses = run_pytest("--junitxml=run.xml")
+    assert list(statuses.values()) == ["xfailed"] * 3 + ["failed"] * 3, ran.stdout
+    for results in ("run.jsonl", "run.xml", write("run.log", ran.stdout)):
+        new = [group["cause"] for group in rankwise("triage", results)["groups"] if group["status"] == "new"]
+        assert [cause.removeprefix("AssertionError: ") for cause in new] == [
+            "assert 2 == 3",
+            "RuntimeError: illegal memory access",
+            "KeyError: 'late'",
+        ], results

@@ -128,6 +128,21 @@ def statuses_against_base():
     return [rankwise("triage", f"run.{kind}", "--base", f"base.{kind}").status for kind in FORMATS]
 
 
+def test_a_flaky_known_failure_that_passed_on_the_base_is_green(run_pytest):
+    write(
+        "test_a.py",
+        f"{HEADER}@pytest.mark.known_failure('#1', 'assert', flaky=True)\ndef test_a(): assert not NEW",
+    )
+    assert [run_pytest("base"), run_pytest("run")] == [0, 0]
+    assert statuses_against_base() == [0, 0, 0]
+
+
+def test_a_plain_test_is_listed_for_the_device_that_it_failed_on(run_pytest):
+    write("test_a.py", OLD)
+    run_pytest("run", "--rankwise-device=cpu")
+    assert rankwise("known", "add", "run.jsonl", "--issue", "#1")["entries"][0]["devices"] == ["cpu"]
+
+
 def test_a_stop_that_was_asked_for_leaves_the_totals_in_junit(run_pytest):
     write("test_a.py", f"{OLD}def test_next(): pass")
     run_pytest("run", "-x")

@@ -156,6 +156,18 @@ def test_what_a_job_that_succeeds_says_after_its_tests(later):
     assert triage_log(GREEN + later).status == 0
 
 
+def test_a_process_that_was_killed_before_the_tests():
+    assert triage_log("trainer-2 exited with code 137\n" + GREEN).status == 1
+    assert triage_log("apt-get exited with code 100, so once more\n" + GREEN).status == 0
+
+
+def test_another_error_code_is_not_the_failure_of_the_base():
+    base = junit("base.xml", {"t.test_a": "RuntimeError: error code 2 on device 0"})
+    for error, status in (("error code 2 on device 1", "on-base"), ("error code 700 on device 0", "new")):
+        run = junit("a.xml", {"t.test_a": f"RuntimeError: {error}"})
+        assert rankwise("triage", run, "--base", base).statuses == [status]
+
+
 def test_failed_tests_account_for_their_own_exit_status():
     know("KeyError")
     later = (

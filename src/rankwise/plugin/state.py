@@ -22,6 +22,9 @@ RUN = pytest.StashKey[Run]()
 CHECKED = pytest.StashKey[Checked]()
 """On the config of the reporting process, once a test has asked for ranks."""
 
+MAY_BE_EXCUSED = pytest.StashKey[bool]()
+"""On a test that a known failure names."""
+
 THREADS_AT_START = pytest.StashKey[frozenset[int]]()
 
 _PROJECT = pytest.StashKey[Project]()

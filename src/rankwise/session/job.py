@@ -47,6 +47,8 @@ class Job:
     """Warnings fail it too."""
     is_device_named: bool = False
     """The user asked for this device, so ranks that never use it are worth a warning."""
+    hears_every_rank: bool = False
+    """For a test whose failure may be excused. After a fault the other ranks run on, to fail in their way."""
 
     def __post_init__(self) -> None:
         check_world_size(self.size)

@@ -138,7 +138,8 @@ _STOCK_MESSAGE = _any_of(
 VARYING = re.compile(
     r"(?<![\w.])/(?:tmp|var/folders|dev/shm)/[^\s'\":]+|\b0x[0-9a-fA-F]+|\b(?=[a-f-]{0,40}\d)[0-9a-f-]{12,}\b"
     r"|\branks? \d+(?:(?:-|, )\d+)*"
-    r"|(?<![A-Za-z_\d])-?\d+(?:\.\d+)*(?:e[-+]?\d+)?(?: ?(?:[KMGT]i?B|bytes)\b)?"
+    r"|(?<!code )(?<!code: )(?<!status )(?<!Errno )(?<!signal )"  # Such a number says which error it is.
+    r"(?<![A-Za-z_\d])-?\d+(?:\.\d+)*(?:e[-+]?\d+)?(?: ?(?:[KMGT]i?B|bytes)\b)?"
 )
 _LEADS_UP = re.compile(r":$|validation errors? for \w+$")
 _OUT_OF_MEMORY = re.compile(r"(?<=out of memory)[.,].*")

@@ -20,7 +20,7 @@ UNEXPECTED_PASS = "unexpected-pass"
 _MAX_RUN_FINDINGS = 20
 _RUN_AGAIN = "tests that did not run or are not shown may fail too. Run the job again to its end."
 _NOT_RUN = "[NOTRUN]"
-_EXCUSE = re.compile(r"(known|flaky) failure <(.*?)>: (.*)", re.DOTALL)
+_EXCUSE = re.compile(r"(known|flaky) failure <(.*?)>: ", re.DOTALL)
 _PRECEDENCE: tuple[Status, ...] = ("skipped", "passed", "xpassed", "xfailed", "error", "failed")
 
 
@@ -29,6 +29,11 @@ class Excuse(msgspec.Struct, frozen=True):
 
     issue: str
     flaky: bool
+
+    @classmethod
+    def in_reason(cls, reason: str) -> "Excuse | None":
+        found = _EXCUSE.search(reason)
+        return cls(found[2], flaky=found[1] == "flaky") if found else None
 
     def as_reason(self, cause: Cause) -> str:
         return f"{'flaky' if self.flaky else 'known'} failure <{self.issue}>: {cause.headline}"
@@ -138,8 +143,8 @@ class Results:
         self.add_status(test, "xfailed", device)
         if _NOT_RUN in reason:
             self.not_run.add(test)
-        if match := _EXCUSE.search(reason):
-            excuse, cause = Excuse(match[2], flaky=match[1] == "flaky"), cause_from(match[3])
+        if excuse := Excuse.in_reason(reason):
+            cause = cause_from(reason.partition(f"<{excuse.issue}>: ")[2])
             self.add_failure(Failure(test=test, subtest=subtest, device=device, cause=cause, excuse=excuse))
 
     def add_gap(self, what: str) -> None:

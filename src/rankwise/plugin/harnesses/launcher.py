@@ -220,7 +220,7 @@ class Launcher:
         if job.reuse:
             self._dismiss_idle_ranks(unless_of=owner)
             self._idle_owner = owner
-        return self._driver.run(job, shows_output=True, keep_devices=job.reuse)
+        return self._driver.run(job, self._item, shows_output=True, keep_devices=job.reuse)
 
     def _dismiss_idle_ranks(self, unless_of: type | None) -> None:
         if self._idle_owner is not None and self._idle_owner is not unless_of:

@@ -1,6 +1,7 @@
 """Drives ranks from pytest's process, for `ranks` tests and for other harnesses' tests alike."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -15,7 +16,7 @@ from rankwise.launch.template import TemplateError
 from rankwise.plugin import internals
 from rankwise.plugin.coverage_data import CoverageCollector
 from rankwise.plugin.options import Options
-from rankwise.plugin.state import harmless_threads
+from rankwise.plugin.state import MAY_BE_EXCUSED, harmless_threads
 from rankwise.session.device_choice import Choice
 from rankwise.session.drivers import canary
 from rankwise.session.job import Job
@@ -86,7 +87,9 @@ class Driver:
         for device in devices:
             canary.prove(Scope(device, 1, self._options.ignore))
 
-    def run(self, job: Job, *, shows_output: bool, keep_devices: bool) -> Result:
+    def run(self, job: Job, item: pytest.Item | None, *, shows_output: bool, keep_devices: bool) -> Result:
+        if item is not None and MAY_BE_EXCUSED in item.stash:
+            job = dataclasses.replace(job, hears_every_rank=True)
         try:
             result = self.pool.run(job, _echo if shows_output else None, keep_devices=keep_devices)
         except (TemplateError, OSError) as error:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rankwise.plugin import internals
 from rankwise.plugin.details import Details, get_details, set_details
 from rankwise.plugin.parent.plain_devices import device_of
-from rankwise.plugin.state import project
+from rankwise.plugin.state import MAY_BE_EXCUSED, project
 from rankwise.records.finding import Finding, Location
 from rankwise.records.run import Outcome
 from rankwise.session.environment import describe_environment
@@ -28,6 +28,7 @@ from rankwise.triage.ledger.file import (
 )
 from rankwise.triage.names import NameSet, file_of
 from rankwise.triage.readers.record import causes_of_outcome
+from rankwise.triage.results import Excuse
 
 _NARROWING_OPTIONS = ("keyword", "markexpr", "deselect", "lf", "stepwise", "ignore", "ignore_glob")
 
@@ -42,12 +43,16 @@ class KnownFailures:
         """Empty in xdist's controller, whose workers have judged the reports already."""
         self._collected: Sequence[str] | None = None
         self._devices: set[str] = set()
+        self._flaky_failures: dict[str, str] = {}
         self._subtest_excuses: dict[str, list[str | None]] = {}
         """For each failed subtest of a test, the reason why it is expected, if it is."""
 
     def watch(self, items: Iterable[pytest.Item]) -> None:
         self._items = {item.nodeid: item for item in items}
         self._collected = list(self._items)
+        for test, item in self._items.items():
+            if item.get_closest_marker("known_failure") or self._ledger.listings_of(test):
+                item.stash[MAY_BE_EXCUSED] = True
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
@@ -62,6 +67,9 @@ class KnownFailures:
                 self._judge(report, item)
             except UsageError as error:
                 report.outcome, report.longrepr = "failed", as_plain_text(str(error))
+        excuse = Excuse.in_reason(getattr(report, "wasxfail", ""))
+        if excuse is not None and excuse.flaky:
+            self._flaky_failures[report.nodeid] = str(report.wasxfail)
         if report.when == "call" and self._ledger.entries:
             self._devices.add(device_of(report, self._config))
         return (yield)
@@ -74,8 +82,12 @@ class KnownFailures:
             findings += self._ledger.unmatched_findings(
                 one for one in unmatched if self._is_stale(one, files)
             )
-        if findings:
+        # A log that only counted these could not be told from one in which a test was silenced.
+        flaky = {} if terminalreporter.hasopt("x") else self._flaky_failures
+        if findings or flaky:
             terminalreporter.section("rankwise known failures", yellow=True)
+        for test, reason in flaky.items():
+            terminalreporter.line(as_plain_text(f"XFAIL {test} - {reason}"))
         for finding in findings:
             terminalreporter.line(as_plain_text(str(finding)))
 
@@ -109,7 +121,9 @@ class KnownFailures:
             f"{entry.issue} does not cover this: {entry.why_not_in(setting) or f'it is for {entry.match!r}'}"
             for entry in entries
         )
-        report.sections = [*report.sections, ("rankwise known failures", as_plain_text("\n".join(lines)))]
+        unknown = [cause for cause, entry in zip(causes, covering, strict=True) if entry is None]
+        text = "\n".join([*lines, *(f"not known: {cause.headline}" for cause in unknown)])
+        report.sections = [*report.sections, ("rankwise known failures", as_plain_text(text))]
 
     def _judge_whole(self, report: pytest.TestReport, item: pytest.Item, held: Sequence[Entry]) -> None:
         """The test has no error of its own, though its subtests may have."""

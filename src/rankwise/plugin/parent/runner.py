@@ -120,7 +120,7 @@ class RankRunner:
         if shares_ranks:
             job = self._job(item, entry, next_item)
         is_live = self._shows_output_live()
-        result = self._driver.run(job, shows_output=is_live, keep_devices=shares_ranks)
+        result = self._driver.run(job, item, shows_output=is_live, keep_devices=shares_ranks)
         replay_warnings(item, result)
         for state in result.ranks:
             for reason in state.values(task.EXIT):

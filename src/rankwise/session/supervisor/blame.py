@@ -54,7 +54,8 @@ def judge(result: Result) -> Verdict:
         skip = None
         notes = _footnotes(states, faults, findings, blamed)
         findings[0] = replace(findings[0], details="\n".join([*findings[0].details.splitlines(), *notes]))
-    outcomes = tuple(_rank_outcome(state, state.rank in blamed) for state in states)
+    codes = {finding.code for finding in findings}
+    outcomes = tuple(_rank_outcome(state, state.rank in blamed, codes) for state in states)
     if crashes:
         skip = None
         findings = sorted([*findings, *fold(crashes)], key=lambda finding: finding.severity != "error")
@@ -228,8 +229,9 @@ def _footnotes(
     codes = {finding.code for finding in findings}
     alike: defaultdict[str, list[int]] = defaultdict(list)
     for state in states:
-        if state.rank not in told and (note := _aftermath(state, codes)):
-            alike[note].append(state.rank)
+        if state.rank not in told:
+            for note in _aftermath(state, codes):
+                alike[note].append(state.rank)
     return [f"note: {name_ranks(ranks)} {note}" for note, ranks in alike.items()]
 
 
@@ -237,30 +239,42 @@ def _only_stopped(state: RankState) -> bool:
     return state.stopped and not state.has_concluded
 
 
-def _aftermath(state: RankState, codes: set[str]) -> str:
-    if state.failures:
-        failure = (state.own_failures or state.failures)[0]
-        if failure.explanation and failure.explanation.code in codes:
-            return ""
-        what = "connection closed by peer" if failure.lost_peer else _headline(failure.message)
-        return f"then failed{_place(failure.location)}: {what}"
+def _unexplained_failures(state: RankState, codes: set[str]) -> list[Failure]:
+    """The rank's own errors, but for those that a finding puts in other words."""
+    return [
+        failure
+        for failure in state.own_failures
+        if failure.explanation is None or failure.explanation.code not in codes
+    ]
+
+
+def _aftermath(state: RankState, codes: set[str]) -> list[str]:
+    notes = []
+    for failure in _unexplained_failures(state, codes):
+        notes.append(f"then failed{_place(failure.location)}: {_headline(failure.message)}")
+    if state.failures and not state.own_failures:
+        notes.append(f"then failed{_place(state.failures[0].location)}: connection closed by peer")
     if state.crashed:
-        return f"then {_describe_exit(state, auxiliary='')}"
+        notes.append(f"then {_describe_exit(state).removeprefix('was ')}")
+    if state.failures or state.crashed:
+        return notes
     if state.skip:
-        return f"{'failed as expected' if state.skip.is_expected_failure else 'skipped'}: {state.skip.reason}"
+        what = "failed as expected" if state.skip.is_expected_failure else "skipped"
+        return [f"{what}: {state.skip.reason}"]
     if state.stopped:
-        return f"had to be stopped{_place(next(iter(locate(state.stack.user_line)), None))}"
-    return ""
+        return [f"had to be stopped{_place(next(iter(locate(state.stack.user_line)), None))}"]
+    return []
 
 
 def _place(location: Location | None) -> str:
     return f" at {short_path(location.path)}:{location.line}" if location else ""
 
 
-def _rank_outcome(state: RankState, is_blamed: bool) -> RankOutcome:
+def _rank_outcome(state: RankState, is_blamed: bool, codes: set[str]) -> RankOutcome:
+    errors = tuple(failure.message for failure in _unexplained_failures(state, codes))
     status: RankStatus = "passed"
     if state.crashed:
-        return RankOutcome(state.rank, "crashed", _describe_exit(state))
+        return RankOutcome(state.rank, "crashed", _describe_exit(state), errors)
     if is_blamed or state.own_failures:
         status = "failed"
     elif state.skip:
@@ -268,4 +282,4 @@ def _rank_outcome(state: RankState, is_blamed: bool) -> RankOutcome:
     elif state.failures or state.stopped:
         status = "stopped"
     failures = state.own_failures or state.failures
-    return RankOutcome(state.rank, status, failures[0].message if failures else "")
+    return RankOutcome(state.rank, status, failures[0].message if failures else "", errors)

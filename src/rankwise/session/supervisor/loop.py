@@ -16,7 +16,8 @@ The job is in one of three moods, which decide what the clock is checked against
 - A rank has skipped (`_concluded_at`). The others run on, since they may yet fail, and are stopped only when
   all of them wait for a rank that will never come.
 - A fault is known (`_stop_at`). The others get a short grace to fail on their own or to notice, and are then
-  stopped. Those that have concluded get longer, for their teardown.
+  stopped. Those that have concluded get longer, for their teardown. A job that `hears_every_rank` instead
+  lets them run on, as after a skip.
 """
 
 import math
@@ -238,7 +239,9 @@ class Supervisor:
     def _enforce_deadlines(self) -> None:
         busy = [state for state in self._ranks if state.is_busy and not state.stopped]
         self._hurry_exits()
-        if self._stop_at < math.inf:
+        if self._stop_at < math.inf and self._must_hear(busy):
+            self._hear_out(busy)
+        elif self._stop_at < math.inf:
             self._wind_down(busy)
         elif busy:
             self._enforce_time_outs(busy)
@@ -252,6 +255,23 @@ class Supervisor:
                 self._team.signal(state.rank, signal.SIGKILL)
             elif state.released and not state.stopped and waited > _CLEAN_UP_SECONDS:
                 self._time_out([state], f"did not exit within {_CLEAN_UP_SECONDS} s")
+
+    def _must_hear(self, busy: list[RankState]) -> bool:
+        if not self._job.hears_every_rank or self._has_timed_out or self._started_at == math.inf:
+            return False
+        return not all(state.has_concluded for state in busy)
+
+    def _hear_out(self, busy: list[RankState]) -> None:
+        """The time for teardown counts from when the last rank has had its say."""
+        if self._clock <= self._stop_at:
+            return
+        self._stop_at = self._clock + _SAMPLE_SECONDS
+        if self._job.timeout and self._clock > self._started_at + self._job.timeout:
+            self._time_out(busy, f"did not finish within {self._job.timeout:g} s")
+            return
+        stranded = self._watchers.stranded()
+        if self._are_blocked([state.rank for state in busy if state.rank not in stranded]):
+            self._stop(busy)
 
     def _wind_down(self, busy: list[RankState]) -> None:
         if self._clock > self._stop_at + _CLEAN_UP_SECONDS:

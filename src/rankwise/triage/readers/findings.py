@@ -18,7 +18,9 @@ FOOTNOTE = "note: rank"
 """Starts the lines below a traceback that tell how the other ranks ended."""
 
 
-_FROM_A_BACKEND = re.compile(r"gloo|[nvx]ccl|DistBackendError", re.IGNORECASE)
+_FROM_A_BACKEND = re.compile(
+    r"DistBackendError|RuntimeError: (?:\[[^\]]*gloo/|ProcessGroup|[nvx]ccl)", re.IGNORECASE
+)
 _OF_DIFFERENT_CALLS = ("op-mismatch", "order-mismatch", "group-mismatch", "deadlock")
 _COMMUNICATION_CODES = frozenset(code.name for code in communication.CODES)
 
@@ -31,7 +33,7 @@ def causes_of_findings(findings: Sequence[Finding], ranks: Sequence[RankOutcome]
     for rank in ranks:
         for error in rank.errors:
             # A backend that is given mismatched calls complains too, if it gets that far.
-            is_echo = is_miscommunication and bool(_FROM_A_BACKEND.search(error[:MAX_HEADLINE]))
+            is_echo = is_miscommunication and bool(_FROM_A_BACKEND.match(error))
             if not is_echo and (cause := _untold(error, rank.rank, exceptions, ranks)):
                 causes.append(cause)
         if _has_untold_crash(rank, findings):

@@ -21,7 +21,6 @@ _UNSTEADY = re.compile(
     rf"|(?<![\w./:])(?:/[\w.@+-]+)+(?=/)|\btmp\w{{8}}\b"
 )
 _SMALL_INTEGER = re.compile(r"-?\d{1,4}")
-_BEFORE_A_CODE = re.compile(r"\b(?:code|status|errno|signal|error)\W{1,3}$", re.IGNORECASE)
 _NUMBER_IS_ALL = re.compile(r"[\w.]+: -?\d+$")
 _SAYS_LITTLE = re.compile(
     r"^[\w.]+:?$|^(?:AssertionError: )?assert (?:not )?(?:True|False|None|0|\[\])$|DID NOT (?:RAISE|WARN)"
@@ -76,13 +75,12 @@ def match_for(cause: Cause) -> str:
 
 
 def _lasting_parts(headline: str, *, keeps_integers: bool) -> list[str]:
-    """An assertion's whole numbers are its values, and an error code says which error it is."""
+    """An assertion's whole numbers are its values, and stay."""
     text = without_memory_figures(headline)
     parts: list[str] = []
     start = 0
     for found in _UNSTEADY.finditer(text):
-        is_small = bool(_SMALL_INTEGER.fullmatch(found[0]))
-        if is_small and (keeps_integers or _BEFORE_A_CODE.search(text[: found.start()][-20:])):
+        if keeps_integers and _SMALL_INTEGER.fullmatch(found[0]):
             continue
         if found.start() > start or not parts:
             parts.append(text[start : found.start()])

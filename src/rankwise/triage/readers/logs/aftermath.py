@@ -8,6 +8,7 @@ from rankwise.triage.readers.tracebacks import Error
 
 _STATUSES_OF_FAILED_TESTS = (1, 2)
 """pytest's, and that of `make` around it."""
+_STATUSES_OF_A_KILL = (124, *range(129, 160))
 _NO_TESTS = 5
 _PASSES_IT_ON = re.compile(r"test|commands? failed|^srun: ", re.IGNORECASE)
 _ONLY_FAILED = re.compile(r"(?:job (?:has )?failed|non-?zero exit[ \w]*|finished: \w+)\W*$", re.IGNORECASE)
@@ -31,6 +32,7 @@ class Aftermath:
 
     def run_started(self) -> None:
         """The job went on, so an error line was not its end. A process that died has still died."""
+        self._has_run = True
         self._error = ""
 
     def run_ended(self, *, has_failures: bool, has_tests: bool) -> None:
@@ -45,12 +47,18 @@ class Aftermath:
         """`error` is what the line was taken for, if anything."""
         if text.startswith(("##[group]Run ", "##[endgroup]")):
             self._is_in_script = text.startswith("##[group]")
-        if not self._has_run or self._is_in_script or _SCRIPT.match(text):
+        if self._is_in_script or _SCRIPT.match(text):
             return
         words = text.strip()[:MAX_HEADLINE]
+        if error is None and not endings.has_clue(words):
+            return
         status = endings.exit_status_in(words)
         if endings.tells_of_success(words):
             self.forgive()
+        elif not self._has_run:
+            # Setting up has commands that may fail and be tried again, but none that may be killed.
+            if status is not None and (status < 0 or status in _STATUSES_OF_A_KILL):
+                self._death = self._death or words
         elif status is not None:
             if not self._is_expected(status):
                 self._death = self._death or words

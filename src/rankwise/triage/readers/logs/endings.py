@@ -23,6 +23,11 @@ _DEATH = re.compile(
 _SUCCESS = re.compile(r"(?:Job succeeded|Finished: SUCCESS|Cleaning up orphan processes)$")
 
 
+def has_clue(text: str) -> bool:
+    lowered = text.lower()
+    return any(clue in lowered for clue in CLUES)
+
+
 def exit_status_in(text: str) -> int | None:
     found = _STATUS.search(text)
     return int(found[1] or found[2]) if found else None
