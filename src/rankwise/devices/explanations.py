@@ -7,7 +7,7 @@ from pathlib import PurePath
 from rankwise.devices import cuda_api
 from rankwise.devices.profile import CUDA, XPU, Profile
 from rankwise.records.finding import Finding, Location, locate
-from rankwise.support.frames import Owner, owner_of, raising_line
+from rankwise.support.frames import Owner, owner_of, raising_route
 
 _VENDORS = (CUDA, XPU)
 """Those whose module every build of torch has, so that naming one fails only when it is used."""
@@ -51,7 +51,7 @@ def explain_error(error: BaseException, rank: int, device: str) -> Finding | Non
     """`device` is the rank's own, such as `xpu:1`."""
     if not isinstance(error, Exception):
         return None
-    locations = locate(raising_line(error), rank)
+    locations = locate(raising_route(error), rank)
     text = _own_text(error)
     kind = device.partition(":")[0]
     wording = _unsupported(error, text, kind) or _hard_coded(error, text, kind, locations) or _misplaced(text)

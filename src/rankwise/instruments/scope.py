@@ -18,6 +18,8 @@ class Scope:
     """The ranks will be used again, so work that is left in flight matters even if every code is off."""
     packages: frozenset[str] = frozenset()
     """Installed packages that count as the user's own code."""
+    tracks_memory: bool = False
+    """Every allocation of the program is recorded, so that a leak shows."""
 
     def in_force(self) -> AbstractContextManager[None]:
         """Put this process under `ignored` and `packages`."""

@@ -38,6 +38,7 @@ class Job:
     ignore: frozenset[str] = frozenset()
     packages: frozenset[str] = field(default_factory=own_packages)
     """Those in force where the job is made, since that process reads the ranks' stacks too."""
+    track_memory: bool = False
     reuse: bool = False
     is_script: bool = False
     """Scripts end as under torchrun: each in its own time, and with any exit of status 0."""
@@ -60,7 +61,12 @@ class Job:
     @property
     def scope(self) -> Scope:
         return Scope(
-            self.device, self.size, self.ignored_codes, must_see_leaks=self.reuse, packages=self.packages
+            self.device,
+            self.size,
+            self.ignored_codes,
+            must_see_leaks=self.reuse,
+            packages=self.packages,
+            tracks_memory=self.track_memory,
         )
 
     @property

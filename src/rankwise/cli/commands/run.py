@@ -40,6 +40,7 @@ _EVERY_DEVICE = ("auto", "gpu")
 @click.option("--timeout", type=click.FloatRange(min=0), default=0, help="Stop after this many seconds.")
 @click.option("--sanitize/--no-sanitize", default=None, help="Check communication. [default: on]")
 @click.option("--ignore", multiple=True, metavar="CODE[:PACKAGE]", help="Switch a finding code off.")
+@click.option("--track-memory", is_flag=True, help="Record every allocation, to find leaks.")
 @click.option("--record", type=click.Path(dir_okay=False, path_type=Path), help="Write the run record here.")
 @strict_option
 @json_option
@@ -53,6 +54,7 @@ def command(
     timeout: float,
     sanitize: bool | None,
     ignore: tuple[str, ...],
+    track_memory: bool,
     record: Path | None,
     strict: bool,
     output: Output,
@@ -91,6 +93,7 @@ def command(
         timeout=timeout,
         sanitize=settings.sanitize if sanitize is None else sanitize,
         ignore=ignored,
+        track_memory=track_memory,
         is_script=True,
         strict=strict or settings.strict,
         is_device_named=name != AUTO,

@@ -16,7 +16,7 @@ from rankwise.memory.live import census
 from rankwise.memory.live.scene import Scene
 from rankwise.memory.live.variables import frames_of, name_holders
 from rankwise.records.finding import Finding, locate
-from rankwise.support.frames import raising_line
+from rankwise.support.frames import raising_route
 from rankwise.support.units import parse_size
 
 _SIZE = r"(\d+(?:\.\d+)? ?(?:[KMGT]iB|bytes|B\b))"
@@ -38,7 +38,7 @@ def explain_untracked(error: BaseException, failure: BaseException, scenes: Mapp
     size, device = _size_in(_REQUEST, text), _device_of(failure)
     if size is None:
         message = text.partition("\n")[0] or "out of memory"
-        return Finding(code="out-of-memory", message=message, locations=locate(raising_line(error)))
+        return Finding(code="out-of-memory", message=message, locations=locate(raising_route(error)))
     scene = scenes.get(str(device))
     history = _allocator_state(device, scene) or _reachable_state(device)
     trace = history.trace

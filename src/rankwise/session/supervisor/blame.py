@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from rankwise.instruments.host import INSTRUMENT_CRASHED, split_off_crashes
 from rankwise.records.checked import Checked
-from rankwise.records.finding import Finding, Location, has_error, locate, name_ranks, short_path
+from rankwise.records.finding import Finding, Location, has_error, locate, name_ranks, short_path, shown_path
 from rankwise.records.run import RankOutcome, RankStatus
 from rankwise.session.messages import Failure, Skip
+from rankwise.session.supervisor.lateness import awaited_call, open_loop, route_in
 from rankwise.session.supervisor.result import RankState, Result
 
 _HEADLINE_CHARACTERS = 300
@@ -64,17 +65,39 @@ def judge(result: Result) -> Verdict:
 
 def timeout_finding(late: Sequence[RankState], what: str) -> Finding:
     """Ranks that are inside a communication call are most likely waiting for those that are not."""
-    holding_up = [state.rank for state in late if not state.stack.is_communicating]
-    at_fault = holding_up or [state.rank for state in late]
-    waiting = [state.rank for state in late if state.rank not in at_fault]
-    ordered = sorted(late, key=lambda state: state.rank in waiting)
+    holding_up = [state for state in late if not state.stack.is_communicating] or list(late)
+    at_fault = [state.rank for state in holding_up]
+    waiting = [state for state in late if state.rank not in at_fault]
+    message, hint = f"{name_ranks(at_fault)} {what}", "if the code is only slow, raise the time-out."
+    loops = {state.rank: loop for state in holding_up if (loop := open_loop(state.stack))}
+    locations: list[Location] = []
+    for state in holding_up:
+        route, loop = route_in(state.stack), loops.get(state.rank)
+        if route is None or route.line != loop:
+            locations += locate(route, state.rank)
+        locations += locate(loop, state.rank, "loops here")
+    for state in waiting:
+        locations += locate(route_in(state.stack), state.rank, "waits here")
+    if waiting:
+        peers, call = name_ranks(state.rank for state in waiting), awaited_call(waiting[0].stack)
+        message += f"; {peers} waited in {call}"
+        hint = (
+            f"{name_ranks(at_fault)} never came to that call. If the code is only slow, raise the time-out."
+        )
+        if loops:
+            path, number = next(iter(loops.values()))
+            message += f" for {name_ranks(loops)}, still in the loop at {shown_path(path)}:{number}"
+            hint = (
+                f"if the loop waits for something that {peers} has skipped, or does only after {call}, "
+                "neither can ever go on. Make sure that the loop ends on every path, also after an error."
+            )
     return Finding(
         code="timeout",
-        message=f"{name_ranks(at_fault)} {what}" + (f"; {name_ranks(waiting)} waited" if waiting else ""),
-        hint="if the code is only slow, raise the time-out.",
+        message=message,
+        hint=hint,
         ranks=tuple(at_fault),
-        locations=tuple(at for state in ordered for at in locate(state.stack.user_line, state.rank)),
-        details=_stacks(ordered),
+        locations=tuple(locations),
+        details=_stacks([*holding_up, *waiting]),
     )
 
 
@@ -189,7 +212,7 @@ def _crash_finding(states: Sequence[RankState]) -> Finding:
         message=f"{name_ranks(ranks)} {what}",
         hint="the system sends SIGKILL when memory runs out; see dmesg." if from_outside else "",
         ranks=ranks,
-        locations=tuple(at for state in states for at in locate(state.stack.user_line, state.rank)),
+        locations=tuple(at for state in states for at in locate(route_in(state.stack), state.rank)),
         details=_stacks(states),
     )
 

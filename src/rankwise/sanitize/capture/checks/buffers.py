@@ -39,10 +39,10 @@ def check_buffers(
     if len(writes) > 1 and (pair := _overlap(_spans(writes))):
         message = f"outputs {pair[0]} and {pair[1]} of {call.name} share memory, so one overwrites the other"
         hint = "[tensor] * n is one tensor n times. Make each output by itself, in a list comprehension."
-        outlet.stop_at(outlet.finding("aliased-output", message, hint, [(call.line, show(writes[pair[0]]))]))
+        outlet.stop_at(outlet.finding("aliased-output", message, hint, [(call.route, show(writes[pair[0]]))]))
     if reads and writes and writes is not reads and (hint := _input_overwritten(call, reads, writes)):
         message = f"the output of {call.name} overlaps its input, which is overwritten before it is sent"
-        outlet.stop_at(outlet.finding("aliased-output", message, hint, [(call.line, show(writes[0]))]))
+        outlet.stop_at(outlet.finding("aliased-output", message, hint, [(call.route, show(writes[0]))]))
 
 
 def _is_plainly_dense(tensor: torch.Tensor) -> bool:
@@ -62,7 +62,7 @@ def _check_dense(outlet: Outlet, call: Call, tensors: Sequence[torch.Tensor]) ->
                 "backends move one block of memory, which here holds other values. "
                 "Pass a .contiguous() copy, and copy_ it back if the call writes to it."
             )
-            outlet.stop_at(outlet.finding("non-dense", message, hint, [(call.line, show(tensor))]))
+            outlet.stop_at(outlet.finding("non-dense", message, hint, [(call.route, show(tensor))]))
 
 
 def _check_rows_are_blocks(outlet: Outlet, call: Call, tensors: Sequence[torch.Tensor]) -> None:
@@ -74,7 +74,7 @@ def _check_rows_are_blocks(outlet: Outlet, call: Call, tensors: Sequence[torch.T
         ):
             message = f"{call.name} splits its tensors by rows, but the rows of this one interleave in memory"
             hint = "each rank would get a block of memory that is not its rows. Pass a .contiguous() copy."
-            outlet.stop_at(outlet.finding("layout-mismatch", message, hint, [(call.line, show(tensor))]))
+            outlet.stop_at(outlet.finding("layout-mismatch", message, hint, [(call.route, show(tensor))]))
 
 
 def _spans(tensors: Sequence[torch.Tensor]) -> list[_Span]:
