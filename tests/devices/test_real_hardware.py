@@ -86,6 +86,7 @@ accelerator.count_devices = lambda kind: 1
 """
 
 
+@pytest.mark.slow
 @needs_no_gpu
 def test_virtual_and_a_real_gpu_never_meet_in_one_process(tmp_path):
     source = """

@@ -34,6 +34,12 @@ PROBE_SECONDS = 60.0
 _MAX_DETAIL_CHARACTERS = 200
 _SOURCE_PREFIX = re.compile(r"\[[^\]]*:\d+\] ")
 _WORST_FIRST: tuple[Support, ...] = ("wrong", "unsupported", "untested")
+_FORETOLD: dict[str, Support] = {
+    **dict.fromkeys(("deadlock", "missing-rank", "order-mismatch", "group-mismatch"), "hangs"),
+    **dict.fromkeys(
+        ("stream-race", "host-race", "use-after-free", "buffer-race", "layout-mismatch"), "wrong"
+    ),
+}
 
 Runner = Callable[[Job], Result]
 
@@ -92,6 +98,24 @@ def probe(
     )
 
 
+def probe_alone(device: Device, size: int, name: str, each: Probe, seconds: float) -> Capability:
+    """On new ranks, whose default group has only the device's backend.
+
+    A real device runs unchecked, to show what it does itself. On a virtual one, a checker's finding stands
+    for what it foretells.
+    """
+    # The sanitizer can prove that a rank will never come only once that rank has finished.
+    task = _ProbeTask({name: each}, seconds, waits_for_peers=not device.is_virtual)
+    result = run_on_fresh_ranks(Job(task, device, size, backend=device.backend, sanitize=device.is_virtual))
+    findings = judge(result).findings
+    if not all(state.started for state in result.ranks):
+        raise FindingError(*findings)
+    for finding in findings:
+        if finding.severity == "error" and finding.code in _FORETOLD:
+            return Capability(name, _FORETOLD[finding.code], _one_line(f"{finding.code}: {finding.message}"))
+    return _settled(result, [name], seconds)[0]
+
+
 def _settled(result: Result, names: list[str], seconds: float) -> list[Capability]:
     """What this run of the ranks has proved about the first few of `names`."""
     settled: list[Capability] = []
@@ -129,6 +153,7 @@ def _one_line(text: str) -> str:
 class _ProbeTask:
     probes: dict[str, Probe]
     seconds: float
+    waits_for_peers: bool = True
 
     def prepare(self, rank: "Rank") -> None:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)  # It ends a rank even in a call that holds the GIL.
@@ -148,7 +173,8 @@ class _ProbeTask:
             place.store.set(f"rank{world.rank}", str(answer.is_harmless))
             if not answer.is_harmless:
                 raise RuntimeError(answer.detail)  # So that peers which wait for this rank are stopped.
-            if any(place.store.get(f"rank{peer}") != b"True" for peer in range(world.size)):
+            peers = range(world.size) if self.waits_for_peers else ()
+            if any(place.store.get(f"rank{peer}") != b"True" for peer in peers):
                 return
 
     def _try(self, each: Probe, place: Place) -> _Answer:

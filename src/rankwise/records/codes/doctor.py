@@ -12,6 +12,13 @@ CODES = (
         "Avoid the feature on this backend. A test that names it in `requires=` is skipped.",
     ),
     Code(
+        "prediction-differs",
+        "A real device does not do what the virtual device predicts.",
+        "`rankwise doctor --against virtual` ran one rule's probe on both. The rules are taken from the "
+        "sources of CUDA's and NCCL's backends, so another vendor or another release may differ.",
+        "Paste the command's output into a bug report. Until then, do not rely on that rule for this device.",
+    ),
+    Code(
         "broken-backend",
         "The ranks cannot even sum a tensor, so no distributed test can pass on this device.",
         "The group was made, but a plain `all_reduce` failed. Look for a driver or a communication "

@@ -1,0 +1,35 @@
+"""Prints rules.md from the probes that `rankwise doctor --against virtual` runs."""
+
+from rankwise.doctor.prediction import OUTCOME_WORDS
+from rankwise.doctor.rules import TOPICS
+
+INTRODUCTION = """\
+# The virtual device's rules
+
+To check these rules against your own GPUs, and to get a report of where they differ, run:
+
+```console
+$ rankwise doctor --against virtual
+```
+
+Each rule has a small program, its probe, and this page is generated from them. The third column says what the
+probe does on CUDA and NCCL, according to the source beside it. Where it hangs or races there, the virtual
+device gives a finding. The files are torch's, except for `nccl.h`. **No probe has run on a real GPU yet.**
+[Devices](devices.md#checking-the-virtual-device-against-a-gpu) describes the command.
+"""
+
+
+def page() -> str:
+    lines = [INTRODUCTION]
+    for topic in TOPICS:
+        lines += [f"## {topic.title}", "", "| Probe | Rule | The probe | Source |", "|---|---|---|---|"]
+        for rule in topic.rules:
+            lines.append(
+                f"| `{rule.name}` | {rule.statement} | {OUTCOME_WORDS[rule.outcome]} | {rule.source} |"
+            )
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page(), end="")
