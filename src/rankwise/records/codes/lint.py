@@ -31,8 +31,11 @@ CODES = (
         "cuda-gated-feature",
         "A feature that other accelerators have is switched on only for CUDA.",
         "Pinned memory, non-blocking copies, mixed precision or a fused optimizer depends on a check for "
-        "CUDA. Elsewhere the code still runs, only more slowly, so nobody notices.",
-        "Ask `torch.accelerator.is_available()`, or whether the device's type is not `cpu`.",
+        "CUDA. Elsewhere the code still runs, only more slowly, so nobody notices. A run on another "
+        'accelerator also warns of `autocast("cuda")`, `GradScaler()`, `custom_fwd` for CUDA, autocast to '
+        "float32 and the pinning in torch's checkpoint stager, which torch switches off there.",
+        "Ask `torch.accelerator.is_available()`, or whether the device's type is not `cpu`. Give "
+        "autocast and its helpers the device's type.",
     ),
     Code(
         "deprecated-api",

@@ -1,0 +1,12 @@
+"""Warns of CUDA's features that switch themselves off on another accelerator."""
+
+from rankwise.instruments.scope import Scope
+from rankwise.records.instrument import Instrument
+
+
+def instrument(scope: Scope) -> Instrument | None:
+    if scope.device.kind == "cpu":  # A program that falls back to the CPU expects to go without them.
+        return None
+    from rankwise.devices.gated_features import GatedFeatures
+
+    return GatedFeatures(scope.device.kind)
