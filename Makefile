@@ -30,6 +30,7 @@ check: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python docs/findings.py > docs/findings.md
+	$(BIN)/python docs/rules.py > docs/rules.md
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

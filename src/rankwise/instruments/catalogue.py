@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from rankwise.devices.device import Device
-from rankwise.instruments import communication, device, memory, usage
+from rankwise.instruments import communication, device, features, memory, usage
 from rankwise.instruments.scope import Scope
 from rankwise.records.instrument import Instrument, Watcher
 
@@ -25,4 +25,5 @@ CHECKERS = [
     Checker("communication", 0, communication.instrument, communication.watcher, communication.preload),
     Checker("device", 1, device.instrument, device.watcher, device.preload),
     Checker("memory", 2, memory.instrument),
+    Checker("feature", 4, features.instrument),
 ]

@@ -26,9 +26,9 @@ def device_checked_operators() -> list[str]:
 
 def _read_table() -> list[str]:
     """torchgen puts the check into each CUDA kernel whose entry lacks `device_check: NoCheck`."""
-    import torchgen  # type: ignore[import-untyped]
-    from torchgen.gen import parse_native_yaml  # type: ignore[import-untyped]
-    from torchgen.model import DeviceCheckType, DispatchKey  # type: ignore[import-untyped]
+    import torchgen
+    from torchgen.gen import parse_native_yaml
+    from torchgen.model import DeviceCheckType, DispatchKey
 
     folder = Path(torchgen.__file__).parent / "packaged/ATen/native"
     table = parse_native_yaml(str(folder / "native_functions.yaml"), str(folder / "tags.yaml"))
