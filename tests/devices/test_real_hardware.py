@@ -14,8 +14,9 @@ from rankwise.devices import accelerator
 from rankwise.devices.accelerator import Accelerator
 from rankwise.devices.device import Device
 from rankwise.session import device_choice
-from rankwise.session.drivers.spawn import FunctionTask, returned_values, run_on_fresh_ranks
+from rankwise.session.drivers.spawn import returned_values, run_on_fresh_ranks
 from rankwise.session.job import Job
+from rankwise.session.rank.function import FunctionTask
 from rankwise.session.supervisor.blame import judge
 from tests.runner.suite import run_suite
 from tests.support import is_running, run_on_ranks, wait_until

@@ -1,12 +1,11 @@
 """What a bug report needs to know about a real device."""
 
-import functools
-
 import torch
 
 from rankwise.devices.device import Device
-from rankwise.session.drivers.spawn import FunctionTask, returned_values, run_on_fresh_ranks
+from rankwise.session.drivers.spawn import returned_values, run_on_fresh_ranks
 from rankwise.session.job import Job
+from rankwise.session.rank.function import FunctionTask
 from rankwise.session.supervisor.blame import judge
 
 
@@ -16,7 +15,7 @@ def describe_hardware(device: Device) -> dict[str, str]:
         return {}
     result = run_on_fresh_ranks(
         Job(
-            FunctionTask.of(functools.partial(_ask, device)),
+            FunctionTask.of(_ask, device),
             device,
             1,
             init=False,
