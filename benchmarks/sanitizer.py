@@ -38,6 +38,7 @@ CONTENDERS = {
     "torchrun": (TORCHRUN, {}),
     "rankwise run": (RANKWISE, {}),
     "with --no-sanitize": ([*RANKWISE, "--no-sanitize"], {}),
+    "rankwise exec": ([*RANKWISE[:3], "exec", "--device", "cpu", "--", *TORCHRUN], {}),
     "DETAIL": (TORCHRUN, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}),
 }
 WARM_UP, TURNS = 3, 20
@@ -114,10 +115,10 @@ def record_events():
     import torch
     import torch.distributed as dist
 
-    from rankwise.instruments.host import RankReporter
+    from rankwise.sanitize.capture.outlet import Outlet
 
-    events, publish = [], RankReporter.publish
-    RankReporter.publish = lambda probe, event: (events.append(event), publish(probe, event))
+    events, publish = [], Outlet.publish
+    Outlet.publish = lambda outlet, event: (events.append(comm.encode(event)), publish(outlet, event))
     make_step("FSDP2 step")()
     dist.all_gather_object([None, None], "loss")
     dist.broadcast(torch.zeros(3), 0)

@@ -8,6 +8,8 @@ from rankwise.instruments import communication, device, features, memory, usage
 from rankwise.instruments.scope import Scope
 from rankwise.records.instrument import Instrument, Watcher
 
+_COMMUNICATION = 0
+
 
 class Checker(NamedTuple):
     name: str
@@ -22,8 +24,19 @@ class Checker(NamedTuple):
 CHECKERS = [
     # First, because the first instrument that explains an error keeps the others from hearing of it.
     Checker("usage", 3, usage.instrument, usage.watcher),
-    Checker("communication", 0, communication.instrument, communication.watcher, communication.preload),
+    Checker(
+        "communication",
+        _COMMUNICATION,
+        communication.instrument,
+        communication.watcher,
+        communication.preload,
+    ),
     Checker("device", 1, device.instrument, device.watcher, device.preload),
     Checker("memory", 2, memory.instrument),
     Checker("feature", 4, features.instrument),
 ]
+
+
+def is_communication(frame: bytes) -> bool:
+    """Whether the frame holds one of the sanitizer's events, after its first byte."""
+    return frame[0] == _COMMUNICATION and len(frame) > 1

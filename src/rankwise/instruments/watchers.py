@@ -46,8 +46,7 @@ class Watchers:
                     self._watchers[number].receive(rank, events[number])
 
     def give_up(self) -> None:
-        for number in list(self._watchers):
-            self._switch_off(number)
+        self._watchers.clear()
 
     def rank_ended(self, rank: int, *, cleanly: bool) -> None:
         if rank not in self._ended:

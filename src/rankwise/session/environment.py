@@ -25,11 +25,9 @@ def rank_environment(rank: int, size: int, placement: Placement, interface: str 
         "LOCAL_WORLD_SIZE": str(placement.local_size),
         "GROUP_RANK": str(placement.machine),
         "GROUP_WORLD_SIZE": str(placement.machines),
-        "ROLE_NAME": "default",
         "MASTER_ADDR": placement.address,
         "MASTER_PORT": str(placement.port),
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_RESTART_COUNT": str(placement.attempt),
         "TORCHELASTIC_RUN_ID": placement.run_id,
         "TORCHELASTIC_USE_AGENT_STORE": "True",
     }

@@ -6,6 +6,7 @@ and the rest is that checker's event. Stored logs must stay readable, so add fie
 
 import msgspec
 
+from rankwise.launch.process.stacks import Stack
 from rankwise.records.finding import Finding
 from rankwise.records.record_file import encode as as_json
 from rankwise.records.run import Attachment
@@ -24,7 +25,8 @@ class Hello(msgspec.Struct, tag="hello", kw_only=True):
     machine: str
     program: str
     rank: int
-    """What the launcher's variables say. Until it joins a world, the process goes by this number."""
+    size: int = 1
+    """These two are what the launcher's variables say, and hold until the process joins a world."""
 
 
 class Joined(msgspec.Struct, tag="joined"):
@@ -55,7 +57,14 @@ class Left(msgspec.Struct, tag="left"):
     """Not 0 if it ends itself abruptly, as by `os._exit`. Negative for a signal."""
 
 
-Entry = Hello | Joined | Found | Kept | Failed | Left
+class Ended(msgspec.Struct, tag="ended"):
+    """Not from the process but from its overseer: the log has ended, and this is the last stack dump."""
+
+    stack: Stack
+    fatal_signal: int | None = None
+
+
+Entry = Hello | Joined | Found | Kept | Failed | Left | Ended
 
 _decode = msgspec.json.Decoder(Entry).decode
 

@@ -86,6 +86,7 @@ class Placement:
     address: str
     port: int
     run_id: str
+    attempt: int = 0
 
     @property
     def ranks(self) -> range:

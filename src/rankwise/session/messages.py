@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding, Location
 from rankwise.records.run import Attachment
 
@@ -47,6 +48,7 @@ class OfChildren(msgspec.Struct, tag=True):
 
     findings: list[Finding]
     casualties: list[Finding]
+    checked: Checked
 
 
 class Data(msgspec.Struct, tag=True):

@@ -1,78 +1,60 @@
 """`rankwise exec`."""
 
-import signal
 import sys
+import uuid
 from pathlib import Path
+from typing import Any
 
 import click
 
-from rankwise.cli.output import Output, json_option
-from rankwise.config.settings import load_project
+from rankwise.cli.program_options import Request, program_options
 from rankwise.instruments.scope import Scope, codes_off
 from rankwise.records.finding import Finding
-from rankwise.records.ignoring import ignore_rules, under_settings
-from rankwise.records.record_file import write_record
-from rankwise.records.run import Run
-from rankwise.session.device_choice import AUTO, choose, device_names, one_device_name
+from rankwise.session.device_choice import choose
 from rankwise.session.drivers.commands import Execution, execute
-from rankwise.session.drivers.signals import SIGNAL_STATUS
-from rankwise.session.environment import describe_environment
 from rankwise.support.files import reserve
 from rankwise.support.frames import own_packages
 from rankwise.support.text import as_plain_text
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
-@click.option("--device", help="cpu, virtual, virtual-cuda, or an accelerator such as cuda. [default: auto]")
+@program_options
 @click.option("-m", "--module", "is_module", is_flag=True, help="Run COMMAND as a module, like python -m.")
-@click.option("--timeout", type=click.FloatRange(min=0), default=0, help="Stop after this many seconds.")
-@click.option("--sanitize/--no-sanitize", default=None, help="Check communication. [default: on]")
-@click.option("--ignore", multiple=True, metavar="CODE[:PACKAGE]", help="Switch a finding code off.")
-@click.option("--record", type=click.Path(dir_okay=False, path_type=Path), help="Write the run record here.")
-@json_option
+@click.option(
+    "--events",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Keep each rank's event log here, for rankwise triage.",
+)
 @click.argument("arguments", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
-def command(
-    device: str | None,
-    is_module: bool,
-    timeout: float,
-    sanitize: bool | None,
-    ignore: tuple[str, ...],
-    record: Path | None,
-    output: Output,
-    arguments: tuple[str, ...],
-) -> int:
+def command(is_module: bool, events: Path | None, arguments: tuple[str, ...], **given: Any) -> int:
     """Run any command, with the device and the checks in every Python process beneath it."""
-    settings = load_project(Path.cwd()).settings
-    ignored = ignore_rules([*settings.ignore, *(code for codes in ignore for code in codes.split(","))])
-    ignored = codes_off(ignored, sanitize=settings.sanitize if sanitize is None else sanitize)
-    click.get_current_context().with_resource(under_settings(settings.packages, ignored))
-    output.check_writable()
-    if record:
-        reserve(record)
-    name = one_device_name(device) if device is not None else device_names(settings.device or AUTO)[0]
+    request = Request(given)
+    request.reserve_files()
+    if events is not None:
+        reserve(events / f".trial-{uuid.uuid4().hex}")  # Other machines may share the folder.
 
     def choose_scope() -> Scope:
-        choice = choose(name, 1, settings)
-        if choice.reason:
-            click.echo(f"rankwise: using {choice}", err=True)
-        return Scope(choice.device, 1, ignored, packages=own_packages())
+        choice = choose(request.device, 1, request.settings)
+        request.announce(choice)
+        return Scope(
+            choice.device,
+            1,
+            codes_off(request.ignore, sanitize=request.sanitize),
+            packages=own_packages(),
+            tracks_memory=request.track_memory,
+        )
 
     execution = Execution(
         [sys.executable, "-m", *arguments] if is_module else arguments,
-        timeout,
-        stdout=2 if output.words_to_stderr else 1,
+        request.timeout,
+        stdout=2 if request.output.words_to_stderr else 1,
+        events=events,
+        strict=request.strict,
+        is_device_named=request.is_device_named,
         tell=_tell,
     )
-    environment = describe_environment(["rankwise", *sys.argv[1:]])
-    outcome, status = execute(execution, choose_scope)
-    if status > SIGNAL_STATUS:
-        click.echo(f"rankwise: interrupted by {signal.Signals(status - SIGNAL_STATUS).name}", err=True)
-    for finding in outcome.findings:
-        output.show(finding, on_stderr=True)
-    output.write_json(outcome.findings, status=outcome.status, device=outcome.device, ranks=outcome.ranks)
-    if record:
-        write_record(record, Run(environment=environment, outcomes=[outcome], exit_status=status))
-    return status
+    return request.report(execute(execution, choose_scope))
 
 
 def _tell(finding: Finding) -> None:

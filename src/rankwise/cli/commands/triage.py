@@ -28,6 +28,8 @@ from rankwise.report.words import (
 from rankwise.support.files import write_atomically
 from rankwise.triage.judging import Context
 from rankwise.triage.readers import read_results
+from rankwise.triage.readers.record import add_run
+from rankwise.triage.results import Results
 from rankwise.triage.summary import findings_of, triage
 
 _MAX_GROUPS_SHOWN = 50
@@ -67,7 +69,7 @@ def command(
     verbose: bool,
     output: Output,
 ) -> int:
-    """Group the failures in run records, JUnit XML or logs by cause, and say which are new."""
+    """Group the failures in run records, JUnit XML, logs or event logs by cause, and say which are new."""
     output.check_writable()
     context = Context(
         ledger=open_ledger(ledger_path),
@@ -76,7 +78,7 @@ def command(
         torch=torch or installed_torch(),
         are_repeats=repeats,
     )
-    found = triage(read_results(files), context)
+    found = triage(_read(files), context)
     found = replace(found, findings=tuple(_weighed(found, allow_vanished=allow_vanished, strict=strict)))
     _show(found, output, verbose=verbose)
     if issues:
@@ -85,6 +87,18 @@ def command(
         write_atomically(summary, markdown.summary(found).encode())
     output.write_json(findings_of(found), groups=found.groups, counts=found.counts, skips=found.skips)
     return int(found.is_red)
+
+
+def _read(paths: tuple[str, ...]) -> list[Results]:
+    """A folder holds the event logs of `rankwise exec`."""
+    folders = [path for path in paths if Path(path).is_dir()]
+    inputs = read_results(path for path in paths if path not in folders)
+    for folder in folders:
+        from rankwise.investigate.event_logs import read_event_logs
+
+        inputs.append(Results(folder))
+        add_run(read_event_logs(Path(folder)), inputs[-1])
+    return inputs
 
 
 def _weighed(found: Triage, *, allow_vanished: bool, strict: bool) -> Iterator[Finding]:

@@ -5,6 +5,8 @@ import importlib.util
 import os
 import pkgutil
 import runpy
+import shutil
+import subprocess
 import sys
 import types
 from importlib.machinery import PathFinder, SourceFileLoader
@@ -17,10 +19,15 @@ class Program(NamedTuple):
     target: str
     arguments: tuple[str, ...] = ()
     is_module: bool = False
+    is_executable: bool = False
+    """Any program, which runs as a child of the rank."""
 
     def check_exists(self) -> None:
         """As far as can be told without importing any of it."""
-        if self.is_module:
+        if self.is_executable:
+            if shutil.which(self.target) is None:
+                raise UsageError(f"there is no program {self.target} that can be run")
+        elif self.is_module:
             top = self.target.partition(".")[0]
             if not top or not (PathFinder.find_spec(top, [os.getcwd()]) or _is_importable(top)):
                 raise UsageError(f"there is no module {self.target}")
@@ -31,6 +38,8 @@ class Program(NamedTuple):
 
     def run(self) -> None:
         """The first entry of `sys.path` must be the launcher's own, which this replaces."""
+        if self.is_executable:
+            sys.exit(subprocess.call([self.target, *self.arguments]))
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         main.__dict__["__builtins__"] = builtins
         sys.argv = [self.target, *self.arguments]

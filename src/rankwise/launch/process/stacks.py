@@ -87,6 +87,7 @@ def _wrap_os() -> None:
         signal.raise_signal, lambda number: _status_if(number == signal.SIGKILL)
     )
     signal.signal = _keeping_dumps(signal.signal)
+    faulthandler.enable = _keeping_descriptor(faulthandler.enable)
 
 
 def _status_if(is_killed: bool) -> int | None:
@@ -124,6 +125,18 @@ def _keeping_dumps(set_handler: Callable[..., Any]) -> Callable[..., Any]:
             if is_fatal:
                 faulthandler.enable(_dumping.descriptor)
             _take_signal(signalnum, _dumping.descriptor)
+
+    return wrapper
+
+
+def _keeping_descriptor(enable: Callable[..., None]) -> Callable[..., None]:
+    """torchrun's `@record` asks for crash dumps on standard error. The finding shows them in its place."""
+
+    @functools.wraps(enable)
+    def wrapper(file: Any = None, *arguments: Any, **keywords: Any) -> None:
+        if _dumping is not None and (file is None or file is sys.stderr):
+            file = _dumping.descriptor
+        enable(file, *arguments, **keywords)
 
     return wrapper
 

@@ -23,6 +23,6 @@ def pytest_configure(config: pytest.Config) -> None:
     with contextlib.suppress(UsageError):  # The tests that need the device report that.
         device = choose(name, 2 if name == AUTO else 1, options.settings).device
         ignored = codes_off(options.ignore, sanitize=options.settings.sanitize)
-        watch = ChildWatch(Scope(device, 1, ignored, packages=own_packages()))
+        watch = ChildWatch(Scope(device, 1, ignored, packages=own_packages()), strict=options.strict)
         config.add_cleanup(watch.close)
         config.pluginmanager.register(watch, "rankwise-children")

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from rankwise.instruments.scope import Scope
 from rankwise.plugin import internals
 from rankwise.plugin.details import Details, get_details, set_details
+from rankwise.records.checked import Checked
 from rankwise.records.finding import FindingError, has_error
 from rankwise.session.drivers.background import BackgroundOverseer
 from rankwise.session.supervisor.blame import fold
@@ -18,8 +19,9 @@ from rankwise.support.text import as_plain_text
 
 
 class ChildWatch:
-    def __init__(self, scope: Scope) -> None:
-        self._device = scope.device.name
+    def __init__(self, scope: Scope, *, strict: bool) -> None:
+        self._scope = scope
+        self._strict = strict
         self._overseer = BackgroundOverseer(scope)
         self._tidings = Tidings()
         self._owner = os.getpid()
@@ -55,11 +57,11 @@ class ChildWatch:
         findings = fold(tidings.findings)
         if report.failed:
             findings += fold(tidings.casualties)
-        if not findings:
+        if not findings and not tidings.checked.ranks:
             return report
         findings.sort(key=lambda finding: finding.severity != "error")
-        details = get_details(report) or Details(device=self._device)
-        details = replace(details, findings=(*findings, *details.findings))
+        details = get_details(report) or Details(device=self._scope.device.name)
+        details = replace(details, findings=(*findings, *details.findings), checked=tidings.checked)
         if has_error(findings):
             cause = findings[0]
             at = next(iter(cause.locations), None)
@@ -74,6 +76,17 @@ class ChildWatch:
             details = replace(details, message=cause.headline, location=at)
         set_details(report, details)
         return report
+
+    def _weigh(self, tidings: Tidings) -> None:
+        if not tidings.findings and not tidings.checked.ranks:
+            return
+        from rankwise.session.drivers.conclusion import conclude_watched
+
+        # Ranks that failed as the test expected had no chance to do more.
+        checked = Checked() if tidings.casualties else tidings.checked
+        tidings.findings, _ = conclude_watched(
+            self._scope, fold(tidings.findings), checked, strict=self._strict, is_device_named=True
+        )
 
     def _is_in_charge(self) -> bool:
         """A rank is a fork of pytest, with its plugins. Its children are its supervisor's business."""
@@ -91,7 +104,8 @@ class ChildWatch:
             yield
         finally:
             if self._is_in_charge():
-                self._tidings.add(self._overseer.take(is_last=is_last))
-        errors = [finding for finding in fold(self._tidings.findings) if finding.severity == "error"]
+                self._tidings = self._overseer.take(is_last=is_last)
+        self._weigh(self._tidings)
+        errors = [finding for finding in self._tidings.findings if finding.severity == "error"]
         if errors:
             raise FindingError(*errors)

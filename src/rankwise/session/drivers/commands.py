@@ -12,15 +12,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from rankwise.instruments.evidence import NOTHING_CHECKED
 from rankwise.instruments.scope import Scope
 from rankwise.launch import WATCH_VARIABLE
 from rankwise.launch.guardian import GuardedCommand
 from rankwise.records.finding import Finding, has_error
-from rankwise.records.run import Outcome
-from rankwise.session import event_log
-from rankwise.session.drivers.signals import SIGNAL_STATUS, forwarding_signals
+from rankwise.session.drivers import canary
+from rankwise.session.drivers.conclusion import conclude_watched
+from rankwise.session.drivers.ending import SIGNAL_STATUS, Ending
+from rankwise.session.drivers.signals import forwarding_signals
 from rankwise.session.supervisor.blame import describe_status, fold, timeout_finding
-from rankwise.session.supervisor.overseer.live import Copier, Overseer
+from rankwise.session.supervisor.outcomes import outcome_of_findings
+from rankwise.session.supervisor.overseer.live import Overseer
 from rankwise.session.supervisor.overseer.worlds import Member, Tidings
 from rankwise.session.terms import Terms
 
@@ -35,43 +38,43 @@ class Execution(NamedTuple):
     arguments: Sequence[str]
     timeout: float = 0
     stdout: int = 1
-    copy: Callable[[event_log.Hello], Copier] | None = None
-    """Makes what keeps a copy of each process's log."""
+    events: Path | None = None
+    """Where the event logs are stored."""
+    strict: bool = False
+    is_device_named: bool = False
     tell: Callable[[Finding], None] = lambda _finding: None
     """Hears of an error as soon as it is found, since the command may go on for long."""
 
 
-def execute(execution: Execution, choose_scope: Callable[[], Scope]) -> tuple[Outcome, int]:
-    """The outcome and the exit status.
+def execute(execution: Execution, choose_scope: Callable[[], Scope]) -> Ending:
+    """Choosing a device imports torch, so the command starts meanwhile.
 
-    Choosing a device imports torch, so the command starts meanwhile. Its processes wait for the choice when
-    they have imported torch themselves.
+    Its processes wait for the choice when they have imported torch themselves.
     """
     began = time.monotonic()
     folder = Path(tempfile.mkdtemp(prefix="rankwise-"))
     environment = {**os.environ, WATCH_VARIABLE: str(folder)}
     command = GuardedCommand(execution.arguments, environment, stdout=execution.stdout, scratch=folder)
-    with contextlib.closing(command), contextlib.closing(Overseer(folder, execution.copy)) as overseer:
-        scope = choose_scope()
-        overseer.begin(Terms(scope))
+    with contextlib.closing(command), contextlib.closing(Overseer(folder, execution.events)) as overseer:
         watch = _Watch(execution, command, overseer)
         with forwarding_signals(watch.pass_on) as received:
+            scope = choose_scope()
+            canary.prove(scope)
+            overseer.begin(Terms(scope))
             watch.until_the_end()
     findings = watch.findings(is_interrupted=bool(received))
-    errors = [finding for finding in findings if finding.severity == "error"]
-    has_failed = bool(errors or received)
-    outcome = Outcome(
-        test=shlex.join(execution.arguments),
-        status="failed" if has_failed else "passed",
-        duration=time.monotonic() - began,
-        device=scope.device.name,
-        message=errors[0].headline if errors else "",
-        location=next((at for finding in errors for at in finding.locations), None),
-        traceback="\n\n".join(map(str, errors)),
-        findings=tuple(findings),
-        attachments=tuple(watch.tidings.attachments),
+    checked = watch.tidings.checked
+    if checked.ranks == 0 and not has_error(findings) and NOTHING_CHECKED not in scope.ignored:
+        findings.append(_nothing_ran(overseer.processes))
+    findings, checked = conclude_watched(
+        scope, findings, checked, strict=execution.strict, is_device_named=execution.is_device_named
     )
-    return outcome, SIGNAL_STATUS + received[0] if received else int(has_failed)
+    name = shlex.join(execution.arguments)
+    outcome = outcome_of_findings(name, scope.device.name, findings, watch.tidings.attachments)
+    outcome = replace(outcome, duration=time.monotonic() - began)
+    if received:
+        return Ending(replace(outcome, status="failed"), SIGNAL_STATUS + received[0], checked=checked)
+    return Ending(outcome, int(outcome.status != "passed"), checked=checked)
 
 
 class _Watch:
@@ -148,6 +151,14 @@ class _Watch:
             message=f"{self._execution.arguments[0]} {describe_status(status)}",
             hint="no watched process raised an error or died, so the reason is in the command's own output.",
         )
+
+
+def _nothing_ran(processes: int) -> Finding:
+    message = "no process beneath the command made a process group or used the device"
+    if processes == 0:
+        message = "no watched process beneath the command imported torch"
+    hint = f"check that the command reaches its training code. If this is meant, ignore {NOTHING_CHECKED}."
+    return Finding(code=NOTHING_CHECKED, severity="warning", message=message, hint=hint)
 
 
 def _survived(casualty: Finding) -> Finding:

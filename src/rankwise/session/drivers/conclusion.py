@@ -1,19 +1,28 @@
 """The last word on a user's job: what its ranks did, and whether that is evidence enough for a pass."""
 
 import dataclasses
+from collections.abc import Sequence
 
 from rankwise.instruments.evidence import enforce, nothing_checked
+from rankwise.instruments.scope import Scope
+from rankwise.records.checked import Checked
+from rankwise.records.finding import Finding, has_error
 from rankwise.session.drivers import canary
 from rankwise.session.job import Job
 from rankwise.session.supervisor.blame import Verdict, judge
 from rankwise.session.supervisor.result import Result
 
 
-def conclude(job: Job, result: Result, *, with_budget: bool = False) -> Verdict:
-    """`with_budget`: the job has a memory budget, so the tracker must prove itself too."""
+def conclude(
+    job: Job, result: Result, *, with_budget: bool = False, earlier: Sequence[Finding] = ()
+) -> Verdict:
+    """`with_budget`: the job has a memory budget, so the tracker must prove itself too.
+
+    `earlier` are the warnings about attempts that failed before this one.
+    """
     verdict = judge(result)
     proof = canary.prove(job.scope, with_budget=with_budget)
-    findings = [*verdict.findings, *proof.findings]
+    findings = [*verdict.findings, *proof.findings, *earlier]
     # Ranks that ended early had no chance to do more, and those that are killed on purpose tell no counts.
     if not verdict.failed and verdict.skip is None and not proof.findings and not job.may_crash:
         findings += nothing_checked(result.checked, job.scope, is_device_named=job.is_device_named)
@@ -21,3 +30,14 @@ def conclude(job: Job, result: Result, *, with_budget: bool = False) -> Verdict:
         verdict, findings=enforce(findings, strict=job.strict), checked=verdict.checked + proof.checked
     )
     return dataclasses.replace(verdict, skip=None) if verdict.failed else verdict
+
+
+def conclude_watched(
+    scope: Scope, findings: list[Finding], checked: Checked, *, strict: bool, is_device_named: bool
+) -> tuple[list[Finding], Checked]:
+    """The same for processes that an overseer has watched."""
+    proof = canary.prove(scope)
+    findings = [*findings, *proof.findings]
+    if not has_error(findings):
+        findings += nothing_checked(checked, scope, is_device_named=is_device_named)
+    return enforce(findings, strict=strict), checked + proof.checked

@@ -2,26 +2,25 @@
 
 import contextlib
 import signal
-from collections.abc import Callable, Iterator
-
-SIGNAL_STATUS = 128
-"""A run that a signal ended exits with this, plus the signal's number."""
+from collections.abc import Callable, Iterator, Sequence
 
 _INTERRUPT_SECONDS = 30
+_USUAL = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 @contextlib.contextmanager
-def forwarding_signals(send: Callable[[int], None]) -> Iterator[list[int]]:
+def forwarding_signals(
+    send: Callable[[int], None], numbers: Sequence[int] = _USUAL, seconds: int | None = None
+) -> Iterator[list[int]]:
     """Gives the signals received. A second one, or the end of the program's time, is sent as SIGKILL."""
     received: list[int] = []
 
     def forward(number: int, _frame: object) -> None:
         send(signal.SIGKILL if received else number)
         received.append(number)
-        signal.alarm(_INTERRUPT_SECONDS)
+        signal.alarm(_INTERRUPT_SECONDS if seconds is None else max(seconds, 1))
 
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM)
-    heard = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    heard = [number for number in {*numbers, signal.SIGALRM} if signal.getsignal(number) != signal.SIG_IGN]
     previous = {number: signal.signal(number, forward) for number in heard}
     try:
         yield received

@@ -101,7 +101,7 @@ class Supervisor:
         self._watch(time.monotonic())
         self._result.transcript.flush()
         self._result.attachments += self._watchers.attachments()
-        self._result.checked = self._watchers.checked()
+        self._result.checked += self._watchers.checked()
         self._result.duration = time.monotonic() - began
         return self._result
 
@@ -166,6 +166,7 @@ class Supervisor:
     def _hear_of_children(self, message: messages.OfChildren) -> None:
         self._result.of_children += message.findings
         self._result.child_casualties += message.casualties
+        self._result.checked += message.checked
         if has_error(message.findings):
             # They may have been stopped, and their parent may wait for them for ever.
             self._stop_at = min(self._stop_at, self._clock + _CLEAN_UP_SECONDS)

@@ -1,6 +1,9 @@
 """Turns a job's verdict into the outcome that is stored."""
 
-from rankwise.records.run import Outcome
+from collections.abc import Sequence
+
+from rankwise.records.finding import Finding
+from rankwise.records.run import Attachment, Outcome
 from rankwise.session.job import Job
 from rankwise.session.supervisor.blame import Verdict
 from rankwise.session.supervisor.result import Result
@@ -26,4 +29,21 @@ def to_outcome(test: str, job: Job, result: Result, verdict: Verdict) -> Outcome
         output=result.transcript.text("stdout") + result.transcript.text("stderr"),
         findings=tuple(verdict.findings),
         attachments=tuple(result.attachments),
+    )
+
+
+def outcome_of_findings(
+    test: str, device: str, findings: Sequence[Finding], attachments: Sequence[Attachment]
+) -> Outcome:
+    """For processes that were no job of ours."""
+    errors = [finding for finding in findings if finding.severity == "error"]
+    return Outcome(
+        test=test,
+        status="failed" if errors else "passed",
+        device=device,
+        message=errors[0].headline if errors else "",
+        location=next((at for finding in errors for at in finding.locations), None),
+        traceback="\n\n".join(map(str, errors)),
+        findings=tuple(findings),
+        attachments=tuple(attachments),
     )

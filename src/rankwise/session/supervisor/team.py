@@ -1,5 +1,6 @@
 """All the ranks of a job, on whichever machines, with their store."""
 
+import socket
 import time
 import uuid
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from rankwise.launch.process.stacks import Stack
 from rankwise.session.job import Job, Placement
 from rankwise.session.messages import Order
 from rankwise.session.supervisor.site import Site, SiteNews
+from rankwise.support.errors import UsageError
 
 _EXIT_SECONDS = 10
 
@@ -19,7 +21,19 @@ _EXIT_SECONDS = 10
 class Team:
     """Takes one job, or one after another for as long as each result says that the ranks are reusable."""
 
-    def __init__(self, sites: Sequence[Site], address: str = LOOPBACK) -> None:
+    def __init__(
+        self,
+        sites: Sequence[Site],
+        address: str = LOOPBACK,
+        *,
+        port: int = 0,
+        run_id: str | None = None,
+        attempt: int = 0,
+    ) -> None:
+        """The store has a free port, and each job a new run id, unless one is given."""
+        self._wanted_port = port
+        self._run_id = run_id
+        self._attempt = attempt
         self._sites = sites
         self._address = address
         self._shares = [range(site.running[0], site.running[-1] + 1) for site in sites]
@@ -31,12 +45,19 @@ class Team:
 
     def assign(self, job: Job) -> None:
         if not self._port or not job.init:
-            self._store = store = host_store(listen(self._address))
+            self._store = store = host_store(self._listen())
             self._port = store.port
-        run_id = str(uuid.uuid4())
+        run_id = self._run_id or str(uuid.uuid4())
         for machine, (site, share) in enumerate(zip(self._sites, self._shares, strict=True)):
             where = Placement(
-                share.start, len(share), machine, len(self._sites), self._address, self._port, run_id
+                share.start,
+                len(share),
+                machine,
+                len(self._sites),
+                self._address,
+                self._port,
+                run_id,
+                self._attempt,
             )
             site.assign(job, where)
 
@@ -85,6 +106,13 @@ class Team:
         for site in self._sites:
             site.close()
         self._store = None
+
+    def _listen(self) -> socket.socket:
+        try:
+            return listen(self._address, self._wanted_port)
+        except OSError as error:
+            where = f"{self._address}:{self._wanted_port}"
+            raise UsageError(f"the ranks' store cannot listen at {where}: {error.strerror}") from error
 
     def _note_exits(self, timeout: float) -> None:
         for news in self.poll(timeout):

@@ -20,9 +20,9 @@ _PIPE_BYTES = 2**20
 class Line:
     """A `Sink`. A fork gets a line of its own, but only if it has something to say. Most are data loaders."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
+    def __init__(self, folder: Path, rank: int, size: int) -> None:
         self._folder = folder
-        self._rank = rank
+        self._rank, self._size = rank, size
         self._writer: FrameWriter | None = None
         self._descriptors: list[int] = []
         os.register_at_fork(after_in_child=self.close)
@@ -85,4 +85,5 @@ class Line:
             machine=socket.gethostname(),
             program=" ".join(sys.orig_argv[1:]),
             rank=self._rank,
+            size=self._size,
         )

@@ -20,7 +20,7 @@ class Presence:
 
     def __init__(self, folder: Path, scope: Scope) -> None:
         rank = _variable("RANK", 0)
-        self.line = Line(folder, rank)
+        self.line = Line(folder, rank, _variable("WORLD_SIZE", 1))
         self.host = Host(self.line, Seat(rank, 1, _device_of(scope, rank)))
         self._scope = scope
         self._pid = os.getpid()

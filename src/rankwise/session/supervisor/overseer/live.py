@@ -6,15 +6,16 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
 
 from rankwise.launch import WATCH_VARIABLE
 from rankwise.launch.family import send_signal
 from rankwise.launch.process.stacks import DUMP_SIGNAL, Stack, fatal_signal
 from rankwise.launch.wire import FrameSplitter
+from rankwise.records.ignoring import is_ignored
 from rankwise.session import event_log
+from rankwise.session.supervisor.overseer.archive import Archive
 from rankwise.session.supervisor.overseer.strangers import Strangers
 from rankwise.session.supervisor.overseer.worlds import Gathering, Member, Tidings, Worlds
 from rankwise.session.terms import Terms, socket_address, write_terms
@@ -28,20 +29,12 @@ _STRANDED_SECONDS = 10
 """For the launcher or the program to deal with ranks that wait for a failed one."""
 
 
-class Copier(Protocol):
-    """Is shown one process's log as it comes."""
-
-    def add(self, frames: Sequence[bytes]) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class _Followed:
     def __init__(self, events: int, stacks: int) -> None:
         self.events, self.stacks = events, stacks
         self.splitter = FrameSplitter()
         self.member: Member | None = None
-        self.copier: Copier | None = None
+        self.archive: Archive | None = None
         self.kill_at: float | None = None
         for descriptor in (events, stacks):
             os.set_inheritable(descriptor, False)
@@ -72,17 +65,15 @@ class _Followed:
     def close(self) -> None:
         os.close(self.events)
         os.close(self.stacks)
-        if self.copier is not None:
-            self.copier.close()
 
 
 class Overseer:
     """It has no thread. Whoever owns it calls `poll` many times a second, after `begin`."""
 
-    def __init__(self, folder: Path, copy: Callable[[event_log.Hello], Copier] | None = None) -> None:
-        """`folder` is empty and private, and its owner removes it."""
+    def __init__(self, folder: Path, events: Path | None = None) -> None:
+        """`folder` is empty and private, and its owner removes it. The logs are stored in `events`."""
         self._folder = folder
-        self._copy = copy
+        self._events = events
         self._listener = socket.socket(socket.AF_UNIX)
         with socket_address(folder) as address:
             self._listener.bind(address)
@@ -108,7 +99,7 @@ class Overseer:
     def begin(self, terms: Terms) -> None:
         """Also to change the terms for the processes that come from now on."""
         write_terms(self._folder, terms)
-        self._worlds = self._worlds or Worlds(terms.scope)
+        self._worlds = self._worlds or Worlds(terms.scope, may_lack_ranks=self._events is not None)
         self._worlds.scope = terms.scope
 
     def poll(self, roots: Iterable[int], *, is_last: bool = False) -> Tidings:
@@ -120,6 +111,9 @@ class Overseer:
         self._read(self._worlds)
         tidings = self._worlds.poll(now, is_last=is_last)
         tidings.findings += self._strangers.look(roots, now)
+        tidings.findings = [
+            one for one in tidings.findings if not is_ignored(one, self._worlds.scope.ignored)
+        ]
         for world in self._worlds.open.values():
             if world.is_doomed or self._is_stranded(world, now):
                 self.stop(world.running)
@@ -178,8 +172,8 @@ class Overseer:
         # A crash comes before the SIGTERM with which a launcher answers it, and that leaves a stack.
         for followed in sorted(ended, key=lambda one: bool(dumps[one]) and not fatal_signal(dumps[one])):
             if followed.member is not None:
-                dump = dumps[followed]
-                worlds.hear_end(followed.member, Stack.parse(dump), fatal_signal(dump))
+                end = event_log.Ended(Stack.parse(dumps[followed]), fatal_signal(dumps[followed]))
+                self._hear(worlds, followed, [event_log.encode(end)])
             self._followed.remove(followed)
             followed.close()
 
@@ -189,10 +183,10 @@ class Overseer:
             if not isinstance(hello, event_log.Hello):
                 raise ValueError("an event log must start with its process's hello")
             followed.member = worlds.admit(hello)
-            followed.copier = self._copy(hello) if self._copy else None
+            followed.archive = Archive(self._events, worlds.scope, hello) if self._events else None
             self.processes += 1
-        if followed.copier is not None:
-            followed.copier.add(frames)
+        if followed.archive is not None:
+            followed.archive.add(frames)
         worlds.hear(followed.member, frames)
 
     def _is_stranded(self, world: Gathering, now: float) -> bool:

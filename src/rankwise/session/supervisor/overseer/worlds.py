@@ -5,10 +5,15 @@ import signal
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
+from rankwise.instruments.catalogue import is_communication
+from rankwise.instruments.host import split_off_crashes
 from rankwise.instruments.scope import Scope
 from rankwise.instruments.watchers import Watchers
 from rankwise.launch.output import Transcript
 from rankwise.launch.process.stacks import Stack
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding, has_error, name_ranks
 from rankwise.records.ignoring import is_ignored
 from rankwise.records.run import Attachment
@@ -29,11 +34,13 @@ class Tidings:
     casualties: list[Finding] = field(default_factory=list)
     """Processes that failed or died. A program may expect that, so they count only if it fails too."""
     attachments: list[Attachment] = field(default_factory=list)
+    checked: Checked = field(default_factory=Checked)
 
     def add(self, other: "Tidings") -> None:
         self.findings += other.findings
         self.casualties += other.casualties
         self.attachments += other.attachments
+        self.checked += other.checked
 
 
 @dataclass(eq=False)
@@ -44,8 +51,8 @@ class Member:
     state: RankState
     world: "Gathering | None" = None
     reported: list[Finding] = field(default_factory=list)
-    crashed_checkers: list[bytes] = field(default_factory=list)
-    """The frames that said so before the process had a world, whose watchers must still hear them."""
+    last_frames: dict[int, bytes] = field(default_factory=dict)
+    """Each checker's last, while there is no world: that it has crashed, or what it has counted."""
 
 
 class Gathering:
@@ -81,8 +88,11 @@ class Gathering:
 
 
 class Worlds:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, *, may_lack_ranks: bool = False) -> None:
+        """`may_lack_ranks`: a world may have ranks on other machines, whose logs are matched afterwards."""
         self.scope = scope
+        self._may_lack_ranks = may_lack_ranks
+        self._ranks_pids: set[int] = set()
         self.open: dict[str, Gathering] = {}
         self.is_stopping = False
         """The run is being ended, so a process that is killed has done nothing wrong."""
@@ -92,6 +102,8 @@ class Worlds:
         self._failed_alone: list[Member] = []
 
     def admit(self, hello: event_log.Hello) -> Member:
+        if hello.size > 1:
+            self._ranks_pids.add(hello.pid)
         return Member(hello, RankState(hello.rank, started=True))
 
     def hear(self, member: Member, frames: Iterable[bytes]) -> None:
@@ -105,9 +117,11 @@ class Worlds:
             self._hear_entry(member, event_log.decode(frame))
         self._pass_on(member, events)
 
-    def hear_end(self, member: Member, stack: Stack, fatal_signal: int | None) -> None:
+    def hear_end(self, member: Member, end: event_log.Ended) -> None:
         """The process's log has ended. Only its parent learns its status, so that is told from its stack."""
-        state = member.state
+        state, stack, fatal_signal = member.state, end.stack, end.fatal_signal
+        if member.world is None:
+            self._count_lone_process(member)
         if state.stopped or (state.exit_status is not None and fatal_signal is None):
             state.exit_status = state.exit_status or 0
             state.stack = state.stack if state.stack.threads else stack
@@ -131,7 +145,7 @@ class Worlds:
                 world.expect_no_more()
             found = [one for one in world.watchers.poll(now) if not is_ignored(one, self.scope.ignored)]
             world.findings += found
-            world.is_doomed = world.is_doomed or has_error(found)
+            world.is_doomed = world.is_doomed or has_error(split_off_crashes(found)[1])
             self._tidings.findings += found
             if is_last or (world.is_whole and self._all_have_exited(world)):
                 self._conclude(self.open.pop(name))
@@ -143,7 +157,7 @@ class Worlds:
         if member.world is not None:
             member.world.receive(member.state.rank, events)
         else:
-            member.crashed_checkers += [event for event in events if len(event) == 1]
+            member.last_frames.update({event[0]: event for event in events})
 
     def _hear_entry(self, member: Member, entry: event_log.Entry) -> None:
         match entry:
@@ -159,6 +173,8 @@ class Worlds:
                 self._note_trouble(member, is_fault=True)
             case event_log.Left():
                 self._leave(member, entry.status)
+            case event_log.Ended():
+                self.hear_end(member, entry)
 
     def _join(self, member: Member, entry: event_log.Joined) -> None:
         self._leave(member, 0)
@@ -168,8 +184,9 @@ class Worlds:
         member.state = world.states[entry.rank] = RankState(entry.rank, started=True)
         world.members[entry.rank] = member
         world.findings += member.reported
-        world.receive(entry.rank, member.crashed_checkers)
-        member.reported, member.crashed_checkers = [], []
+        world.receive(entry.rank, [frame for frame in member.last_frames.values() if len(frame) == 1])
+        member.reported, member.last_frames = [], {}
+        self._ranks_pids.add(member.hello.pid)
 
     def _leave(self, member: Member, status: int) -> None:
         state = member.state
@@ -201,10 +218,23 @@ class Worlds:
         states = [world.states[rank] for rank in sorted(world.states)]
         is_cut_short = any(state.stopped or state.is_busy for state in states)
         self._tidings.attachments += world.watchers.attachments()
-        if not world.is_whole and not is_cut_short and not any(state.failures for state in states):
-            self._tidings.findings.append(_absent_ranks(world))
+        self._tidings.checked += replace(world.watchers.checked(), ranks=len(states))
+        if not world.is_whole:
+            self._tidings.checked += Checked(not_checked=("matching (some ranks were not heard here)",))
+            has_cause = is_cut_short or any(state.failures for state in states)
+            if not has_cause and not self._may_lack_ranks:
+                self._tidings.findings.append(_absent_ranks(world))
         if not is_cut_short or any(state.own_failures or state.crashed for state in states):
             self._add_casualties(states, world.findings)
+
+    def _count_lone_process(self, member: Member) -> None:
+        """It counts as a rank if it was launched as one or used the device. A launcher does neither."""
+        watchers = Watchers(dataclasses.replace(self.scope, size=1))
+        watchers.receive(0, [frame for frame in member.last_frames.values() if not is_communication(frame)])
+        checked = watchers.checked()
+        was_launched = member.hello.size > 1 and self._ranks_pids.isdisjoint(member.hello.ancestors)
+        if was_launched or checked.device_operators:
+            self._tidings.checked += checked
 
     def _conclude_lone_processes(self) -> None:
         for member in [one for one in self._failed_alone if one.state.exit_status is not None]:
