@@ -3,17 +3,11 @@
 import pytest
 from torch.distributed.fsdp import fully_shard
 
-from examples.transformer import (
-    assert_same_weights,
-    blocks_of,
-    make_model,
-    make_optimizer,
-    train,
-    train_in_one_process,
-)
+from examples.transformer import blocks_of, make_model, make_optimizer, train
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.same_as(ranks=1)
 @pytest.mark.parametrize("reshard_after_forward", [True, False])
 def test_fsdp2_matches_one_process(world, reshard_after_forward):
     model, mesh = make_model(), world.mesh()
@@ -24,5 +18,3 @@ def test_fsdp2_matches_one_process(world, reshard_after_forward):
 
     shards = model.state_dict()
     assert all(shard.to_local().numel() * world.size == shard.numel() for shard in shards.values())
-    # full_tensor() is a collective, so every rank calls it, in the same order.
-    assert_same_weights({name: shard.full_tensor() for name, shard in shards.items()}, train_in_one_process())

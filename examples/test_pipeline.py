@@ -3,19 +3,12 @@
 import pytest
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from examples.transformer import (
-    STEPS,
-    assert_same_weights,
-    batch,
-    loss_of,
-    make_model,
-    make_optimizer,
-    train_in_one_process,
-)
+from examples.transformer import STEPS, batch, loss_of, make_model, make_optimizer
 
 
 # With a range, the test takes as many ranks as there are devices, within these limits.
 @pytest.mark.ranks(min=2, max=3)
+@pytest.mark.same_as(ranks=1)
 @pytest.mark.parametrize("schedule_type", [ScheduleGPipe, Schedule1F1B])
 def test_pipeline_matches_one_process(world, schedule_type):
     model = make_model()
@@ -28,13 +21,7 @@ def test_pipeline_matches_one_process(world, schedule_type):
     for step in range(STEPS):
         inputs, targets = batch(step, world.device)
         optimizer.zero_grad()
-        if stage.is_first:
-            schedule.step(inputs)
-        elif stage.is_last:
-            schedule.step(target=targets)
-        else:
-            schedule.step()
+        # In one process, the only stage is both the first and the last.
+        stage_inputs = [inputs] if stage.is_first else []
+        schedule.step(*stage_inputs, target=targets if stage.is_last else None)
         optimizer.step()
-
-    mine, expected = layers.state_dict(), train_in_one_process()
-    assert_same_weights(mine, {name: expected[name] for name in mine})

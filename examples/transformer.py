@@ -1,7 +1,7 @@
 """What the examples share: a small Transformer that learns to predict bytes, and its training in one process.
 
 Nothing here is distributed. Each example trains the same model on the same batches across ranks, and
-checks that it ends where `train_in_one_process` does.
+checks that against one process.
 """
 
 import torch
@@ -79,7 +79,7 @@ def train(model, optimizer, device, steps=range(STEPS), part=0, parts=1):
 
 
 def train_in_one_process():
-    """The weights that every example must reach."""
+    """The weights after training that was never interrupted."""
     model = make_model()
     train(model, make_optimizer(model), "cpu")
     return model.state_dict()

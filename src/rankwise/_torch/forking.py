@@ -43,9 +43,13 @@ def try_backward(device: str) -> None:
         torch.ones(1, device=device, requires_grad=True).sum().backward()
 
 
+def has_chosen_seed() -> bool:
+    return torch.initial_seed() <= _LARGEST_CHOSEN_SEED
+
+
 def reseed_unless_seeded() -> None:
     """Give this fork the random numbers of a new process: its own, unless the user's import chose a seed."""
-    if torch.initial_seed() > _LARGEST_CHOSEN_SEED:
+    if not has_chosen_seed():
         torch.default_generator.seed()
     numpy_random = sys.modules.get("numpy.random")
     # `numpy.random.seed(n)` leaves no seed sequence. The public way to ask came only with numpy 1.25.

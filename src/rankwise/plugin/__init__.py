@@ -10,6 +10,7 @@ import pytest
 from rankwise.launch.forking import python_threads
 from rankwise.plugin import extensions, options
 from rankwise.plugin.marker import DESCRIPTION
+from rankwise.plugin.parent import same_as
 from rankwise.plugin.parent.closing_line import ClosingLine
 from rankwise.plugin.parent.recorder import RunRecorder
 from rankwise.plugin.parent.runner import RankRunner
@@ -54,6 +55,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", DESCRIPTION)
+    config.addinivalue_line("markers", same_as.DESCRIPTION)
     config.stash.setdefault(THREADS_AT_START, python_threads())
     with _as_pytest_usage_error():
         chosen = options.read_options(config)

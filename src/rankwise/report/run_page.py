@@ -4,10 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from rankwise.records.gaps import Gaps
 from rankwise.records.group import Triage
 from rankwise.records.node_ids import without_device
 from rankwise.records.run import Environment, MemoryCurve, Outcome, Status, Timeline
 from rankwise.report import run_charts
+from rankwise.report.gap_chart import GapChart, plot_gaps
 from rankwise.report.pages import render_page
 from rankwise.report.words import DEVICE_LIMITS, count_of, in_reading_order, skips_line, verdict_of
 from rankwise.support.text import cut_middle
@@ -26,6 +28,7 @@ class _Detail(NamedTuple):
     outcome: Outcome
     timelines: list[run_charts.TimelineChart]
     plots: list[run_charts.MemoryPlot]
+    gap_charts: list[GapChart]
 
 
 class _Cell(NamedTuple):
@@ -86,6 +89,7 @@ def _detail(anchor: str, outcome: Outcome) -> _Detail:
         outcome,
         [run_charts.lay_out_timeline(timeline) for timeline in timelines[:_MAX_PLOTS]],
         [run_charts.plot_memory(curve) for curve in sorted(highest, key=lambda curve: curve.rank or 0)],
+        [plot_gaps(one) for one in outcome.attachments if isinstance(one, Gaps) and one.points],
     )
 
 

@@ -8,6 +8,7 @@ import pytest
 from rankwise.config.settings import DEFAULT_TIMEOUT
 from rankwise.plugin.marker import RanksMarker, SizeRange, read_marker
 from rankwise.plugin.options import Options
+from rankwise.plugin.parent.same_as import SameAs, read_same_as
 from rankwise.plugin.variants import VARIANT
 from rankwise.session.device_choice import AUTO, Choice, DeviceUnavailable, check_room, choose
 from rankwise.session.job import Job, Task
@@ -20,6 +21,7 @@ class Plan:
     choice: Choice
     size: int
     is_device_named: bool
+    same_as: SameAs | None
 
     def job(self, task: Task, options: Options, outer_timeout: float | None = None) -> Job:
         marker, settings = self.marker, options.settings
@@ -33,7 +35,7 @@ class Plan:
             timeout=self._timeout(settings.timeout, outer_timeout),
             sanitize=settings.sanitize if marker.sanitize is None else marker.sanitize,
             ignore=(options.ignore - marker.switches.keys()) | turned_off,
-            reuse=settings.reuse if marker.reuse is None else marker.reuse,
+            reuse=self.same_as is None and (settings.reuse if marker.reuse is None else marker.reuse),
             strict=options.strict,
             is_device_named=self.is_device_named,
         )
@@ -78,6 +80,9 @@ def _plan(item: pytest.Item, options: Options) -> Plan | Refusal:
     size = sizes.fit(choice.device.count * machines)
     try:
         check_room(choice.device, math.ceil(size / machines))
+        same_as = read_same_as(item, choice.device, options.settings)
     except DeviceUnavailable as lack:
         return Refusal(str(lack), is_skip=True)
-    return Plan(marker, choice, size, is_device_named=name != AUTO)
+    if same_as is not None and machines > 1:
+        raise UsageError("@pytest.mark.same_as works on one machine only")
+    return Plan(marker, choice, size, is_device_named=name != AUTO, same_as=same_as)

@@ -1,0 +1,1 @@
+"""Module calls and sharded parameters, as a training loop meets them."""

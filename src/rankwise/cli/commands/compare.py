@@ -1,0 +1,199 @@
+"""`rankwise compare`."""
+
+import contextlib
+import dataclasses
+import itertools
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from rankwise.cli.output import Output, json_option, strict_option
+from rankwise.compare.recording import RUNS_FOR_A_REFERENCE, Conditions
+from rankwise.compare.reference import Reference, load_reference, save_reference
+from rankwise.config.settings import load_project
+from rankwise.launch.process.program import Program
+from rankwise.records.ignoring import ignore_rules, under_settings
+from rankwise.records.record_file import write_record
+from rankwise.records.run import Run
+from rankwise.report.words import count_of
+from rankwise.session.device_choice import AUTO, choose, device_names, one_device_name
+from rankwise.session.environment import describe_environment
+from rankwise.session.job import Job, check_world_size
+from rankwise.support.errors import UsageError
+from rankwise.support.files import reserve
+from rankwise.support.text import as_plain_text
+
+if TYPE_CHECKING:
+    from rankwise.session.drivers.comparing import Compared
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option("-n", "ranks", type=int, default=2, metavar="N", help="The number of ranks. [default: 2]")
+@click.option("--device", help="cpu, virtual, or an accelerator such as cuda. [default: auto]")
+@click.option("--reference-ranks", type=int, metavar="N", help="The reference's ranks. [default: 1]")
+@click.option("--reference-device", metavar="DEVICE", help="The reference's device. [default: the run's]")
+@click.option("--reference-args", metavar="ARGS", help="The reference's arguments, in place of the run's.")
+@click.option(
+    "--steps", type=click.IntRange(min=1), help=f"Optimizer steps to compare. [default: {Conditions().steps}]"
+)
+@click.option("--same-weights", is_flag=True, help="Start both runs from the same made-up weights.")
+@click.option("--no-dropout", is_flag=True, help="Take dropout out of both runs.")
+@click.option("--save", type=_FILE, help="Keep the reference in this file.")
+@click.option("--reference", "saved", type=_FILE, help="Compare with a saved reference, and do not run one.")
+@click.option("-m", "--module", "is_module", is_flag=True, help="Run SCRIPT as a module, like python -m.")
+@click.option(
+    "--timeout", type=click.FloatRange(min=0), default=0, help="Stop a run after this many seconds."
+)
+@click.option("--ignore", multiple=True, metavar="CODE[:PACKAGE]", help="Switch a finding code off.")
+@click.option("--record", type=_FILE, help="Write the run record here.")
+@strict_option
+@json_option
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def command(
+    ranks: int,
+    device: str | None,
+    reference_ranks: int | None,
+    reference_device: str | None,
+    reference_args: str | None,
+    steps: int | None,
+    same_weights: bool,
+    no_dropout: bool,
+    save: Path | None,
+    saved: Path | None,
+    is_module: bool,
+    timeout: float,
+    ignore: tuple[str, ...],
+    record: Path | None,
+    strict: bool,
+    output: Output,
+    script: str,
+    arguments: tuple[str, ...],
+) -> int:
+    """Find where a script on several ranks first departs from the same script on one."""
+    settings = load_project(Path.cwd()).settings
+    ignored = ignore_rules([*settings.ignore, *(code for codes in ignore for code in codes.split(","))])
+    click.get_current_context().with_resource(under_settings(settings.packages, ignored))
+    program = Program(script, arguments, is_module)
+    program.check_exists()
+    reference_program = Program(
+        script, arguments if reference_args is None else _split(reference_args), is_module
+    )
+    reference_size = check_world_size(1 if reference_ranks is None else reference_ranks)
+    conditions = Conditions(
+        steps=steps or Conditions().steps, same_weights=same_weights, no_dropout=no_dropout
+    )
+    stored = None
+    if saved is not None:
+        if any(option is not None for option in (reference_ranks, reference_device, reference_args, save)):
+            raise UsageError(
+                "--reference is a finished run, so it goes with no --save or --reference-* option"
+            )
+        stored = _load(saved, steps, conditions)
+    output.check_writable()
+    for path in filter(None, (record, save)):
+        reserve(path)
+    name = one_device_name(device) if device is not None else device_names(settings.device or AUTO)[0]
+    choice = choose(name, check_world_size(ranks), settings)
+    if choice.reason:
+        click.echo(f"rankwise: using {choice}", err=True)
+    reference_name = choice.device.name if reference_device is None else one_device_name(reference_device)
+    reference_choice = choose(reference_name, reference_size, settings)
+
+    from rankwise.session.drivers.conclusion import conclude
+    from rankwise.session.rank.script import ScriptTask
+    from rankwise.session.supervisor.outcomes import to_outcome
+
+    job = Job(
+        ScriptTask(program),
+        choice.device,
+        ranks,
+        init=False,
+        timeout=timeout,
+        sanitize=settings.sanitize,
+        ignore=ignored,
+        is_script=True,
+        strict=strict or settings.strict,
+        is_device_named=name != AUTO,
+    )
+    reference_job = dataclasses.replace(
+        job, task=ScriptTask(reference_program), device=reference_choice.device, size=reference_size
+    )
+    environment = describe_environment(["rankwise", *sys.argv[1:]])
+    job, result, comparison = _compare(job, stored or reference_job, conditions, save, output)
+    verdict = conclude(job, result)
+    outcome = to_outcome(script, job, result, verdict)
+    status = int(outcome.status != "passed")
+    for finding in outcome.findings:
+        output.show(finding, on_stderr=True)
+    output.show_checked(verdict.checked)
+    for line in comparison.account():
+        click.echo(f"rankwise: {as_plain_text(line)}", err=True)
+    output.write_json(
+        outcome.findings,
+        status=outcome.status,
+        device=outcome.device,
+        ranks=outcome.ranks,
+        checked=verdict.checked.as_json(),
+        first=comparison.first,
+        steps=comparison.steps,
+        agreed=comparison.agreed,
+        not_compared=comparison.not_compared,
+    )
+    if record:
+        write_record(record, Run(environment=environment, outcomes=[outcome], exit_status=status))
+    return status
+
+
+def _split(arguments: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(arguments))
+    except ValueError as error:
+        raise UsageError(f"--reference-args cannot be split as a shell would: {error}") from error
+
+
+def _load(path: Path, steps: int | None, asked: Conditions) -> Reference:
+    """The run follows the conditions that the reference was saved under."""
+    reference = load_reference(path)
+    kept = reference.conditions
+    if steps not in (None, kept.steps):
+        raise UsageError(f"{path} was saved with --steps {kept.steps}")
+    if asked.same_weights > kept.same_weights:
+        raise UsageError(f"{path} was saved without --same-weights")
+    if asked.no_dropout > kept.no_dropout:
+        raise UsageError(f"{path} was saved without --no-dropout")
+    return reference
+
+
+def _compare(
+    job: Job, reference: Job | Reference, conditions: Conditions, save: Path | None, output: Output
+) -> "Compared":
+    from rankwise.launch.crew import Terminal
+    from rankwise.launch.forking import python_threads
+    from rankwise.session.drivers import comparing
+    from rankwise.session.drivers.pool import Pool
+    from rankwise.session.supervisor.result import Result
+
+    jobs = [job, *[reference] * RUNS_FOR_A_REFERENCE] if isinstance(reference, Job) else [job]
+    numbers = itertools.count(1)
+
+    def run(job: Job, purpose: comparing.Purpose) -> Result:
+        where = f"{count_of(job.size, 'rank')} of {job.device.name}"
+        click.echo(f"rankwise: [{next(numbers)}/{len(jobs)}] {purpose.value}, on {where}", err=True)
+        return pool.run(job, None if purpose is comparing.Purpose.NOISE else output.echo_ranks)
+
+    with contextlib.closing(Pool(Terminal(), None, jobs=len(jobs))) as pool:
+        pool.fork_templates(dict.fromkeys(each.device for each in jobs), python_threads())
+        if isinstance(reference, Job):
+            try:
+                reference = comparing.make_reference(reference, conditions, run)
+            except comparing.ReferenceFailed as failure:
+                return failure.compared
+            if save is not None:
+                save_reference(save, reference)
+        return comparing.run_against(reference, job, run)

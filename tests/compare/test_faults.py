@@ -1,0 +1,100 @@
+"""Each kind of fault is found, placed and described, and the same program without it gives no finding."""
+
+import functools
+
+import pytest
+
+from tests.compare import programs
+from tests.compare.recording_on_ranks import compare_all, references_for
+
+FAULTS = {
+    "summed_gradients": (1, "gradient", "2.weight", "2.00 times the reference, which is the world size"),
+    "unsummed_gradient": (1, "gradient", "0.weight", "one rank's share only"),
+    "bias_on_each_rank": (1, "forward", "2", "off by the bias, which is added 2 times"),
+    "gathered_backwards": (1, "forward", "0", "the same values in another order"),
+    "padded_rows": (1, "gradient", "0.weight", ""),
+    "nan_on_one_rank": (1, "forward", "1", "the first NaN, on rank 1"),
+    "blank_buffer": (1, "init", "1.running_var", "all zeros on rank 1"),
+    "experts_in_a_list": (1, "gradient", "Linear#2.bias", "2.00 times the reference"),
+    "same_experts_everywhere": (1, "init", "experts.1.weight", "several hold those of experts.0.weight"),
+    "bare_tensors": (1, "gradient", "parameter 1", ""),
+    "flat_optimizer_shard": (1, "update", "2.weight", ""),
+    "optimizer_of_optimizers": (1, "update", "0.weight", "weight_decay is 0 where the reference has 0.01"),
+    "closure": (1, "gradient", "0.weight", "one rank's share only"),
+    "resumed": (3, "update", "0.weight", ""),
+    "without_an_optimizer": (1, "forward", "0", ""),
+    "sample_repeated_in_evaluation": (3, "input", "Sequential", "8 rows in all, and the reference has 7"),
+    "compiled": (1, "gradient", "0.weight", "one rank's share only"),
+}
+NO_PASS = {
+    "no_model": ("not-compared", "nothing was compared"),
+    "other_architecture": ("not-compared", "could not align 2.weight"),
+    "never_the_same": ("not-compared", "from its own repeats"),
+    "nan_everywhere": ("not-compared", "NaN, first in the output of 1"),
+    "fewer_steps": ("diverges", "the run took 1 optimizer step, and the reference took 2"),
+    "dropout": ("diverges", "the output of 1 differs from the reference at step 1: the module draws random"),
+    "drawn_after_sharding": ("diverges", "other random values of the same size"),
+}
+
+
+@pytest.fixture(scope="module")
+def compared():
+    names = [*FAULTS, *NO_PASS]
+    right = [getattr(programs, name) for name in names]
+    wrong = [functools.partial(program, fault=True) for program in right[: len(FAULTS)]]
+    references = references_for(right)
+    comparisons = compare_all(right + wrong, references + references[: len(wrong)])
+    return dict(zip([*names, *(f"{name} with fault" for name in FAULTS)], comparisons, strict=True))
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_correct_program_agrees(compared, name):
+    comparison = compared[name]
+    assert (comparison.findings, comparison.first) == ([], None)
+    assert any(point.phase == "update" for point in comparison.gaps.points)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_placed_and_described(compared, name):
+    comparison = compared[f"{name} with fault"]
+    (finding,), first = comparison.findings, comparison.first
+    assert finding.code == "diverges"
+    assert (first.step, first.phase, first.name) == FAULTS[name][:3]
+    assert FAULTS[name][3] in finding.message
+
+
+@pytest.mark.parametrize("name", NO_PASS)
+def test_what_cannot_be_shown_to_agree_is_no_pass(compared, name):
+    (finding,) = compared[name].findings
+    assert (finding.code, finding.severity) == (NO_PASS[name][0], "error")
+    assert NO_PASS[name][1] in finding.message
+
+
+def test_the_finding_has_the_line_the_noise_and_what_still_agreed(compared):
+    (finding,) = compared["bias_on_each_rank with fault"].findings
+    sources = [at.source for at in finding.locations]
+    assert sources == [*["F.mse_loss(model(inputs), targets).backward()"] * 2, "def forward(self, inputs):"]
+    assert "where the reference's own noise is" in finding.details
+    assert "still agreed: the input of 2 at step 1" in finding.details
+
+
+def test_a_pass_lists_what_it_could_not_confirm(compared):
+    assert compared["blank_buffer"].not_compared == {
+        "the initial value of 1.rank": "it differs, but what was computed from it agrees"
+    }
+    assert compared["compiled"].not_compared["the output of 1"] == "only in the reference"
+
+
+def test_draws_can_be_taken_out():
+    drawing = [programs.dropout, programs.drawn_after_sharding, programs.drawn_apart_and_split]
+    faulty = functools.partial(programs.summed_gradients, fault=True)
+    references = references_for([*drawing, faulty], same_weights=True, no_dropout=True)
+    *agreeing, wrong = compare_all([*drawing, faulty], references)
+    assert [comparison.findings for comparison in agreeing] == [[], [], []]
+    assert wrong.first.name == "2.weight"
+
+
+def test_a_layer_that_computes_differently_on_another_device_is_named():
+    references = references_for([programs.layer_by_device])
+    (comparison,) = compare_all([programs.layer_by_device], references, ranks=1, device="virtual")
+    assert (comparison.first.phase, comparison.first.name) == ("forward", "1")
