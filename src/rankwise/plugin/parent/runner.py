@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from rankwise.compare.recording import RUNS_FOR_A_REFERENCE
 from rankwise.plugin import internals
 from rankwise.plugin.details import Details, set_details
 from rankwise.plugin.options import Options
@@ -67,14 +68,18 @@ class RankRunner:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         if item.get_closest_marker("ranks"):
             pytest.fail("another plugin ran this ranks test without its ranks", pytrace=False)
+        if item.get_closest_marker("same_as"):
+            pytest.fail("@pytest.mark.same_as needs @pytest.mark.ranks(n) too", pytrace=False)
 
     def _open(self, session: pytest.Session) -> None:
         plans = [entry for entry in self._plans.values() if isinstance(entry, Plan)]
         if not plans and self._options.torchrun is None:
             return
-        self._driver.open(len(plans))
+        devices = [entry.choice.device for entry in plans]
+        references = [entry.same_as.device for entry in plans if entry.same_as]
+        self._driver.open(len(plans) + RUNS_FOR_A_REFERENCE * len(references))
         with task.inherited_by_forks(session, self._random_state):
-            self._driver.get_ready(dict.fromkeys(entry.choice.device for entry in plans))
+            self._driver.get_ready(dict.fromkeys(devices + references))
         if torchrun := self._options.torchrun:
             pool = self._driver.pool
             pool.cluster = lead_or_serve(torchrun, session, pool, self._options, self._task)
@@ -120,7 +125,11 @@ class RankRunner:
         if shares_ranks:
             job = self._job(item, entry, next_item)
         is_live = self._shows_output_live()
-        result = self._driver.run(job, item, shows_output=is_live, keep_devices=shares_ranks)
+        run = functools.partial(self._driver.run, item=item, shows_output=is_live, keep_devices=shares_ranks)
+        if entry.same_as is None:
+            result = run(job)
+        else:
+            job, result = entry.same_as.run(job, run)
         replay_warnings(item, result)
         for state in result.ranks:
             for reason in state.values(task.EXIT):
