@@ -156,6 +156,13 @@ def test_what_a_job_that_succeeds_says_after_its_tests(later):
     assert triage_log(GREEN + later).status == 0
 
 
+def test_the_infrastructure_excuses_only_what_it_can_have_caused():
+    outage = "curl: (6) Could not resolve host: a.example\n"
+    assert triage_log(GREEN + outage + EXIT).status == 0
+    assert triage_log(GREEN + outage + "command terminated with exit code 137\n").status == 1
+    assert triage_log(outage + EXIT + GREEN + "3 files are not formatted\n" + EXIT).status == 1
+
+
 def test_a_process_that_was_killed_before_the_tests():
     assert triage_log("trainer-2 exited with code 137\n" + GREEN).status == 1
     assert triage_log("apt-get exited with code 100, so once more\n" + GREEN).status == 0

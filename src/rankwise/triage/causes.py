@@ -115,18 +115,22 @@ BROKEN_HARDWARE = _any_of(
 BROKEN_MACHINE = _any_of(BROKEN_HARDWARE.pattern, r"Temporary failure (?:in name resolution|resolving)")
 FROM_THE_SYSTEM = _any_of(r"\[Errno -?\d+\]|\(os error \d+\)|CUDA|cuda|NVML|NCCL|GPU")
 """In a test, words about a broken machine count only in the form that the system gives them."""
-INFRASTRUCTURE = _any_of(
-    BROKEN_MACHINE.pattern,
-    r"pod failed to come online|ImagePullBackOff|ErrImagePull|Pod \S+ (?:is unhealthy|was evicted)",
-    r"manifest unknown|pull access denied|toomanyrequests",
-    r"Error response from daemon(?!.*(?:No such container|is not running|executable file not found))",
-    r"Cannot connect to the Docker daemon|TLS handshake timeout|Job failed \(system failure\)",
-    r"runner has received a shutdown signal|lost communication with the server|[Aa]gent (?:was )?lost",
+NETWORK = _any_of(
+    r"Temporary failure (?:in name resolution|resolving)|TLS handshake timeout|CondaHTTPError",
     r"Could not resolve host|curl: \((?:6|7|28|35|52|56)\)|fatal: unable to access|RPC failed; ",
     r"50[234]\W{1,3}(?:Server Error|Bad Gateway|Service Unavailable|Gateway Time)",
     r"429\W{1,3}(?:Client Error|Too Many Requests)",
     r"API rate limit exceeded|Failed to download action|Unable to download artifact|E: Failed to fetch",
-    r"CondaHTTPError|Could not get lock /var/lib|Failed to initialize NVML|NVIDIA-SMI has failed",
+)
+INFRASTRUCTURE = _any_of(
+    BROKEN_HARDWARE.pattern,
+    NETWORK.pattern,
+    r"pod failed to come online|ImagePullBackOff|ErrImagePull|Pod \S+ (?:is unhealthy|was evicted)",
+    r"manifest unknown|pull access denied|toomanyrequests",
+    r"Error response from daemon(?!.*(?:No such container|is not running|executable file not found))",
+    r"Cannot connect to the Docker daemon|Job failed \(system failure\)",
+    r"runner has received a shutdown signal|lost communication with the server|[Aa]gent (?:was )?lost",
+    r"Could not get lock /var/lib|Failed to initialize NVML|NVIDIA-SMI has failed",
     r"Could not (?:assume role|load credentials)|DUE TO (?:NODE FAILURE|PREEMPTION)",
 )
 _STOCK_MESSAGE = _any_of(

@@ -78,6 +78,10 @@ class Scanner:
         return not (self.errors or self._size) and all(reader.is_idle for reader in self._readers.values())
 
     @property
+    def last_error(self) -> Error | None:
+        return self.errors[-1] if self.errors else None
+
+    @property
     def has_unfinished_traceback(self) -> bool:
         return any(reader.is_unfinished for reader in self._readers.values())
 

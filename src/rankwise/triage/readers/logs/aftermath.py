@@ -11,7 +11,9 @@ _STATUSES_OF_FAILED_TESTS = (1, 2)
 _STATUSES_OF_A_KILL = (124, *range(129, 160))
 _NO_TESTS = 5
 _PASSES_IT_ON = re.compile(r"test|commands? failed|^srun: ", re.IGNORECASE)
-_ONLY_FAILED = re.compile(r"(?:job (?:has )?failed|non-?zero exit[ \w]*|finished: \w+)\W*$", re.IGNORECASE)
+_ONLY_FAILED = re.compile(
+    r"(?:job (?:has )?failed|non-?zero exit[ \w]*|^finished: failure)\W*$", re.IGNORECASE
+)
 """Unlike `Job failed: execution took too long`."""
 _WARNING = re.compile(r"\w+Warning: ")
 _SCRIPT = re.compile(r"\s*(?:\++ |\$ |echo |printf |# )")
@@ -19,6 +21,7 @@ _SCRIPT = re.compile(r"\s*(?:\++ |\$ |echo |printf |# )")
 
 class Aftermath:
     def __init__(self) -> None:
+        self.was_killed = False
         self._death = ""
         self._error = ""
         self._has_run = False
@@ -42,6 +45,7 @@ class Aftermath:
 
     def forgive(self) -> None:
         self._death = self._error = ""
+        self.was_killed = False
 
     def read(self, text: str, error: Error | None) -> None:
         """`error` is what the line was taken for, if anything."""
@@ -55,16 +59,21 @@ class Aftermath:
         status = endings.exit_status_in(words)
         if endings.tells_of_success(words):
             self.forgive()
-        elif not self._has_run:
-            # Setting up has commands that may fail and be tried again, but none that may be killed.
-            if status is not None and (status < 0 or status in _STATUSES_OF_A_KILL):
-                self._death = self._death or words
-        elif status is not None:
+        elif status is not None and (status < 0 or status in _STATUSES_OF_A_KILL):
+            self._death, self.was_killed = self._death or words, True
+        elif self._has_run:  # Before that, commands may fail and be tried again.
+            self._read_after_tests(words, status, error)
+
+    def _read_after_tests(self, words: str, status: int | None, error: Error | None) -> None:
+        if status is not None:
             if not self._is_expected(status):
                 self._death = self._death or words
-        elif endings.tells_of_a_death(words) and not _WARNING.search(words):
-            if not (self._have_tests_failed and _ONLY_FAILED.search(words)):
+        elif _ONLY_FAILED.search(words):
+            if not self._have_tests_failed:
                 self._death = self._death or words
+        elif endings.tells_of_a_death(words) and not _WARNING.search(words):
+            self._death = self._death or words
+            self.was_killed |= error is None or error.weight is not Weight.INFRASTRUCTURE
         elif error is not None and not self._follows_from_tests(error, words):
             self._error = self._error or words
 
