@@ -217,3 +217,10 @@ def test_a_full_disk_gives_one_line(kind):
         ran.stdout.strip().splitlines()[-1]
         == f"ERROR: rankwise: cannot write {Path.cwd()}/out: File too large"
     )
+
+
+def test_a_full_disk_behind_standard_output_gives_one_line():
+    command = [sys.executable, "-m", "rankwise", "triage", write("a.log", "=== 1 passed in 1.0s ===")]
+    with open("/dev/full", "w") as full:
+        ran = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (ran.returncode, ran.stderr) == (2, "rankwise: cannot write the output: No space left on device\n")

@@ -1,5 +1,6 @@
 """The `rankwise` command: parse options, call down, print."""
 
+import errno
 import importlib
 import os
 import pkgutil
@@ -67,6 +68,11 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        click.echo(f"rankwise: cannot write {error.filename or 'the output'}: {error.strerror}", err=True)
+        os._exit(2)  # Python would try once more to flush, and say so.
 
 
 def _refuse(message: str) -> NoReturn:
