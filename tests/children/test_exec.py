@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from tests.children.programs import program
+from tests.runner.suite import write_suite
 from tests.support import is_running, outside_environment, run_command, wait_until
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
@@ -115,3 +116,18 @@ def test_a_failure_that_the_command_hides_is_a_warning(tmp_path):
     done = execute(tmp_path, "sh", "-c", f"{sys.executable} {script}; true")
     assert (done.returncode, done.errors) == (0, [])
     assert "rank 0 failed: sys.exit(4)" in done.stderr
+
+
+@pytest.mark.slow
+def test_pytest_beneath_it_keeps_the_device_and_its_warm_start(tmp_path):
+    source = """
+        @pytest.mark.ranks(2)
+        def test_on_ranks(world):
+            assert world.device.type == "cuda"
+            dist.all_reduce(torch.ones(1, device=world.device))
+    """
+    write_suite(tmp_path, source)
+    done = execute(tmp_path, sys.executable, "-m", "pytest", device="virtual-cuda")
+    assert (done.returncode, done.errors) == (0, []), done.stderr
+    assert "1 passed" in done.stderr
+    assert "imports the tests itself" not in done.stderr

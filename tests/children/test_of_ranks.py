@@ -142,3 +142,28 @@ def test_stacks_survive_a_program_that_restores_every_handler():
         timeout=0.5,
     )
     assert (ran.codes, ran.sources) == (["timeout"], ["time.sleep(60)  # slow"])
+
+
+@pytest.mark.slow
+def test_a_block_that_ignores_a_code_covers_the_children_started_in_it():
+    ran = run(
+        """
+        import rankwise
+
+        def race():
+            x = torch.ones(4, device="virtual")
+            with torch.virtual.stream(torch.virtual.Stream()):
+                x.add_(1)
+
+        if sys.argv[1:] == ["child"]:
+            race()
+        elif __name__ == "__main__":
+            with rankwise.ignore("stream-race"):
+                worker = multiprocessing.get_context("spawn").Process(target=race)
+                worker.start()
+                subprocess.run([sys.executable, __file__, "child"], check=True)
+            assert join([worker]) == 0
+        """,
+        device="virtual",
+    )
+    assert ran.codes == []

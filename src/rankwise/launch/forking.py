@@ -39,7 +39,7 @@ def foreign_threads(harmless: Set[int]) -> list[str] | None:
             tasks = _task_names()
         except OSError:
             return None
-        surplus = len(tasks) - len(python_threads() & harmless)
+        surplus = len(tasks) - len((python_threads() & harmless) | _own_threads())
         if surplus <= 0:
             return []
         if time.monotonic() > deadline:
@@ -51,6 +51,18 @@ def foreign_threads(harmless: Set[int]) -> list[str] | None:
         elif thread.native_id in tasks:
             tasks[thread.native_id] = thread.name
     return list(tasks.values())
+
+
+def _own_threads() -> set[int]:
+    """Those that Rankwise started without `threading`, to watch this process. A fork does without them."""
+    own = set()
+    for ident, frame in sys._current_frames().items():
+        while frame.f_back is not None:
+            frame = frame.f_back
+        is_ours = frame.f_globals.get("__name__", "").startswith("rankwise.")
+        if is_ours and ident != threading.main_thread().ident:
+            own.add(ident)
+    return own
 
 
 def _task_names() -> dict[int, str]:

@@ -52,6 +52,10 @@ def ignored_codes() -> frozenset[str]:
     return _ignored
 
 
+def rules_of_blocks() -> frozenset[str]:
+    return frozenset(+_from_blocks)
+
+
 def is_ignored(finding: Finding, rules: Collection[str] | None = None) -> bool:
     """By the rules in force, unless others are given."""
     for rule in _ignored if rules is None else rules:

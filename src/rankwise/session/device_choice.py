@@ -63,7 +63,7 @@ def choose(name: str, size: int, settings: Settings) -> Choice:
         return Choice(device, f"this machine has {device.count}")
     except DeviceUnavailable as lack:
         try:
-            return Choice(_find_with_room("virtual", size, settings), str(lack))
+            return Choice(_find_with_room(_virtual_name(), size, settings), str(lack))
         except DeviceUnavailable as second_lack:
             return Choice(find("cpu", settings), f"{lack}, and {second_lack}")
 
@@ -104,6 +104,15 @@ def install_for_collection(name: str, settings: Settings) -> None:
     real = _real_kind()
     if real is None or count_devices(real) == 0:
         install(find(name, settings))
+
+
+def _virtual_name() -> str:
+    """A process has room for only one virtual device, and beneath `rankwise exec` it has one already."""
+    if not is_installed():
+        return "virtual"
+    from rankwise.virtual import state
+
+    return next(name for name, profile in VIRTUAL_DEVICES.items() if profile == state.profile)
 
 
 def _find_with_room(name: str, size: int, settings: Settings) -> Device:

@@ -9,6 +9,7 @@ from rankwise.instruments.host import crash_finding
 from rankwise.instruments.scope import Scope
 from rankwise.launch import WATCH_VARIABLE
 from rankwise.launch.process import stacks
+from rankwise.records.ignoring import ignore
 from rankwise.session.device_choice import install
 from rankwise.session.terms import Terms, read_terms
 from rankwise.session.watched import boot, endings
@@ -59,6 +60,7 @@ def move_out(scope: Scope, world: worlds.NewWorld, *, is_fork: bool) -> Presence
 
 def _set_up(presence: Presence, terms: Terms) -> None:
     _for_life.enter_context(terms.scope.in_force())
+    _for_life.enter_context(ignore(*filter(None, os.environ.get(boot.IGNORE_VARIABLE, "").split(","))))
     local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
     install(terms.scope.device, max(terms.scope.size, int(local_size) if local_size.isdecimal() else 0))
     if terms.run_id == os.environ.get("TORCHELASTIC_RUN_ID"):

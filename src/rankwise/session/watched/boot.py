@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 
 from rankwise.launch import WATCH_VARIABLE
 from rankwise.support.importing import ImportWatch, when_imported
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
 
 MARK = "rankwise-aware"
 """The name of a page in each process that has been armed, by which an overseer knows those that have not."""
+
+IGNORE_VARIABLE = "RANKWISE_IGNORE"
+"""The rules of the `rankwise.ignore` blocks that a process was started in, with commas between them."""
 
 _mark: object = None
 _torch_watch: ImportWatch | None = None
@@ -44,7 +48,27 @@ def reach_descendants() -> None:
 
     _leave_mark()
     _keep_variable()
-    children.pass_on("watch", arm)  # For an installation whose `.pth` files are not read.
+    children.pass_on("watch", _InChild({}))
+
+
+class _InChild:
+    """The first step of a child of `multiprocessing`. It serves even where `.pth` files are not read."""
+
+    def __init__(self, variables: dict[str, str]) -> None:
+        self._variables = variables
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InChild, (_ignored_here(),)
+
+    def __call__(self) -> None:
+        os.environ.update(self._variables)
+        arm()
+
+
+def _ignored_here() -> dict[str, str]:
+    ignoring = sys.modules.get("rankwise.records.ignoring")
+    rules = ignoring.rules_of_blocks() if ignoring else ()
+    return {IGNORE_VARIABLE: ",".join(sorted(rules))} if rules else {}
 
 
 def _leave_mark() -> None:
@@ -76,8 +100,12 @@ def _extend_popen(subprocess: ModuleType) -> None:
     @functools.wraps(start)
     def start_watched(process: object, /, *arguments: Any, **keywords: Any) -> None:
         given, folder = keywords.get("env"), os.environ.get(WATCH_VARIABLE)
-        if given is not None and folder and WATCH_VARIABLE not in given:
-            keywords["env"] = {**given, WATCH_VARIABLE: folder}
+        if folder and (given is not None or _ignored_here()):
+            keywords["env"] = {
+                WATCH_VARIABLE: folder,
+                **(os.environ if given is None else given),
+                **_ignored_here(),
+            }
         start(process, *arguments, **keywords)
 
     subprocess.Popen.__init__ = start_watched
