@@ -14,7 +14,9 @@ from rankwise.virtual.availability import unavailable_reason
 from tests.support import run_on_ranks
 from tests.virtual.test_training import batch, make_model, on_one_cpu, sharded, train
 
-needs_cpu_wheel = pytest.mark.skipif(built_for() is not None, reason="virtual-cuda needs torch's CPU wheel")
+needs_cpu_or_cuda_wheel = pytest.mark.skipif(
+    built_for() not in (None, "CUDA"), reason="torch is for ROCm or XPU"
+)
 
 
 def passes(program, **options):
@@ -22,7 +24,7 @@ def passes(program, **options):
     assert not ran.findings, ran
 
 
-@needs_cpu_wheel
+@needs_cpu_or_cuda_wheel
 def test_it_is_marked_and_never_taken_for_a_gpu():
     assert str(choose("virtual-cuda", 2, Settings())).endswith(
         "(nccl): the virtual device posing as CUDA, not a GPU"
@@ -44,7 +46,7 @@ def test_it_is_marked_and_never_taken_for_a_gpu():
     passes(program, ranks=1, init=False)
 
 
-@needs_cpu_wheel
+@needs_cpu_or_cuda_wheel
 def test_ddp_and_fsdp2_match_the_cpu():
     def program(world):
         torch.cuda.set_device(world.rank)
@@ -58,7 +60,7 @@ def test_ddp_and_fsdp2_match_the_cpu():
     passes(program, init=False)
 
 
-@needs_cpu_wheel
+@needs_cpu_or_cuda_wheel
 def test_autocast():
     def program():
         weight = torch.ones(2, 2, device="cuda", requires_grad=True)
@@ -72,7 +74,7 @@ def test_autocast():
     passes(program, ranks=1)
 
 
-@needs_cpu_wheel
+@needs_cpu_or_cuda_wheel
 def test_races_are_still_found():
     def program():
         values = torch.ones(2).cuda()
@@ -83,9 +85,9 @@ def test_races_are_still_found():
     assert run_on_ranks(program, ranks=1, device="virtual-cuda").codes == ["stream-race"]
 
 
-def test_a_cuda_wheel_is_refused(monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", "13.0")
-    assert "install the CPU wheel" in unavailable_reason(CUDA)
+def test_a_rocm_wheel_is_refused(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert "install the CPU wheel with `pip install" in unavailable_reason(CUDA)
 
 
 def test_a_build_that_fails_the_self_test_is_refused(monkeypatch, tmp_path):

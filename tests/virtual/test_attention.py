@@ -7,9 +7,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
 from tests.support import run_on_ranks
-from tests.virtual.test_as_cuda import needs_cpu_wheel
+from tests.virtual.test_as_cuda import needs_cpu_or_cuda_wheel
 
-on_both = pytest.mark.parametrize("device", ["virtual", pytest.param("virtual-cuda", marks=needs_cpu_wheel)])
+on_both = pytest.mark.parametrize(
+    "device", ["virtual", pytest.param("virtual-cuda", marks=needs_cpu_or_cuda_wheel)]
+)
 
 
 def make_inputs(key_heads=4):

@@ -16,9 +16,9 @@ from torch import nn
 from torch.nn import functional
 
 from tests.support import run_on_ranks
-from tests.virtual.test_as_cuda import needs_cpu_wheel, passes
+from tests.virtual.test_as_cuda import needs_cpu_or_cuda_wheel, passes
 
-pytestmark = needs_cpu_wheel
+pytestmark = needs_cpu_or_cuda_wheel
 UNSUPPORTED = "is not supported on the virtual device"
 SUBMODULES = ("memory", "random", "graphs", "nvtx", "profiler", "nccl", "gds", "tunable")
 

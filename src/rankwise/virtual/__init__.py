@@ -9,7 +9,7 @@ def install(
     """Make `virtual:0`, `virtual:1`... this process's accelerator, with the backend `vccl`.
 
     `memory` is the capacity of each device, and `check=False` switches the race checker off.
-    With `as_cuda` the devices answer as "cuda" and the backend as "nccl"; that needs torch's CPU wheel.
+    With `as_cuda` the devices answer as "cuda" and the backend as "nccl".
     The number of devices and their memory can be changed by calling this again before their first use.
     """
     from rankwise.devices.profile import CUDA, VIRTUAL

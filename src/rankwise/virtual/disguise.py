@@ -12,17 +12,20 @@ from rankwise.support.errors import UsageError
 from rankwise.support.files import write_atomically
 from rankwise.virtual import state
 from rankwise.virtual.cuda import deepspeed, functions, triton
+from rankwise.virtual.library import native
 from rankwise.virtual.module import device_module
 
 _INSTALL = (
-    "install the CPU wheel of torch 2.13 (pytorch.org/get-started has the command), or use --device virtual"
+    "install the CPU wheel with `pip install --force-reinstall torch==2.13.0 "
+    "--index-url https://download.pytorch.org/whl/cpu`, or use --device virtual"
 )
 _SELF_TEST = "import sys; sys.path[:] = sys.argv[1:]; import rankwise.virtual.self_test as test; test.main()"
 _SELF_TEST_SECONDS = 300
 
 
 def check_torch_build() -> None:
-    if vendor := cuda_disguise.built_for():
+    vendor = cuda_disguise.built_for()
+    if vendor not in (None, "CUDA"):
         raise UsageError(
             f"virtual-cuda cannot take the place of the {vendor} in torch {torch.__version__}; {_INSTALL}"
         )
@@ -48,6 +51,9 @@ def check_self_test(library: Path) -> None:
 
 
 def put_on(make_backend: MakeBackend) -> None:
+    if cuda_disguise.built_for() == "CUDA":
+        cuda_disguise.remove_cuda_bindings()
+        native().rankwise_remove_ddp_timer()
     cuda_disguise.replace_cuda_module(
         device_module, functions.replacements() | functions.legacy_tensor_types()
     )

@@ -1,4 +1,4 @@
-"""Makes a build of torch that has no CUDA send its CUDA calls to another device."""
+"""Makes torch send its CUDA calls to another device."""
 
 import functools
 import importlib
@@ -13,14 +13,24 @@ from rankwise._torch.device.custom_device import forget_accelerator, refusing_ge
 from rankwise._torch.patching import patch_on_import
 
 _CUDA_VERSION = "12.8"
+_BINDINGS = ("_cuda_", "_nccl_", "_cudnn_")
 _MEMORY_HISTORY = ("_record_memory_history", "_snapshot", "_dump_snapshot")
 
 
 def built_for() -> str | None:
-    """The accelerator whose own code is compiled into this torch, which a disguise cannot replace."""
+    """The accelerator whose own code is compiled into this torch."""
     if torch.version.hip:
         return "ROCm"
     return "CUDA" if torch.version.cuda else "XPU" if getattr(torch.version, "xpu", None) else None
+
+
+def remove_cuda_bindings() -> None:
+    """Makes a build for CUDA look like one without, so that nothing asks for a driver."""
+    stubbed_in_every_build = ("_cuda_CUDAAllocator", "_cuda_isCurrentStreamCapturing")
+    for name in list(vars(torch._C)):
+        if name.startswith(_BINDINGS) and name not in stubbed_in_every_build and not name.endswith("Pool"):
+            delattr(torch._C, name)
+    vars(torch._C).update(_has_cuda=False, _has_cudnn=False, _has_cusparselt=False)
 
 
 def replace_cuda_module(module: ModuleType, extras: dict[str, Any]) -> None:
@@ -29,8 +39,10 @@ def replace_cuda_module(module: ModuleType, extras: dict[str, Any]) -> None:
     names |= {"_DeviceGuard": module.device, "_sleep": lambda cycles: None, "_lazy_call": _call_now}
     # Otherwise extensions would be built with nvcc.
     names["_is_compiled"] = lambda: False
+    for name in ("_exchange_device", "_maybe_exchange_device"):
+        names[name] = functools.partial(_exchange_device, module)
     vars(torch.cuda).update(names)
-    torch.version.cuda = _CUDA_VERSION
+    torch.version.cuda = torch.version.cuda or _CUDA_VERSION
     for part in (torch.cuda.memory, torch.cuda.random, torch.cuda.streams, torch.cuda.graphs):
         vars(part).update({name: value for name, value in names.items() if name in vars(part)})
     vars(torch.cuda.memory).update({name: getattr(module.memory, name) for name in _MEMORY_HISTORY})
@@ -72,6 +84,8 @@ def refuse(submodule: str, names: Iterable[str], unsupported: Callable[[str], st
         if isinstance(stock, type):
             # It stays a class, for annotations and subclasses.
             refusal = type(name, (), {"__new__": refusal, "__module__": stock.__module__})
+        else:
+            functools.update_wrapper(refusal, stock)
         vars(module)[name] = vars(sys.modules[stock.__module__])[name] = refusal
 
 
@@ -86,7 +100,7 @@ def refuse_missing_bindings(unsupported: Callable[[str], str]) -> None:
     """Whatever is left of torch.cuda ends in a function of torch._C that this build lacks."""
 
     def missing(name: str) -> None:
-        if name.startswith(("_cuda_", "_nccl_", "_cudnn_")):
+        if name.startswith(_BINDINGS):
             raise AttributeError(unsupported(f"torch._C.{name}"))
         raise AttributeError(f"module 'torch._C' has no attribute {name!r}")
 
@@ -101,6 +115,14 @@ def refuse_code_generation(message: str) -> None:
         backends.register_backend_for_device("cuda", refusal, refusal)
 
     patch_on_import("torch._inductor.codegen.common", register)
+    # It would start a pool of processes for those kernels before it asks.
+    patch_on_import("torch._inductor.config", lambda config: setattr(config, "compile_threads", 1))
+
+
+def _exchange_device(module: ModuleType, index: int) -> int:
+    previous: int = module.current_device() if index >= 0 else -1
+    module.set_device(index)
+    return previous
 
 
 def _call_now(function: Callable[[], object], **options: object) -> None:

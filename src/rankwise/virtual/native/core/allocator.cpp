@@ -276,7 +276,8 @@ c10::Allocator* device_allocator() {
 }
 
 void register_allocators() {
-  c10::SetAllocator(kDeviceType, device_allocator());
+  // A build of torch for CUDA has registered its own.
+  c10::SetAllocator(kDeviceType, device_allocator(), /*priority=*/UINT8_MAX);
   register_host_allocators();
 }
 

@@ -73,7 +73,7 @@ void install_hooks() { at::RegisterPrivateUse1HooksInterface(new Hooks); }
 }  // namespace
 
 RANKWISE_EXPORT void rankwise_register_hooks() {
-  at::setHostAllocator(kDeviceType, &immortal<HostAllocator>());
+  at::setHostAllocator(kDeviceType, &immortal<HostAllocator>(), /*priority=*/UINT8_MAX);
   install_hooks();
 }
 

@@ -158,7 +158,6 @@ void route(c10::DispatchKey key, const std::vector<c10::OperatorHandle>& operato
   for (const c10::OperatorHandle& op : operators) {
     std::string_view name = std::string_view(op.schema().name()).substr(std::strlen("aten::"));
     bool is_as_is = std::find(as_is.begin(), as_is.end(), name) != as_is.end() &&
-                    !op.hasKernelForDispatchKey(key) &&
                     op.hasKernelForDispatchKey(cpu_key_for(c10::DispatchKeySet(key)));
     if (is_as_is || needs_routing(op, key)) {
       aten.impl(c10::toString(op.operator_name()).c_str(),
@@ -177,8 +176,53 @@ std::vector<c10::OperatorHandle> aten_operators() {
   return operators;
 }
 
+template <c10::DispatchKey composite>
+void run_composite(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  op.callBoxedForDispatchKey(composite, *stack);
+}
+
+torch::CppFunction replacement(const c10::OperatorHandle& op, c10::DispatchKey key) {
+  using Key = c10::DispatchKey;
+  if (op.hasKernelForDispatchKey(cpu_key_for(c10::DispatchKeySet(key)))) return boxed<run_on_host>();
+  if (op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd))
+    return boxed<run_composite<Key::CompositeExplicitAutograd>>();
+  if (op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd))
+    return boxed<run_composite<Key::CompositeImplicitAutograd>>();
+  return boxed<run_on_host>();
+}
+
+// A build of torch for CUDA has kernels of its own, which need a driver. Each of those operators is
+// made to do what it does in a build without CUDA.
+void displace_gpu_kernels(const std::vector<c10::OperatorHandle>& operators) {
+  using Key = c10::DispatchKey;
+  if (kDispatchKey != Key::CUDA) return;
+  torch::Library& autograd = library("aten", Key::AutogradCUDA);
+  for (Key key :
+       {Key::CUDA, Key::SparseCUDA, Key::SparseCsrCUDA, Key::NestedTensorCUDA, Key::QuantizedCUDA}) {
+    torch::Library& aten = library("aten", key);
+    for (const c10::OperatorHandle& op : operators) {
+      if (!op.hasKernelForDispatchKey(key)) continue;
+      std::string name = c10::toString(op.operator_name());
+      aten.impl(name.c_str(), key == Key::QuantizedCUDA ? boxed<refuse_quantized>() : replacement(op, key));
+      // Its formula for the gradient would call another kernel that only CUDA has.
+      if (key == Key::CUDA && op.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) &&
+          !op.hasKernelForDispatchKey(Key::CPU)) {
+        autograd.impl(name.c_str(), replacement(op, key));
+      }
+    }
+  }
+}
+
+struct NoWarnings final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
 void register_aten() {
   using Key = c10::DispatchKey;
+  NoWarnings about_overriding;
+  c10::WarningUtils::WarningHandlerGuard guard(&about_overriding);
+  std::vector<c10::OperatorHandle> operators = aten_operators();
+  displace_gpu_kernels(operators);
   torch::Library& aten = library("aten");
   aten.impl("empty.memory_format", empty);
   aten.impl("empty_strided", empty_strided);
@@ -186,7 +230,6 @@ void register_aten() {
   aten.impl("record_stream", boxed<run_record_stream>());
   aten.impl("copy_", boxed<run_copy>());
   aten.impl("resize_", boxed<run_resize>());
-  aten.impl("set_", boxed<run_set_empty>());
   // These composites choose a kernel by device, and have none for this one.
   for (const char* name : {"convolution", "_convolution", "convolution_backward"})
     aten.impl(name, boxed<run_on_host>());
@@ -194,10 +237,10 @@ void register_aten() {
   // FSDP counts on these being one kernel, with no padded copies.
   for (const char* name : {"_chunk_cat", "_chunk_cat.out"}) aten.impl(name, boxed<run_on_host>());
 
-  std::vector<c10::OperatorHandle> operators = aten_operators();
   route(kDispatchKey, operators,
         {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to",
          "set_", "_nested_view_from_buffer"});
+  aten.impl("set_", boxed<run_set_empty>());
   for (Key layout : {Key::Sparse, Key::SparseCsr}) {
     route(on_device(layout), operators,
           {"sparse_dim", "dense_dim", "_dimI", "_dimV", "_nnz", "is_coalesced", "_coalesced_", "_indices",
