@@ -44,10 +44,6 @@ docs: .venv/installed
 		--requirement tests/stacks/requirements.txt --editable .
 	touch $@
 
-# Each dependency at its floor. All else, such as torch, is found in .venv, which comes later on the path.
-.venv-oldest/installed: .venv/installed tests/oldest/floors.py
-	$(BIN)/python -m venv --clear --without-pip .venv-oldest
-	$(BIN)/pip --python $(OLDEST_BIN)/python install --quiet --no-deps $$($(BIN)/python tests/oldest/floors.py)
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$($(OLDEST_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/newest.pth"
+.venv-oldest/installed: .venv/installed tests/oldest/environment.py
+	$(BIN)/python tests/oldest/environment.py .venv-oldest
 	touch $@

@@ -2,11 +2,13 @@
 
 import json
 import re
+import sys
 
 import pytest
 
+from tests.children.programs import program
 from tests.runner.suite import run_suite
-from tests.support import run_command
+from tests.support import run_command, run_script
 
 SUITE = """
 import threading, types
@@ -208,3 +210,27 @@ def test_a_strict_run_fails_and_says_what_it_checked(tmp_path):
         "rankwise: checked 2 ranks, 6 communication calls, 0 device operators; "
         "not checked: host-race (ignored)"
     )
+
+
+@pytest.mark.slow
+def test_exec_adds_up_its_worlds(tmp_path):
+    (tmp_path / "train.py").write_text(program("join(start_world(agree)); join(start_world(agree, 3))"))
+    options = ["--device=cpu", "--strict", "--json=-"]
+    done = run_command("exec", *options, "--", sys.executable, "train.py", cwd=tmp_path)
+    checked = json.loads(done.stdout)["checked"]
+    assert (done.returncode, checked["ranks"], checked["calls"]) == (0, 5, 10)
+    assert done.stderr.splitlines()[-1].startswith("rankwise: checked 5 ranks, 10 communication calls;")
+
+
+@pytest.mark.slow
+def test_exec_notices_ranks_that_never_form_a_world(tmp_path):
+    line = f"for rank in 0 1; do RANK=$rank {sys.executable} -c 'import torch'; done"
+    done = run_command("exec", "--device=virtual", "--strict", "--json=-", "--", "sh", "-c", line)
+    [finding] = json.loads(done.stdout)["findings"]
+    assert (done.returncode, finding["code"]) == (1, "nothing-checked")
+    assert finding["message"] == "the ranks never communicated and never used the virtual device"
+
+
+def test_the_worlds_that_a_rank_starts_are_counted():
+    checked = run_script(program("join(start_world(agree))"), ranks=1).verdict.checked
+    assert checked.calls == 4

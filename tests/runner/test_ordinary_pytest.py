@@ -181,7 +181,8 @@ def test_coverage_counts_the_lines_of_every_rank(run):
 def test_json_has_the_findings_of_failed_tests_only(run):
     document = json.loads((run.folder / "out.json").read_text())
     assert document["format"] == 1
-    assert {finding["code"] for finding in document["findings"]} == {"rank-failed"}
+    found = {(finding["severity"], finding["code"]) for finding in document["findings"]}
+    assert found == {("error", "rank-failed"), ("warning", "nothing-checked")}
 
 
 def test_selection_and_stopping(tmp_path):

@@ -88,6 +88,11 @@ def _tell_errors_before_clean_up(case: Any, result: object) -> None:
         setattr(case, name, after_telling(getattr(case, name)))
 
 
+def collected_items(session: pytest.Session) -> list[pytest.Item]:
+    """In pytest 7 a session that has not collected, such as xdist's controller's, has no list."""
+    return getattr(session, "items", [])
+
+
 def skip_reason(item: pytest.Item) -> str | None:
     skip = skipping.evaluate_skip_marks(item)
     return None if skip is None else skip.reason

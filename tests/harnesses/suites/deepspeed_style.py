@@ -23,6 +23,8 @@ class DistributedTest(Harness):
 
 class DistributedFixture(Harness):
     is_dist_fixture = True
+    if pytest.version_tuple < (8, 4):  # Until then this makes pytest take the class for a fixture.
+        _pytestfixturefunction = pytest.fixture()
 
 
 def note(name, text):

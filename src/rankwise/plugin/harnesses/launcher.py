@@ -18,6 +18,7 @@ from rankwise.devices.device import Device
 from rankwise.launch.process import children
 from rankwise.plugin.details import Details, get_details, set_details
 from rankwise.plugin.harnesses import task, verdicts
+from rankwise.plugin.internals import collected_items
 from rankwise.plugin.options import Options
 from rankwise.plugin.parent.driver import Driver, RanksCannotStart
 from rankwise.plugin.parent.reports import describe
@@ -56,7 +57,7 @@ class Launcher:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        tests = sum(map(self._needs_ranks, session.items))
+        tests = sum(map(self._needs_ranks, collected_items(session)))
         with self._driver.serving(session):
             if tests and not self._config.getoption("collectonly") and self.device_if_available():
                 self._open(tests)

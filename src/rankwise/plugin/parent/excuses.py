@@ -74,7 +74,7 @@ class KnownFailures:
             self._devices.add(device_of(report, self._config))
         return (yield)
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         findings = list(self._ledger.expired_findings(self._today))
         if self._collected is not None:
             files = NameSet(map(file_of, self._collected))
@@ -102,7 +102,7 @@ class KnownFailures:
         setting = Setting(device_of(report, self._config), self._torch, self._today)
         if report.failed and (causes := _own_causes(report)):
             self._judge_failure(report, causes, entries, setting)
-        elif not isinstance(report, pytest.SubtestReport):
+        elif not internals.is_subtest(report):
             self._judge_whole(report, item, [entry for entry in entries if not entry.why_not_in(setting)])
 
     def _judge_failure(
@@ -112,7 +112,7 @@ class KnownFailures:
         held = [entry for entry in entries if not entry.why_not_in(setting)]
         covering = [next((entry for entry in held if entry.matches(cause)), None) for cause in causes]
         reason = covering[0].excuse.as_reason(causes[0]) if covering[0] and all(covering) else None
-        if isinstance(report, pytest.SubtestReport):
+        if internals.is_subtest(report):
             self._subtest_excuses.setdefault(report.nodeid, []).append(reason)
         if reason is not None:
             _excuse(report, reason)

@@ -33,7 +33,7 @@ class RankRunner:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        items = [item for item in session.items if item.get_closest_marker("ranks")]
+        items = [item for item in internals.collected_items(session) if item.get_closest_marker("ranks")]
         if not items or self._config.getoption("collectonly"):
             return (yield)
         with self._driver.serving(session):

@@ -44,7 +44,7 @@ class RankSession:
         self._session = session
         self._config = config = session.config
         self._rank = config.stash[IN_RANK] = rank
-        self._items = by_key(session.items)
+        self._items = by_key(internals.collected_items(session))
         self._failure: Failure | None = None
         self._failed_subtests: list[Failure] = []
         self._collection_errors: list[str] = []

@@ -23,6 +23,7 @@ _CHECKER_FOLDERS = (
     "memory",
     "sanitize",
     "session/drivers/canary",
+    "support",
     "virtual",
 )
 _SOURCE_SUFFIXES = (".py", ".cpp", ".h")
