@@ -1,6 +1,7 @@
 """Faults inside an installed package, on real ranks."""
 
 import importlib
+import subprocess
 import sys
 
 import pytest
@@ -125,7 +126,9 @@ def test_memory_has_a_row_for_each_line_of_the_library(installed, device):
 
 
 SUITE = """
-import kit, pytest, torch, threading
+import kit, pytest, torch
+from torch.distributed.fsdp import fully_shard
+from torch.testing._internal.common_fsdp import FSDPTestMultiThread
 
 def ready():
     x = torch.ones(1, device="virtual")
@@ -139,6 +142,16 @@ def read_early():
 def test_ignored():
     read_early()
 
+class TestOnThreads(FSDPTestMultiThread):
+    world_size = 2
+
+    def test_ignored(self):
+        read_early()
+
+    def test_the_groups_own_race(self):
+        model = fully_shard(torch.nn.Linear(4, 4).to("virtual:0"))
+        model(torch.ones(2, 4, device="virtual:0")).sum().backward()
+
 def test_own_package():
     x = ready()
     kit.add_one_aside(x)
@@ -151,10 +164,13 @@ def test_switched_back_on(world):
 
 
 @pytest.mark.slow
-def test_the_settings_reach_plain_tests(pytester, installed, monkeypatch):
-    monkeypatch.setattr("os.environ", {**outside_environment(), "PYTHONPATH": installed})
-    pytester.makepyprojecttoml('[tool.rankwise]\npackages = ["kit"]\nignore = ["host-race"]')
-    pytester.makepyfile(SUITE)
-    result = pytester.runpytest_subprocess("--rankwise-device=virtual")
-    result.assert_outcomes(passed=1, failed=2)
-    result.stdout.fnmatch_lines(["*error[[]stream-race]*", "*error[[]host-race]*"])
+def test_the_settings_reach_plain_tests_and_threads(tmp_path, installed):
+    (tmp_path / "pyproject.toml").write_text('[tool.rankwise]\npackages = ["kit"]\nignore = ["host-race"]')
+    (tmp_path / "test_suite.py").write_text(SUITE)
+    command = [sys.executable, "-m", "pytest", "--rankwise-device=virtual"]
+    environment = {**outside_environment(), "PYTHONPATH": installed, "COLUMNS": "200"}
+    output = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout
+    assert "2 failed, 3 passed" in output, output
+    assert "::test_own_package - RuntimeError: error[stream-race]" in output
+    assert "::test_switched_back_on - error[host-race]" in output
+    assert "the wait is missing in torch" in output

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rankwise
+from rankwise.config.settings import load_project
 from rankwise.records.finding import Finding, locate
 from rankwise.records.ignoring import ignore_rules, ignored_codes, is_ignored, under_settings
 from rankwise.support.errors import UsageError
@@ -75,13 +76,18 @@ def test_a_rule_with_a_package(rule, is_off):
     [
         ("non-dense:", "is not the name of a package"),
         ("non-dense:src/mylib", "is not the name of a package"),
-        ("non-dense:torch", "no finding is ever located in torch"),
         ("mylib:non-dense", "unknown finding code 'mylib'"),
     ],
 )
 def test_a_rule_that_could_never_apply_is_refused(rule, says):
     with pytest.raises(UsageError, match=says):
         ignore_rules([rule])
+
+
+def test_torch_cannot_be_ones_own_package(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.rankwise]\npackages = ["mylib", "torch.nn"]')
+    with pytest.raises(UsageError, match=r"pyproject.toml.*torch.nn runs your code"):
+        load_project(tmp_path)
 
 
 def test_settings_replace_inherited_settings_and_keep_blocks():

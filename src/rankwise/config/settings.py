@@ -6,7 +6,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from rankwise.config.tables import MAX_TOML_BYTES, convert_table, parse_toml
-from rankwise.records.ignoring import package_name
+from rankwise.records.ignoring import own_package_name
 from rankwise.support.files import read_text
 from rankwise.support.units import parse_size
 
@@ -37,7 +37,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     def __post_init__(self) -> None:
         parse_size(self.virtual_memory)
         for package in self.packages:
-            package_name(package)
+            own_package_name(package)
 
 
 class Project(NamedTuple):

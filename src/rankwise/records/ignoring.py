@@ -42,8 +42,13 @@ def package_name(text: str) -> str:
     name = text.strip().lower().replace("-", "_")
     if not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{text!r} is not the name of a package; give it as it is imported, such as 'mylib'")
-    if top_package(name) in (*MACHINERY_PACKAGES, "pytest"):
-        raise UsageError(f"no finding is ever located in {text.strip()}, so it cannot be named as a package")
+    return name
+
+
+def own_package_name(text: str) -> str:
+    name = package_name(text)
+    if top_package(name) in MACHINERY_PACKAGES:
+        raise UsageError(f"{text.strip()} runs your code and cannot be among `packages`")
     return name
 
 
@@ -71,7 +76,7 @@ def is_ignored(finding: Finding, rules: Collection[str] | None = None) -> bool:
 def under_settings(packages: Iterable[str], rules: Iterable[str]) -> Iterator[None]:
     """Put this process under a project's `packages` and `ignore`, in place of any that it inherited."""
     before = _from_settings
-    with counting_as_own(map(package_name, packages)):
+    with counting_as_own(map(own_package_name, packages)):
         _replace_settings(ignore_rules(rules))
         try:
             yield

@@ -19,7 +19,17 @@ from typing import NamedTuple
 Line = tuple[str, int]
 """A file name and a line number."""
 
-MACHINERY_PACKAGES = ("rankwise", "torch", "_pytest", "pluggy", "xdist", "execnet", "typing_extensions")
+MACHINERY_PACKAGES = (
+    "rankwise",
+    "torch",
+    "pytest",
+    "_pytest",
+    "pluggy",
+    "xdist",
+    "execnet",
+    "typing_extensions",
+    "click",
+)
 
 _MOST_LIBRARY_LINES = 3
 _INSTALLED = re.compile(r"(?:.*/)?(?:site|dist)-packages/(?:[^/]+\.egg/)?(.*)")
@@ -43,7 +53,7 @@ class Owner(enum.Enum):
     LIBRARY = 1
     """An installed package. Its line is shown beside the user's line that led to it."""
     MACHINERY = 2
-    """Python, torch, pytest and Rankwise. Never shown as a location."""
+    """Python, torch, Rankwise, and what starts a test or a command. Never shown as a location."""
 
 
 class Route(NamedTuple):

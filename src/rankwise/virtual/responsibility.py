@@ -12,6 +12,7 @@ from rankwise.virtual.library import native
 
 # These make a stream for their caller. Any other part of torch, such as FSDP, makes one for itself.
 _MAKE_STREAMS_FOR_OTHERS = ("rankwise", "torch.cuda", "torch.xpu", "torch.accelerator")
+_THREADED_GROUP = "torch.testing._internal.distributed.multi_threaded_pg"
 
 
 class Access(NamedTuple):
@@ -32,18 +33,22 @@ def assign(finding: Finding, earlier: Access, later: Access) -> Finding:
     if not module or owner_of(file) is not Owner.LIBRARY:
         return replace(finding, responsible=module)
     library = top_package(module)
+    hint = f'only {library} can mend this: {finding.hint} To hide it, ignore "{finding.code}:{library}".'
+    if module != _THREADED_GROUP:
+        hint += f' To make it an error, add "{library}" to `packages`.'
     return replace(
         finding,
         severity="warning",
         responsible=module,
         message=f"{finding.message}; the wait is missing in {library}",
-        hint=f"only {library} can mend this: {finding.hint} To hide it, ignore "
-        f'"{finding.code}:{library}". To make it an error, add "{library}" to `packages`.',
+        hint=hint,
     )
 
 
 def _responsible_file(earlier: Access, later: Access) -> str:
     """The installed file that should have waited. Empty wherever the user's code could have."""
+    if file := _threaded_groups_file(earlier, later):
+        return file
     makers = []
     for access in (earlier, later):
         if access.side_stream is None:
@@ -60,6 +65,14 @@ def _responsible_file(earlier: Access, later: Access) -> str:
     if is_one_call and _is_installed(earlier.file) and _is_installed(later.file):
         return earlier.file
     return ""
+
+
+def _threaded_groups_file(*accesses: Access) -> str:
+    """torch's group of threads copies between its ranks without waiting for their streams, such as FSDP's."""
+    for access in accesses:
+        if access.side_stream is not None and not module_of(_maker_of(*access.side_stream)):
+            return ""
+    return next((access.file for access in accesses if module_of(access.file) == _THREADED_GROUP), "")
 
 
 def _is_installed(file: str) -> bool:

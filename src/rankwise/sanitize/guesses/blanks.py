@@ -28,6 +28,8 @@ def _is_blank(node: ast.expr, source: CallSource, before: int, frame: FrameType)
     match node:
         case ast.Call() if source.name_of(node.func) in _MAKE_BLANKS:
             return True
+        case ast.Call(func=ast.Attribute(attr=method)) if method.endswith("_"):
+            return False  # It fills the tensor.
         case ast.Call(func=ast.Attribute(value=inner)) | ast.Subscript(value=inner):
             return _is_blank(inner, source, before, frame)
         case ast.ListComp(elt=inner) | ast.DictComp(value=inner) | ast.List(elts=[inner, *_]):
@@ -40,6 +42,6 @@ def _is_blank(node: ast.expr, source: CallSource, before: int, frame: FrameType)
                 return _is_blank(binding.value, source, binding.lineno, frame)
             if isinstance(binding, Parameter):
                 return _is_blank_argument(frame.f_back, binding)
-            if binding is not None and name not in names_in(binding.iter):
+            if binding is not None and binding.target.lineno <= before and name not in names_in(binding.iter):
                 return _is_blank(binding.iter, source, binding.target.lineno, frame)
     return False

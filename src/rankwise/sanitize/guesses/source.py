@@ -6,7 +6,7 @@ import inspect
 import linecache
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -141,9 +141,7 @@ def find_call(frame: FrameType) -> CallSource | None:
     """The call that the frame is making. None without source, or if its arguments are not the callee's."""
     if len(linecache.getlines(frame.f_code.co_filename)) > _LONGEST_SOURCE and not _cut_out(frame.f_code):
         return None
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Parsing repeats the file's own syntax warnings.
-        call = _Source.executing(frame).node
+    call = _Source.executing(frame).node
     if not isinstance(call, ast.Call) or _reorders_arguments(call, frame):
         return None
     enclosing: list[Any] = [call.parent]
@@ -183,6 +181,11 @@ def _walk(scope: ast.AST) -> list[ast.AST]:
 
 class _Source(executing.Source):
     """Parses only the running function, since a long test file takes longer to parse than a test to run."""
+
+    def __init__(self, filename: str, lines: Sequence[str]) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Parsing repeats the file's own syntax warnings.
+            super().__init__(filename, lines)
 
     @classmethod
     def for_frame(cls, frame: FrameType, use_cache: bool = True) -> executing.Source:
