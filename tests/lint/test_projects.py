@@ -22,6 +22,7 @@ OLD_TORCH = {"pyproject.toml": '[project]\ndependencies = ["torch>=1.13"]'}
         ("pyproject.toml", '[tool.poetry.dependencies]\ntorch = "^2.2"', (2, 2)),
         ("pyproject.toml", 'torch = { version = ">=2.5", source = "cpu" }', (2, 5)),
         ("setup.py", "setup(install_requires=['torch>=1.10.0', 'gpytorch>=1.0'])", (1, 10)),
+        ("setup.py", b"# coding: latin-1\nauthor = '\xe9'\nneeds = ['torch>2.0']", (2, 0)),
         ("setup.cfg", "[options]\ninstall_requires =\n    torch~=2.6", (2, 6)),
         ("requirements.txt", "\ufeff# torch>=1.0\r\nTorch==2.3.*  # why\r\npytest-torch>=1.0\r\n", (2, 3)),
         ("requirements.txt", "torch\ntorch<3", None),
@@ -36,17 +37,19 @@ def test_a_fix_runs_on_the_projects_oldest_torch(monkeypatch):
     program = """
         import torch
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        result = device, torch.cuda.synchronize()
+        backend = "nccl"
+        result = device, backend, torch.cuda.synchronize()
         def move(x): return x.cuda(0)
     """
     after = fixed_file(program, others=OLD_TORCH)
     assert ".cuda" not in after
+    assert "get_default_backend_for_device" in after
     # Stands in for torch 1.13, which has neither `accelerator` nor `get_device_module`.
     cuda = types.SimpleNamespace(is_available=lambda: True, synchronize=lambda: "waited")
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(__version__="1.13.1", cuda=cuda))
     namespace = {}
     exec(after, namespace)
-    assert namespace["result"] == ("cuda", "waited")
+    assert namespace["result"] == ("cuda", "nccl", "waited")
 
 
 def test_a_fix_with_no_form_for_the_oldest_torch_is_held_back_unless_the_setting_allows_it():

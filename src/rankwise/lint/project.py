@@ -14,6 +14,8 @@ from rankwise.lint.syntax.source import SourceError, decode, read_bytes
 from rankwise.lint.syntax.tree import MAX_HOPS, Tree
 
 MAX_SEARCHED_FILES = 50_000
+MAX_SEARCHED_LOOSE_FILES = 2_000
+"""For a folder that is no project, which may be someone's whole home."""
 _IMPORT = re.compile(r"^[ \t]*(?:from[ \t][\w. \t]*)?import\s(?:\([^()]*|.*)", re.MULTILINE)
 _MOCK = re.compile(r"""(?:patch|object|setattr)\(\s*["']?[\w.]*?(torch\.(?:cuda|xpu))(?:\.|,\s*["'])(\w+)""")
 
@@ -118,7 +120,9 @@ class _Index(NamedTuple):
 
 @functools.lru_cache(maxsize=4)
 def _index(root: Path, exclude: tuple[str, ...]) -> _Index:
-    files = itertools.islice(python_files(root, Options(root, exclude=exclude)), MAX_SEARCHED_FILES)
+    is_project = any((root / name).exists() for name in (".git", "pyproject.toml", "setup.py"))
+    limit = MAX_SEARCHED_FILES if is_project else MAX_SEARCHED_LOOSE_FILES
+    files = itertools.islice(python_files(root, Options(root, exclude=exclude)), limit)
     index = _Index(list(files), {}, set())
     for path in index.files:
         text = text_of(path)

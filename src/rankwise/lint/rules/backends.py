@@ -80,8 +80,13 @@ def _is_passed_on(tree: Tree, node: Node) -> bool:
     return not (is_compared or is_key) or serves(tree, node, _BACKEND)
 
 
-def _default_backend(fix: Fix) -> str:
-    return f"{fix.torch('distributed.get_default_backend_for_device', (2, 7))}({fix.device_type()})"
+def _default_backend(context: Context, fix: Fix) -> str:
+    falls_back = context.options.may_fall_back and not fix.supports((2, 7))
+    function = fix.torch("distributed.get_default_backend_for_device", (1, 0) if falls_back else (2, 7))
+    call = f"{function}({fix.device_type()})"
+    if falls_back:
+        return f'({call} if {fix.torch("__version__")} >= "2.7" else "{context.vendor.backend}")'
+    return call
 
 
 def _named_backend(context: Context, node: Node, is_backend: bool) -> Iterator[Flag]:
@@ -102,7 +107,7 @@ def _named_backend(context: Context, node: Node, is_backend: bool) -> Iterator[F
     if not is_backend or (string(node) not in (None, context.vendor.backend) and not is_direct):
         return
     fix = context.fix(node)
-    fix.replace(node, _default_backend(fix))
+    fix.replace(node, _default_backend(context, fix))
     if isinstance(holder, cst.Call) and any(last_name(each.keyword) == "choices" for each in holder.args):
         fix.unsafe("the option's `choices` would have to allow the new default")
     if other is None:
@@ -126,9 +131,9 @@ def _backend_per_device(context: Context, node: cst.SimpleString) -> Iterator[Fl
         rf"\b(?!cpu|{vendor.device})\w+:", node.raw_value
     ):
         fix = context.fix(node)
-        pair = f"{{{fix.device_type()}}}:{{{_default_backend(fix)}}}"
+        pair = f"{{{fix.device_type()}}}:{{{_default_backend(context, fix)}}}"
         if '"' in pair:
-            fix.obstacle = "the file has no place for a constant with the device type"
+            fix.obstacle = "the fix cannot be written inside an f-string"
         text = node.raw_value.replace(f"{vendor.device}:{vendor.backend}", pair)
         fix.replace(node, f"f{node.quote}{text}{node.quote}")
         yield Flag(
