@@ -11,6 +11,7 @@ GUARDS = """
     def require_multi_gpu(test): return unittest.skipUnless(torch.cuda.device_count() > 1, "")(test)
     def require_accelerator(test): return unittest.skipUnless(torch.accelerator.is_available(), "")(test)
     def skip_if_no_cuda(): return unittest.skipIf(not torch.cuda.is_available(), "")
+    needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="")
     def require_any_gpu(test): return require_accelerator(test)
     def is_sm_at_least_90(): return torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
     def is_sm_at_least_80(): return torch.cuda.get_device_capability() >= (8, 0)
@@ -167,6 +168,12 @@ def test_hiding_devices_is_reported_unless_other_vendors_are_served():
     code = 'os.environ["CUDA_VISIBLE_DEVICES"] = "0"'
     assert [each.severity for each in findings(code)] == ["warning"]
     assert findings(f'{code}; os.environ["ZE_AFFINITY_MASK"] = "0"') == ()
+
+
+def test_a_mark_with_no_twin_becomes_a_plain_mark():
+    code = "import guards\n@guards.needs_cuda\nclass TestIt: guards"
+    mark = 'pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs an accelerator")'
+    assert fixed(code, others=OTHERS) == code.replace("guards.needs_cuda", mark)
 
 
 def test_a_helper_that_other_files_import_keeps_its_meaning():

@@ -19,6 +19,7 @@ _CAPABILITY = re.compile(
     re.IGNORECASE,
 )
 _DOCSTRING = re.compile(r'""".*?"""', re.DOTALL)
+_CONDITION = re.compile(r"\b(?:if\b|skipUnless\(|skip[iI]f\()\s*(?:not )?([^\n,:]*)")
 _TORCH_FLAGS = frozenset({"TEST_MULTIGPU", "RUN_CUDA_MULTI_GPU"})
 _PLAIN_DEMAND = re.compile(r"requires?_(?:torch_)?(?P<count>multi_|single_)?(?:gpu|cuda|xpu)")
 _TWINS = {
@@ -90,13 +91,12 @@ def twin_in(source: str, decorator: str) -> str:
     return next((twin for twin in twins if re.search(rf"\b{twin}\b", source)), "")
 
 
-def only_asks_for_a_device(decorator: str, importer: Path, vendor: Vendor) -> bool:
-    """Whether the decorator's source shows that it skips a test without a device, and does no more."""
-    source = project.definition_text(decorator, importer)
-    tested = re.findall(
-        r"\b(?:if|skipUnless\(|skip[iI]f\()\s*(?:not )?([^\n,:]*)", _DOCSTRING.sub("", source)
-    )
-    return tested == [f"{vendor.module}.is_available()"] and ".mark." not in source.replace(".mark.skip", "")
+def only_asks_for_a_device(source: str, vendor: Vendor) -> bool:
+    """Whether a decorator's source shows that it skips a test without a device, and does no more."""
+    tested = _CONDITION.findall(_DOCSTRING.sub("", source))
+    asks = f"{vendor.module}.is_available()"
+    has_other_marks = ".mark." in source.replace(".mark.skip", "")
+    return not has_other_marks and tested in ([asks], [f"{asks} or {vendor.module}.device_count() < 1"])
 
 
 def _is_safe_anywhere(tree: Tree, capability: Node) -> bool:

@@ -65,7 +65,7 @@ def tree_of(path: Path) -> Tree | None:
 
 
 def definition_text(qualified: str, importer: Path) -> str:
-    """The source of an imported class or function, through the packages that pass it on."""
+    """The source of an imported class, function or constant, through the packages that pass it on."""
     for _ in range(MAX_HOPS):
         found = find_module(qualified, importer)
         if found is None or not found[1].isidentifier():
@@ -81,7 +81,7 @@ def definition_text(qualified: str, importer: Path) -> str:
 
 
 def definition_in(text: str, name: str) -> str:
-    found = re.search(rf"^(?:class|def) {name}\b.*?(?=^\w|\Z)", text, re.MULTILINE | re.DOTALL)
+    found = re.search(rf"^(?:(?:class|def) {name}\b|{name} = ).*?(?=^\w|\Z)", text, re.MULTILINE | re.DOTALL)
     return found.group() if found else ""
 
 

@@ -36,33 +36,35 @@ def check(context: Context) -> Iterator[Flag]:
 def _decorator(context: Context, node: Node, qualified: str) -> Flag:
     name = qualified.rpartition(".")[2]
     flag = Flag(DEVICE, node, f"`{name}` skips on every other accelerator", _ANY_DEVICE, role=Role.GUARD)
+    source = project.definition_text(qualified, context.tree.path)
     if twin := twin_of(qualified, context.tree.path):
         flag.hint = f"Use {twin}."
         flag.fix = context.fix(node).use_sibling(twin)
-    elif only_asks_for_a_device(qualified, context.tree.path, context.vendor):
-        flag.fix = _plain_skip(context, node)
-    elif context.vendor.device not in name.lower() and project.definition_text(qualified, context.tree.path):
-        flag.hint, flag.severity = (
-            "Port its definition, or use a guard that admits any accelerator.",
-            "warning",
-        )
+    elif only_asks_for_a_device(source, context.vendor):
+        flag.fix = _plain_skip(context, node, is_mark=".mark.skip" in source)
+    elif source and context.vendor.device not in name.lower():
+        flag.leave("Port its definition, or use a guard that admits any accelerator.")
     return flag
 
 
-def _plain_skip(context: Context, node: Node) -> Fix | None:
-    """Only for a function, since pytest ignores unittest's skip on a class that is no `TestCase`."""
+def _plain_skip(context: Context, node: Node, is_mark: bool) -> Fix | None:
+    """A skip from the same framework as the helper's, since the two act at different times."""
     tree, fix = context.tree, context.fix(node)
     call = tree.call_of(node)
     decorator = tree.parent(call or node)
-    is_on_function = isinstance(decorator, cst.Decorator) and isinstance(
-        tree.parent(decorator), cst.FunctionDef
-    )
-    if not is_on_function or (call and call.args):
+    if not isinstance(decorator, cst.Decorator) or (call and call.args):
         return None
-    if not (unittest := context.vocabulary.name_for("unittest", node)):
-        fix.imports.add("import unittest")
+    if not is_mark and isinstance(tree.parent(decorator), cst.ClassDef):
+        return None  # pytest ignores unittest's skip on a class that is no `TestCase`.
+    framework = "pytest" if is_mark else "unittest"
+    if not (name := context.vocabulary.name_for(framework, node)):
+        name = framework
+        fix.imports.add(f"import {framework}")
     module = fix.torch("accelerator") if fix.supports((2, 7)) else fix.device_module()
-    skip = f'{unittest or "unittest"}.skipUnless({module}.is_available(), "needs an accelerator")'
+    if is_mark:
+        skip = f'{name}.mark.skipif(not {module}.is_available(), reason="needs an accelerator")'
+    else:
+        skip = f'{name}.skipUnless({module}.is_available(), "needs an accelerator")'
     return fix.replace(call or node, skip)
 
 

@@ -9,7 +9,7 @@ import libcst as cst
 
 from rankwise.lint import project
 from rankwise.lint.flags import Context
-from rankwise.lint.guard_names import Helper, helper_at, helper_named, twin_in
+from rankwise.lint.guard_names import Helper, helper_at, helper_named, only_asks_for_a_device, twin_in
 from rankwise.lint.syntax.conditions import Basis, Condition, small_statements
 from rankwise.lint.syntax.tree import Node, Tree, dotted, last_name, walk
 from rankwise.lint.syntax.vendors import CUDA
@@ -52,7 +52,8 @@ def _exported_helpers(context: Context) -> Iterator[Node]:
         name = dotted(node)
         if helper_named(name, context.vendor) not in (Helper.CHECK, Helper.DECORATOR):
             continue
-        stays = context.vendor.device in name.lower() or twin_in(tree.text, name)
+        is_plain = only_asks_for_a_device(project.definition_in(tree.text, name), context.vendor)
+        stays = is_plain or context.vendor.device in name.lower() or twin_in(tree.text, name)
         if stays and project.may_be_imported(name, tree.path, context.options):
             yield node
 
