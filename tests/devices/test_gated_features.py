@@ -8,7 +8,6 @@ from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import rankwise
 from tests.support import run_on_ranks, run_script
-from tests.virtual.test_as_cuda import needs_cpu_wheel
 
 
 def autocast(kind, device):
@@ -75,9 +74,7 @@ def test_it_is_one_warning_at_its_line(feature):
     assert not run(feature, "virtual", "virtual").findings
 
 
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("virtual-cuda", marks=[pytest.mark.slow, needs_cpu_wheel])]
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("virtual-cuda", marks=pytest.mark.slow)])
 def test_nothing_is_lost_on_cuda_and_nothing_is_expected_of_the_cpu(device):
     ran = run_on_ranks(
         lambda world: [each("cuda", world.device) for each in FEATURES], ranks=1, device=device

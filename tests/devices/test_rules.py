@@ -18,12 +18,9 @@ from rankwise.session.device_choice import find
 from rankwise.support.errors import UsageError
 from tests.devices import faulty_probes
 from tests.support import run_on_ranks
-from tests.virtual.test_as_cuda import needs_cpu_wheel
 
 
-@pytest.mark.parametrize(
-    "device", ["virtual", pytest.param("virtual-cuda", marks=[pytest.mark.slow, needs_cpu_wheel])]
-)
+@pytest.mark.parametrize("device", ["virtual", pytest.param("virtual-cuda", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", RULES)
 def test_the_virtual_device_follows_the_rule(name, device):
     seen = prediction.observe(RULES[name], find(device, Settings()), seconds=60)
