@@ -144,7 +144,7 @@ def test_a_handle_is_forgotten(world, fixed):
         work.wait()
 
 
-@faulty("unwaited-work", devices=BOTH, says="dropped")
+@faulty("unwaited-work", says="dropped")
 def test_a_send_is_fired_and_forgotten(world, fixed):
     tensor = torch.ones(2, device=world.device)
     if world.rank == 1:

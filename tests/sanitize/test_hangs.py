@@ -209,6 +209,8 @@ def test_the_timeline_marks_the_cycle():
 @faulty("deadlock", devices=("virtual",), says="queued behind")
 def test_two_threads_queue_groups_on_one_stream_in_different_orders(world, fixed):
     groups, tensors = [dist.new_group(), dist.new_group()], torch.ones(2, 1, device=world.device)
+    for group in groups:
+        dist.barrier(group)
 
     def reduce(index):
         torch.accelerator.set_device_index(world.device)

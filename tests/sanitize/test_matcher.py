@@ -90,9 +90,12 @@ def test_matched_calls_are_forgotten():
 
 
 def test_on_nccl_a_cycle_of_queued_collectives_is_a_deadlock_though_no_host_waits():
-    in_order = [call(0), call(1, group="1", after=0), call(2, after=1)]
+    def queued(number, group, *after):
+        return call(number, group=group, after=after, communicator="group")
+
+    in_order = [queued(0, "0"), queued(1, "1", 0), queued(2, "0", 1)]
     assert findings(matcher_with(in_order, in_order)) == []
-    swapped = [call(0, group="1"), call(1, after=0), call(2, after=1)]
+    swapped = [queued(0, "1"), queued(1, "0", 0), queued(2, "0", 1)]
     assert [finding.code for finding in findings(matcher_with(in_order, swapped))] == ["deadlock"]
-    on_two_streams = [call(0, group="1"), call(1), call(2, after=1)]
+    on_two_streams = [queued(0, "1"), queued(1, "0"), queued(2, "0", 1)]
     assert findings(matcher_with(in_order, on_two_streams)) == []

@@ -297,7 +297,8 @@ def test_fixed_program_is_clean(program, code, ranks):
     "read",
     [
         lambda host: host.tolist(),
-        lambda host: host.numpy(),
+        lambda host: host.numpy().sum(),
+        lambda host: host.numpy()[-1],
         lambda host: host[0].item(),
         lambda host: str(host),
         lambda host: host.clone(),
@@ -400,3 +401,24 @@ def test_two_views_race_exactly_when_they_share_an_element():
         )
 
     check()
+
+
+@passes_on(1)
+def test_an_array_may_be_taken_before_the_wait_and_read_after_it():
+    for _ in range(3):
+        counts = torch.ones(4, device=DEVICE).to("cpu", non_blocking=True).numpy()
+        torch.accelerator.current_stream().record_event().synchronize()
+        assert counts.sum() == 4
+    torch.ones(4, device=DEVICE).to("cpu", non_blocking=True).numpy()
+    assert torch.ones(4).pin_memory().sum() == 4
+
+
+def test_a_crash_is_still_a_crash_while_an_array_is_watched():
+    def program():
+        import ctypes
+
+        counts = torch.ones(4, device=DEVICE).to("cpu", non_blocking=True).numpy()
+        ctypes.string_at(0)
+        return counts
+
+    assert on_virtual(program, ranks=1).codes == ["rank-crashed"]

@@ -35,13 +35,13 @@ def test_it_refuses_what_nccl_refuses():
 
 
 @pytest.mark.parametrize("transfer", ["isend", "irecv"])
-def test_a_transfer_to_oneself_names_itself(transfer):
+def test_a_transfer_to_oneself_needs_its_other_half(transfer):
     def program(world):
         dist.batch_isend_irecv([dist.P2POp(getattr(dist, transfer), of_rank(2), world.rank)])
 
     ran = on_virtual(program)
     assert ran.codes == ["rank-failed"], ran
-    assert "from a rank to itself is not supported" in ran.findings[0].message
+    assert "only in one batch_isend_irecv with the matching receive" in ran.findings[0].message
 
 
 @passes_on(2, sanitize=False)
@@ -105,6 +105,8 @@ def test_coalesced_collectives():
 @passes_on(2)
 def test_nothing_blocks_before_it_is_needed():
     groups, totals = [dist.new_group(), dist.new_group()], [of_rank(2), of_rank(2) * 10]
+    for group in groups:
+        dist.barrier(group)
     order = [0, 1] if dist.get_rank() else [1, 0]
     futures = [
         dist.all_reduce(totals[index], group=groups[index], async_op=True).get_future() for index in order
@@ -245,3 +247,48 @@ def test_ddp_trains_quietly_however_the_backend_is_named(backend):
     ran = on_virtual(program, init=False)
     assert (ran.codes, ran.values) == ([], [[1.5, 1.5]] * 2), ran
     assert "No backend" not in ran.result.transcript.text("stderr")
+
+
+@passes_on(2)
+def test_a_batch_has_one_handle_and_may_include_the_rank_itself():
+    sent = [of_rank(2) * 10**peer for peer in range(2)]
+    received = [of_rank(2) for _ in range(2)]
+    transfers = [dist.P2POp(dist.irecv, received[peer], peer) for peer in range(2)]
+    transfers += [dist.P2POp(dist.isend, sent[peer], peer) for peer in range(2)]
+    (work,) = dist.batch_isend_irecv(transfers)
+    work.wait()
+    assert [tensor[0].item() for tensor in received] == [[1, 2], [10, 20]][dist.get_rank()]
+
+
+@passes_on(2, sanitize=False)
+def test_no_call_takes_a_dtype_that_nccl_lacks():
+    for dtype in (torch.int16, torch.uint16, torch.uint32, torch.uint64):
+        part, whole = (torch.zeros(size, dtype=dtype, device=DEVICE) for size in (2, 4))
+        for function, *arguments in (
+            (dist.broadcast, part, 0),
+            (dist.all_gather_into_tensor, whole, part),
+            (dist.all_to_all_single, whole, whole.clone()),
+            (dist.isend, part, 1 - dist.get_rank()),
+        ):
+            with pytest.raises(TypeError, match="data type is not supported"):
+                function(*arguments)
+
+
+@passes_on(2)
+def test_the_default_group_is_the_devices_and_still_serves_the_cpu():
+    for group in (None, dist.new_group()):
+        assert dist.get_backend(group) == "vccl"
+        on_host, copy = torch.ones(1), of_rank(1).to("cpu", non_blocking=True)
+        dist.all_reduce(on_host, group=group, async_op=True)
+        dist.barrier(group)
+        assert (on_host.item(), copy.item()) == (2, dist.get_rank() + 1)
+        copy = of_rank(1).to("cpu", non_blocking=True)
+        dist.all_gather_object([None, None], "anything", group)
+        assert copy.item() == dist.get_rank() + 1
+        dist.barrier(group, async_op=True).wait()
+
+
+@passes_on(2)
+def test_groups_name_their_backend_and_gloo_takes_device_ids():
+    assert dist.new_group(backend="vccl")._get_backend_name() == "vccl"
+    dist.barrier(dist.new_group(backend="gloo"), device_ids=[dist.get_rank()])

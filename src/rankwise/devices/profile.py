@@ -37,6 +37,9 @@ class Profile:
     queues_on_streams: bool = True
     """Whether a call is queued on a stream of the device. If not, the host itself communicates."""
     splits_groups: bool = True
+    """Under `device_id=`, such a backend also makes its communicator early and uses it for every call."""
+    traces_host_waits: bool = False
+    """Whether torch's GPU trace reports each wait of the host before it begins."""
 
     @property
     def is_out_of_tree(self) -> bool:
@@ -57,6 +60,7 @@ CUDA = Profile(
     "cuda",
     "nccl",
     dispatch_key="CUDA",
+    traces_host_waits=True,
     visibility_variables=("CUDA_VISIBLE_DEVICES",),
     hiding_variables=(("CUDA_VISIBLE_DEVICES", "-1"),),
 )
@@ -77,7 +81,7 @@ XPU = Profile(
     splits_groups=False,
 )
 NPU = Profile("npu", "hccl", visibility_variables=("ASCEND_RT_VISIBLE_DEVICES",))
-VIRTUAL = Profile("virtual", "vccl")
+VIRTUAL = Profile("virtual", "vccl", traces_host_waits=True)
 
 PROFILES = (CPU, CUDA, XPU, NPU, VIRTUAL, replace(CPU, backend="mpi"), replace(CPU, backend="ucc"))
 

@@ -10,6 +10,7 @@ from rankwise.support.frames import Line, Route
 NO_RANK = -1
 """The `peer` of a call that has no root, and of a receive from any source."""
 
+CommunicatorKind = Literal["", "group", "pair"]
 ReplicaKind = Literal["parameters", "checkpoint", "dtensor", "gradient"]
 SubjectKind = Literal["", "text", "key", "keys", "index", "module", "parameter"]
 
@@ -71,12 +72,18 @@ class CommEvent(_Event, frozen=True, tag=0):
     reduce_op: str = ""
     origin: Origin = Origin()
     ignored: tuple[str, ...] = ()
-    after: int | None = None
-    """A call of this rank that must finish before this one starts, though the host does not wait."""
+    after: tuple[int, ...] = ()
+    """This rank's calls that must finish before this one starts, though the host does not wait for them."""
     members: tuple[int, ...] = ()
     """Only for `new_group`; empty for all ranks."""
     pickled: bool = False
     """It is one of the calls by which a function such as `all_gather_object` moves Python objects."""
+    communicator: CommunicatorKind = ""
+    """A send meets only a receive on the same one. Empty where the host itself communicates, as on gloo."""
+    connects: bool = False
+    """It makes its communicator, which blocks the host until all members have come."""
+    batch: int | None = None
+    """The id of the first call of its batch. In `after`, that id stands for the whole batch."""
 
 
 class GroupUsed(_Event, frozen=True, tag=1):
@@ -97,6 +104,8 @@ class Wait(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     calls: tuple[int, ...]
     line: Line | None = None
+    connecting: bool = False
+    """It waits only until the communicator of these calls is made."""
 
 
 class Stalled(_Event, frozen=True, tag=3):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rankwise._torch.comm import custom_backend, device_trace
 from rankwise._torch.device import custom_device
 from rankwise.devices.accelerator import hide_real_devices
 from rankwise.devices.profile import Profile, virtual_name
@@ -65,8 +66,11 @@ def register(profile: Profile, devices: int, capacity: int) -> None:
         custom_device.register_device(profile.kind, device_module)
         dist.Backend.register_backend(profile.backend, _make_backend, devices=[profile.kind])
         custom_device.make_default_in_groups(profile.kind)
+        custom_backend.introduce(profile.kind, profile.backend)
+        device_trace.offer_trace(device_module)
     else:
         disguise.put_on(_make_backend)
+    device_trace.offer_unobserved(native.rankwise_exchange_unobserved)
     kernels.register(profile)
     if profile.splits_groups:
         custom_device.allow_splitting()

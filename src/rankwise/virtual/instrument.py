@@ -48,6 +48,10 @@ class VirtualDeviceChecks(DeviceErrors):
         native().rankwise_set_device_use_observer(self._observer)
         faults.listener = self._on_fault
 
+    def explain(self, error: BaseException) -> Finding | None:
+        state.has_failed = True
+        return super().explain(error)
+
     def finish(self) -> None:
         uses = {index: locate(line, self._reporter.rank) for index, line in self._first_uses.items()}
         placement = Placement(os.environ.get("GROUP_RANK", "0"), state.kind, self._own_device(), uses)

@@ -1,5 +1,8 @@
 """How many virtual devices this process has, and whether it has started to use them."""
 
+import atexit
+import sys
+
 import torch
 
 from rankwise.devices.profile import VIRTUAL
@@ -14,6 +17,8 @@ kind = profile.kind
 count = 0
 capacity = 0
 has_started = False
+has_failed = False
+"""The program has ended with an error, so its peers may never answer its queued calls."""
 
 
 def configure(devices: int, memory: int) -> None:
@@ -42,6 +47,13 @@ def start() -> None:
         has_started = True
         native().rankwise_start()
         native().rankwise_start_hooks()
+        atexit.register(_finish_queued_calls)
+
+
+def _finish_queued_calls() -> None:
+    """A slower peer still needs them. They run in this process, and would end with it."""
+    if not (has_failed or hasattr(sys, "last_value") or is_bad_fork()):
+        native().rankwise_finish_backlog()
 
 
 def index_of(device: DeviceLike) -> int:

@@ -68,6 +68,9 @@ class Listener(Protocol):
     ) -> Any:
         """`members` is empty for the default group."""
 
+    def shut_down(self, group: dist.ProcessGroup, run: Run) -> Any:
+        """The group's backends finish what is queued."""
+
     def close_groups(self, name: str | None) -> None:
         """None stands for all."""
 
@@ -233,6 +236,14 @@ def _hook_group_lifetime() -> None:
             _listener.close_groups(None)
         close_all()
 
+    def shuts_down(original: Any) -> Any:
+        def method(self: Any) -> Any:
+            run = functools.partial(original, self)
+            return run() if _listener is None else _listener.shut_down(self, run)
+
+        return method
+
+    wrap_method(dist.ProcessGroup, "shutdown", shuts_down)
     vars(c10d).update(
         _new_process_group_helper=create_group,
         _unregister_process_group=close_group,

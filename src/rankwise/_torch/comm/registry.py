@@ -1,5 +1,8 @@
 """What c10d knows about its process groups and does not tell in public."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
@@ -40,3 +43,9 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str | None:
 def source_of(work: dist.Work) -> int:
     """The rank in its group that a finished receive came from."""
     return int(work._source_rank())
+
+
+def barrier_options(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Among the arguments of a group's `barrier` method. None for the forms that take no options."""
+    options = args[0] if args else kwargs.get("opts")
+    return options if isinstance(options, torch._C._distributed_c10d.BarrierOptions) else None

@@ -1,8 +1,9 @@
 """One call as its rank sees it, and how its tensors are described to the matcher."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -18,6 +19,30 @@ _DTYPES = {value: str(value)[6:] for value in vars(torch).values() if isinstance
 Infos = tuple[TensorInfo, ...]
 
 
+class Communicator(NamedTuple):
+    """It runs its calls one after the other."""
+
+    group: Group
+    backend: str
+    peer: int
+    """`NO_RANK` for the one of the whole group."""
+
+
+@dataclass(slots=True, eq=False)
+class Queuing:
+    """Where a call stands on the device."""
+
+    communicator: Communicator
+    device: torch.device
+    stream: Hashable
+    """The current one when the call was made."""
+    on_stream: bool
+    """That stream waits for the call with no wait()."""
+    after: tuple[int, ...]
+    batch: int
+    is_connecting: bool
+
+
 @dataclass(slots=True, eq=False)
 class Call:
     """It holds no tensor, so it may outlive them."""
@@ -31,6 +56,8 @@ class Call:
     blocking: bool = False
     peer: int = NO_RANK
     waited: bool = False
+    queuing: Queuing | None = None
+    """None where the host itself communicates."""
 
     @property
     def name(self) -> str:
@@ -51,6 +78,13 @@ class Call:
     @property
     def collective(self) -> Collective:
         return collective_named(self.op)
+
+    def is_queued_behind(self, other: "Call") -> bool:
+        """Whether one communicator runs `other` first, and this call only afterwards."""
+        if self.queuing is None or other.queuing is None:
+            return False
+        is_later = self.queuing.batch > other.queuing.batch
+        return is_later and self.queuing.communicator == other.queuing.communicator
 
     def shares_order_with(self, other: "Call") -> bool:
         same = self.group is other.group and self.backend == other.backend

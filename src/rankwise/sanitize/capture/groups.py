@@ -21,6 +21,8 @@ class Group:
     """This rank's index in `members`."""
     shared: bool
     """False in a world that is not the run's, whose ranks the matcher cannot identify."""
+    is_bound: bool
+    """It was made with `device_id=`."""
     backends: dict[torch.device, Profile | None] = field(default_factory=dict)
 
 
@@ -77,7 +79,8 @@ class Groups:
         if members is None:
             return None
         key = f"{self._worlds}/{handle.group_name}"
-        group = Group(key, label_of(handle), members, handle.rank(), self._in_the_runs_world())
+        is_bound = handle.bound_device_id is not None
+        group = Group(key, label_of(handle), members, handle.rank(), self._in_the_runs_world(), is_bound)
         if group.shared:
             self._open.add(key)
             self._outlet.publish(comm.GroupUsed(key, group.label, self.listed(members)))

@@ -14,9 +14,9 @@ from rankwise._torch.comm.operators import Operator
 from rankwise._torch.comm.registry import source_of
 from rankwise._torch.tensors.access import storage_of
 from rankwise.records import comm
-from rankwise.sanitize.capture.calls import Call
+from rankwise.sanitize.capture.calls import Call, Queuing
 from rankwise.sanitize.capture.recorder import LONGEST_OWN_TIMEOUT_SECONDS, Recorder
-from rankwise.sanitize.capture.threads import Started, ThreadState
+from rankwise.sanitize.capture.threads import Instruction, Started, ThreadState
 
 __tracebackhide__ = True
 
@@ -40,6 +40,7 @@ class CallListener:
         self._recorder = recorder
         self._outlet = recorder.outlet
         self._pending = recorder.pending
+        self._streams = recorder.streams
         self._thread = recorder.threads.current
         self._handles: dict[int, _Handle] = {}
         self._unclaimed: dict[int, Call] = {}
@@ -59,15 +60,18 @@ class CallListener:
             return run()
         if thread.in_method:
             thread.started = started
-        return self._blocked_on((started[0],), thread, run, starting=operator.name != "monitored_barrier")
+        call = started[0]
+        if call.queuing is not None:
+            return self._queue(call, call.queuing, thread, run)
+        return self._blocked_on((call,), thread, run, starting=operator.name != "monitored_barrier")
 
     def method(self, run: Run) -> Any:
         thread = self._thread()
-        thread.in_method = True
+        outer, thread.in_method = thread.in_method, True
         try:
             work = run()
         finally:
-            started, thread.started, thread.in_method = thread.started, None, False
+            started, thread.started, thread.in_method = thread.started, None, outer
         if started is not None and thread.batch is not None:
             thread.batch.append(started)
         elif started is not None and started[0].blocking:
@@ -83,7 +87,14 @@ class CallListener:
     def end_batch(self, run: Run) -> Any:
         thread = self._thread()
         batch, thread.batch = thread.batch or [], None
-        work = self._blocked_on([call for call, _, _ in batch], thread, run, starting=True)
+        calls = [call for call, _, _ in batch]
+        thread.queuing = queued = [call for call in calls if call.queuing]
+        try:
+            work = self._blocked_on(calls, thread, run, starting=True)
+        finally:
+            thread.queuing = ()
+        if queued:
+            self._queued(queued)
         self._hand_out(work, batch)
         return work
 
@@ -97,6 +108,8 @@ class CallListener:
         if self._pending.calls or self._pending.watch.is_on or seconds <= LONGEST_OWN_TIMEOUT_SECONDS:
             self._before_wait(calls, seconds)
         result = self._blocked_on(calls, thread, run)
+        if calls:
+            self._streams.waited(calls)
         if calls and calls[0].op in ("send", "recv", "barrier"):
             self._after_wait(work, calls[0])
         return result
@@ -110,14 +123,17 @@ class CallListener:
         call = self._unclaimed.pop(key, None)
         if self._pending.calls:
             with self._outlet.guard():
-                self._pending.settle(self._pending.writers_of(key))
-        return run() if call is None else self._blocked_on((call,), self._thread(), run)
+                self._pending.reached(self._pending.writers_of(key))
+        if call is None:
+            return run()
+        self._streams.waited((call,))
+        return self._blocked_on((call,), self._thread(), run)
 
     def released(self, work: dist.Work, future: "torch.Future[Any] | None") -> None:
         if handle := self._handles.get(id(work)):
             with self._outlet.guard():
                 if future is None or future.done():
-                    self._pending.settle(handle.calls)
+                    self._pending.reached(handle.calls)
                 else:
                     self._pending.follow(handle.calls, future)
                     self._remember(future, handle.calls)
@@ -130,6 +146,13 @@ class CallListener:
             if key := self._recorder.groups.creating(name, rank, size, members, backend):
                 calls.append(self._recorder.record_creation(key, members, backend, thread))
         return self._blocked_on(calls, thread, run)
+
+    def shut_down(self, group: dist.ProcessGroup, run: Run) -> Any:
+        calls = []
+        with self._outlet.guard():
+            if self._streams.latest_calls() and (known := self._recorder.groups.find(group)):
+                calls = self._streams.latest_calls(known)
+        return self._blocked_on(calls, self._thread(), run)
 
     def close_groups(self, name: str | None) -> None:
         with self._outlet.guard():
@@ -147,12 +170,42 @@ class CallListener:
             thread.in_backward = outer
             if not outer and self._in_this_backward:
                 self._end_reductions()
+            # A thread that runs no Python cannot be seen to leave a wait.
+            for other in list(self._recorder.threads.states.values()):
+                if other.native:
+                    other.waiting_in = None
         if self._pending.calls or self._pending.watch.is_on or self._recorder.gradients.suspects:
             with self._outlet.guard():
                 self._pending.settle_futures()
                 self._pending.update_watch()
                 self._recorder.gradients.backward_ran()
         return result
+
+    def _queue(self, call: Call, queuing: Queuing, thread: ThreadState, run: Run) -> Any:
+        """The host blocks here only to make the communicator, or for the whole of a barrier."""
+        is_barrier = call.op == "barrier" and queuing.on_stream
+        blocks = is_barrier or queuing.is_connecting
+        if is_barrier:
+            queuing.is_connecting = False
+        before, thread.queuing = thread.waiting, (call,)
+        thread.waiting = (call,) if blocks else ()
+        try:
+            result = run()
+        except Exception:
+            self._outlet.publish(comm.CallFailed(call.id, rejected=True))
+            raise
+        finally:
+            thread.waiting, thread.queuing, queuing.is_connecting = before, (), False
+        self._streams.connected(queuing)
+        if thread.batch is None:
+            self._queued((call,))
+        return result
+
+    def _queued(self, calls: Sequence[Call]) -> None:
+        self._streams.queued(calls)
+        if self._pending.calls and calls[-1].queuing and calls[-1].queuing.on_stream:
+            with self._outlet.guard():
+                self._pending.reached(calls)
 
     def _blocked_on(
         self, calls: Sequence[Call], thread: ThreadState, run: Run, *, starting: bool = False
@@ -175,6 +228,8 @@ class CallListener:
             self._remember(work, [call for call, _, _ in started])
             for call, reads, writes in started:
                 if call.site.direct and not call.blocking:
+                    if len(started) > 1:  # The calls of a batch run side by side.
+                        self._pending.check_call(call, reads, writes)
                     self._pending.add(call, reads, writes)
         except Exception as error:
             self._outlet.crashed(error)
@@ -189,7 +244,7 @@ class CallListener:
 
     def _before_wait(self, calls: Sequence[Call], seconds: float) -> None:
         with self._outlet.guard():
-            self._pending.settle(calls)
+            self._pending.reached(calls)
             self._pending.check_dropped()
             if seconds <= LONGEST_OWN_TIMEOUT_SECONDS:
                 for call in calls:
@@ -210,16 +265,20 @@ class CallListener:
     def _follow_without_handle(self, started: Started, thread: ThreadState, caller: FrameType | None) -> None:
         """C++ made the call and keeps its handle: a functional collective, or DDP."""
         call, reads, writes = started
-        if caller is not None and caller.f_code.co_filename.endswith(_WAITING_IN_CPP):
-            thread.waiting_in = (id(caller), caller.f_code, caller.f_lasti, call)
-        elif (caller is None or caller.f_code.co_name == "_engine_run_backward") and in_backward():
-            if not self._in_this_backward:
-                after_backward(self._await_reductions)
-            self._in_this_backward.append(call)
+        if call.queuing is None:
+            self._note_wait_in_cpp(call, thread, caller)
         for tensor in writes or reads:
             self._unclaimed[id(storage_of(tensor))] = call
         while len(self._unclaimed) > _MOST_UNCLAIMED:
             self._unclaimed.pop(next(iter(self._unclaimed)), None)
+
+    def _note_wait_in_cpp(self, call: Call, thread: ThreadState, caller: FrameType | None) -> None:
+        if caller is not None and caller.f_code.co_filename.endswith(_WAITING_IN_CPP):
+            thread.waiting_in = Instruction.of(caller), (call,)
+        elif (caller is None or caller.f_code.co_name == "_engine_run_backward") and in_backward():
+            if not self._in_this_backward:
+                after_backward(self._await_reductions)
+            self._in_this_backward.append(call)
 
     def _await_reductions(self) -> None:
         """All gradients are computed, and backward will not return before DDP's all-reduces end."""

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from rankwise._torch.comm.operators import Operator
-from rankwise.devices.profile import profile_of_backend
 from rankwise.records import comm
 from rankwise.records.ignoring import ignored_codes
-from rankwise.sanitize.capture.calls import Call, Infos, accesses, describe
+from rankwise.sanitize.capture.calls import Call, Infos, Queuing, accesses, describe
 from rankwise.sanitize.capture.checks.buffers import check_buffers
+from rankwise.sanitize.capture.checks.digests import Digests
 from rankwise.sanitize.capture.checks.lost_gradient import LostGradients
 from rankwise.sanitize.capture.checks.lost_result import LostResults
 from rankwise.sanitize.capture.checks.pending import PendingWork
@@ -23,6 +23,7 @@ from rankwise.sanitize.capture.groups import Groups
 from rankwise.sanitize.capture.origins import Origins
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.parameter_names import ParameterNames
+from rankwise.sanitize.capture.streams import StreamOrder
 from rankwise.sanitize.capture.threads import Started, Threads, ThreadState
 from rankwise.sanitize.collectives import BLOCKING_TRANSFER_FUNCTIONS, PICKLING_FUNCTIONS
 from rankwise.sanitize.guesses.call_sites import CallSite, CallSites
@@ -41,11 +42,12 @@ class Recorder:
         self.parameter_names = ParameterNames()
         self.origins = Origins(self.threads, self.parameter_names)
         self.pending = PendingWork(outlet)
-        self.gradients = LostGradients(outlet)
-        self.replicas = ReplicaDigests(outlet, self.groups, self.threads, self.parameter_names)
+        self.digests = Digests(outlet)
+        self.gradients = LostGradients(outlet, self.digests)
+        self.replicas = ReplicaDigests(outlet, self.digests, self.groups, self.threads, self.parameter_names)
+        self.streams = StreamOrder(self.threads)
         self._results = LostResults(outlet)
         self._sites = CallSites()
-        self._last_on_stream: dict[torch.Stream, int] = {}
 
     def record(
         self, operator: Operator, args: Sequence[Any], thread: ThreadState, caller: FrameType | None
@@ -71,14 +73,16 @@ class Recorder:
             or op == "monitored_barrier"
         )
         call = Call(self.outlet.next_id(), op, group, profile.backend, site, origin, blocking, peer)
+        if profile.queues_on_streams and not (first.is_cpu or first.is_meta):
+            on_stream = operator.is_blocking(args)
+            call.queuing = self.streams.plan(call, first.device, profile, thread, on_stream=on_stream)
         reads, writes = accesses(call.collective, inputs, outputs, place == group.place)
         self._check(call, reads, writes, thread, frames)
         if group.shared:
             splits = () if operator.splits_at is None else args[operator.splits_at : operator.splits_at + 2]
             sent, received = describe(call.collective, inputs, outputs, len(group.members), splits)
             tag = args[operator.tag_at] if operator.tag_at is not None and profile.has_tags else 0
-            after = None if first.is_cpu else self._queue_on_stream(call, first.device)
-            self._publish(call, group.key, sent, received, tag, operator.reduction(args), after)
+            self._publish(call, group.key, sent, received, tag, operator.reduction(args))
             if operator.timeout_seconds(args) <= LONGEST_OWN_TIMEOUT_SECONDS:
                 self.outlet.publish(comm.TimeLimited(call.id))
         return call, reads, writes
@@ -98,9 +102,9 @@ class Recorder:
         outputs: Infos = (),
         tag: int = 0,
         reduce_op: str = "",
-        after: int | None = None,
         members: tuple[int, ...] = (),
     ) -> None:
+        queuing = call.queuing
         event = comm.CommEvent(
             id=call.id,
             time=time.monotonic() - self.outlet.started,
@@ -114,21 +118,14 @@ class Recorder:
             reduce_op=reduce_op,
             origin=call.origin,
             ignored=tuple(ignored_codes()),
-            after=after,
+            after=queuing.after if queuing else (),
             members=members,
             pickled=_moves_objects(call.site),
+            communicator=_communicator_kind(queuing),
+            connects=queuing is not None and queuing.is_connecting,
+            batch=queuing.batch if queuing else None,
         )
         self.outlet.publish(event)
-
-    def _queue_on_stream(self, call: Call, device: torch.device) -> int | None:
-        """The blocking call that is ahead of this one on a device's stream."""
-        if not profile_of_backend(call.backend).queues_on_streams or call.peer != comm.NO_RANK:
-            return None
-        stream = torch.accelerator.current_stream(device)
-        ahead = self._last_on_stream.get(stream)
-        if call.blocking:
-            self._last_on_stream[stream] = call.id
-        return ahead
 
     def _check(
         self,
@@ -167,6 +164,12 @@ class Recorder:
         message = f"two threads make collectives on {call.group.label} at the same time"
         hint = "threads run in another order on each rank. Give each its own group from dist.new_group()."
         self.outlet.stop_at(self.outlet.finding("thread-race", message, hint, sorted(places, key=str)))
+
+
+def _communicator_kind(queuing: Queuing | None) -> comm.CommunicatorKind:
+    if queuing is None:
+        return ""
+    return "group" if queuing.communicator.peer == comm.NO_RANK else "pair"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -9,8 +9,8 @@ from torch.nn.modules.module import (
 )
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from rankwise._torch.comm import device_trace, replica_hooks
 from rankwise._torch.comm import hooks as comm_hooks
-from rankwise._torch.comm import replica_hooks
 from rankwise._torch.comm.registry import require_collectives_in_c10d
 from rankwise.records.finding import Finding
 from rankwise.records.instrument import Reporter
@@ -58,12 +58,15 @@ class Sanitizer:
         self._undo.enter_context(register_optimizer_step_post_hook(self._stepped))
         self._undo.callback(comm_hooks.listen, None)
         self._undo.callback(replica_hooks.listen, None)
+        self._undo.callback(device_trace.listen, None)
+        device_trace.listen(recorder.streams)
         comm_hooks.listen(CallListener(recorder))
         replica_hooks.listen(recorder.replicas)
 
     def explain(self, error: BaseException) -> Finding | None:
         if self._recorder is None:
             return None
+        self._recorder.digests.publish_ready()
         cause = _explain_ddp(self._recorder.outlet, error) or self._recorder.gradients.explain(error)
         if cause is None:
             # A missing gradient is often why an assertion failed.
@@ -75,6 +78,7 @@ class Sanitizer:
             self._recorder.pending.finish()
             self._recorder.gradients.finish()
             self._recorder.replicas.finish()
+            self._recorder.digests.publish_ready(wait=True)
 
     def stop(self) -> None:
         self._undo.close()

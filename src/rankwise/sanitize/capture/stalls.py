@@ -49,16 +49,15 @@ class StallWatch:
             self._check_second_waits(waits)
         # Said again from time to time, since a call by a short-lived thread cancels it.
         if self._looks % _LOOKS_FOR_A_REMINDER == _LOOKS_FOR_A_STALL:
-            self._publish(
-                tuple(
-                    comm.Wait(tuple(call.id for call in calls), self._threads.line_of(ident))
-                    for ident, calls in waits.items()
-                )
-            )
+            self._publish(tuple(self._describe(ident, calls) for ident, calls in waits.items()))
+
+    def _describe(self, ident: int, calls: Sequence[Call]) -> comm.Wait:
+        is_connecting = any(call.queuing and call.queuing.is_connecting for call in calls)
+        return comm.Wait(tuple(call.id for call in calls), self._threads.line_of(ident), is_connecting)
 
     def _check_second_waits(self, waits: dict[int, Sequence[Call]]) -> None:
         for ident, (call, *_) in waits.items():
-            if call.waited and call.is_transfer:
+            if call.waited and call.is_transfer and call.queuing is None:
                 places = [(call.line, "started here"), (self._threads.line_of(ident), "blocked here")]
                 message = f"a second wait() on the handle of {call.name} never returns on {call.backend}"
                 hint = "wait once for each send and receive, then drop its handle."

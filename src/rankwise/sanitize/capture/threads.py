@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType, ModuleType
+from typing import NamedTuple
 
 import torch
 
@@ -25,6 +26,18 @@ Started = tuple[Call, Sequence[torch.Tensor], Sequence[torch.Tensor]]
 """A call with the tensors that it reads and writes."""
 
 
+class Instruction(NamedTuple):
+    """Where a thread is. It keeps no frame alive."""
+
+    frame: int = 0
+    code: CodeType | None = None
+    offset: int = 0
+
+    @classmethod
+    def of(cls, frame: FrameType | None) -> "Instruction":
+        return cls() if frame is None else cls(id(frame), frame.f_code, frame.f_lasti)
+
+
 @dataclass(slots=True, eq=False)
 class ThreadState:
     name: str
@@ -33,8 +46,10 @@ class ThreadState:
     """Started by torch, such as an autograd thread."""
     waiting: Sequence[Call] = ()
     """A new object for each wait."""
-    waiting_in: tuple[int, CodeType, int, Call] | None = None
-    """The Python instruction that runs a C++ function, which will not return before this call ends."""
+    waiting_in: tuple[Instruction, Sequence[Call]] | None = None
+    """The Python instruction that runs a C++ function, which will not return before these calls end."""
+    queuing: Sequence[Call] = ()
+    """The call or batch that the backend is putting on the device."""
     about_to_wait: tuple[int, Sequence[Call]] = (0, ())
     """The id of the handle of a blocking call that has just been started."""
     in_method: bool = False
@@ -123,10 +138,10 @@ def _is_alive(thread: threading.Thread | None) -> bool:
 
 
 def _awaited(state: ThreadState, frame: FrameType | None) -> Sequence[Call]:
-    inside = state.waiting_in
-    if state.waiting or inside is None or frame is None:
+    if state.waiting or state.waiting_in is None:
         return state.waiting
-    return inside[3:] if (id(frame), frame.f_code, frame.f_lasti) == inside[:3] else ()
+    instruction, calls = state.waiting_in
+    return calls if instruction == Instruction.of(frame) else ()
 
 
 def _is_parked(frame: FrameType) -> bool:

@@ -54,6 +54,15 @@ def compare_collective(calls: Sequence[Posted]) -> Fault | None:
     return found
 
 
+def compare_threads(earlier: Sequence[Posted], later: Sequence[Posted]) -> Fault | None:
+    """Two collectives in a row, which two ranks made from the same two threads in opposite orders."""
+    before = {call.rank: call.event.origin.thread for call in earlier}
+    orders = {(before.get(call.rank), call.event.origin.thread) for call in later}
+    if any(first != second and (second, first) in orders for first, second in orders):
+        return thread_race([*earlier, *later])
+    return None
+
+
 def thread_race(calls: Sequence[Posted]) -> Fault:
     return fault(
         "thread-race",

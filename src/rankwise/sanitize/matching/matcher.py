@@ -9,10 +9,11 @@ from rankwise.records.finding import Finding, has_error
 from rankwise.records.run import Attachment
 from rankwise.sanitize.matching import hangs
 from rankwise.sanitize.matching.calls import Fault, Posted
+from rankwise.sanitize.matching.meetings import Need
 from rankwise.sanitize.matching.open_calls import OpenCalls
 from rankwise.sanitize.matching.replicas import ReplicaCheck
 from rankwise.sanitize.matching.timeline import History
-from rankwise.sanitize.matching.waits import WaitGraph
+from rankwise.sanitize.matching.waits import Blocked, WaitGraph
 
 SETTLE_SECONDS = 0.3
 """How long a fault must stand before it is reported: time for late ranks to be named in it, and for a rank
@@ -173,18 +174,20 @@ class Matcher:
         yield from (fault for fault in early if fault.finding.code == "group-mismatch")
         yield from self._open_calls.faults
         yield from early
+        if steps := self._open_calls.queues.cycle():
+            yield hangs.queue_cycle(steps)
         graph = WaitGraph(self._open_calls, self._stalls)
         yield from self._missing_ranks(graph)
         if graph.blocked and not self._failed:
             doomed = graph.doomed(self._finished)
             if cycle := graph.cycle(doomed):
-                yield hangs.deadlock(graph, doomed, cycle)
+                yield hangs.deadlock(graph, doomed, cycle, self._open_calls)
 
     def _missing_ranks(self, graph: WaitGraph) -> Iterator[Fault]:
         if not self._finished and not self._closed:
             return
-        for calls in self._awaited(graph):
-            need = self._open_calls.need(calls[0])
+        blocked = [thread for threads in graph.blocked.values() for thread in threads]
+        for calls, need, is_connecting in self._needs(blocked):
             closed = self._closed.get(calls[0].event.group, ())
             absent = [rank for rank in need.ranks if rank in self._finished or rank in closed]
             if not absent or not self._failed.isdisjoint(need.ranks):
@@ -192,18 +195,26 @@ class Matcher:
             if need.any_one and len(absent) < len(need.ranks):
                 continue
             last_calls = [self._history.recent[rank][-1] for rank in absent if self._history.recent[rank]]
-            waits = [
-                thread for call in calls for thread in graph.blocked.get(call.rank, ()) if thread.call is call
-            ]
-            yield hangs.missing_rank(calls, absent, last_calls, waits)
+            waits = [thread for thread in blocked if thread.call in calls]
+            if crossing := self._open_calls.crossing(calls[0]):
+                yield hangs.crossed_transfer(calls[0], crossing, waits)
+            else:
+                yield hangs.missing_rank(calls, absent, last_calls, waits, is_connecting=is_connecting)
 
-    def _awaited(self, graph: WaitGraph) -> Iterator[Sequence[Posted]]:
+    def _needs(self, blocked: Sequence[Blocked]) -> Iterator[tuple[Sequence[Posted], Need, bool]]:
+        """Calls that the program counts on, whom they need, and whether only for their communicator."""
+        for thread in blocked:
+            if thread.is_connecting and thread.call.is_transfer and thread.call.event.communicator == "group":
+                yield self._open_calls.connections.partners(thread.call), thread.need, True
+        for calls in self._awaited([thread.call for thread in blocked]):
+            yield calls, self._open_calls.need(calls[0]), False
+
+    def _awaited(self, blocked: Sequence[Posted]) -> Iterator[Sequence[Posted]]:
         """Unmatched calls that the program counts on. A receive that nobody waits for is only a listener."""
         for calls in self._open_calls.oldest_collectives():
             # A rank whose call has failed or has a time-out may be about to deal with that.
             if not any((c.time_limited or c.failed) and c.rank not in self._failed for c in calls):
                 yield calls
-        blocked = [thread.call for threads in graph.blocked.values() for thread in threads]
         fatal = [
             call for rank, call in self._just_failed.items() if rank in self._failed and not call.rejected
         ]
@@ -211,6 +222,10 @@ class Matcher:
             is_collective = not call.is_transfer and call.event.op != "new_group"
             if not is_collective and self._open_calls.find(call.rank, call.event.id):
                 yield self._open_calls.partners(call) or (call,)
+        # A device cannot finish a transfer that is never answered, whether or not the host waits for it yet.
+        for call in self._open_calls.queued_transfers():
+            if not call.time_limited and not call.failed:
+                yield (call,)
         if len(self._finished) == self._size:
             yield from (calls for calls in self._open_calls.unmatched() if calls[0].event.op == "send")
 

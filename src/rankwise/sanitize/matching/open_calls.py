@@ -5,14 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from rankwise.records.comm import CommEvent, GroupUsed
 from rankwise.records.finding import name_ranks
 from rankwise.sanitize.matching.calls import Fault, Group, Posted
-from rankwise.sanitize.matching.compare import compare_collective, compare_transfer
+from rankwise.sanitize.matching.compare import compare_collective, compare_threads, compare_transfer
+from rankwise.sanitize.matching.connections import Connections
 from rankwise.sanitize.matching.creation import Creation
 from rankwise.sanitize.matching.meetings import Channel, Mailbox, Need
 from rankwise.sanitize.matching.order import OrderCheck
 from rankwise.sanitize.matching.queues import DeviceQueues
 
 _MOST_FAULTS = 16
-_MailboxKey = tuple[str, str, int, int]
+_MailboxKey = tuple[str, str, int, int, str]
+"""A group, its backend, the receiver, the tag and the kind of communicator."""
 
 
 class OpenCalls:
@@ -21,11 +23,13 @@ class OpenCalls:
         self.groups: dict[str, Group] = {}
         self.order = OrderCheck()
         self.queues = DeviceQueues()
+        self.connections = Connections()
         self.faults: list[Fault] = []
         self._open: list[dict[int, Posted]] = [{} for _ in range(size)]
         self._channels: dict[tuple[str, str], Channel] = {}
         self._mailboxes: dict[_MailboxKey, Mailbox] = {}
         self._creations: dict[str, Creation] = {}
+        self._from_mixed_threads: dict[tuple[str, str], Sequence[Posted]] = {}
         self._conflict: Creation | None = None
         self._unreliable: set[tuple[str, str]] = set()
 
@@ -42,6 +46,10 @@ class OpenCalls:
             call.matched_at = event.time
             return call
         self._open[rank][event.id] = call
+        if event.communicator:
+            self.queues.post(call)
+        if event.connects:
+            self.connections.post(call)
         if call.is_transfer:
             key = _mailbox_key(call)
             if key not in self._mailboxes:
@@ -50,7 +58,8 @@ class OpenCalls:
         elif calls := self._channel(call).post(call):
             self._close(calls)
             self._note(self.order.reconsider(compare_collective(calls)) or self.order.collective(calls))
-            self.queues.matched(calls, self._open)
+            if event.communicator:
+                self._check_threads(calls)
         return call
 
     def find(self, rank: int, call_id: int) -> Posted | None:
@@ -70,6 +79,7 @@ class OpenCalls:
         for other in dropped:
             if other.channel == channel:
                 del self._open[other.rank][other.event.id]
+                self.queues.finish((other,))
         self._channels.pop(channel, None)
         self._mailboxes = {key: box for key, box in self._mailboxes.items() if key[:2] != channel}
 
@@ -88,11 +98,32 @@ class OpenCalls:
             return self._creations[call.event.group].partners(call)
         return (call,) if call.is_transfer else self._channel(call).partners(call)
 
+    def crossing(self, call: Posted) -> Posted | None:
+        """The peer's unanswered transfer that would meet this one, were it not on the other communicator."""
+        event = call.event
+        if not call.is_transfer or not event.communicator:
+            return None
+        for other in self._open[event.peer].values():
+            is_other_end = other.is_transfer and other.event.op != event.op and other.event.peer == call.rank
+            if (
+                is_other_end
+                and other.channel == call.channel
+                and other.event.communicator != event.communicator
+            ):
+                return other
+        return None
+
     def unmatched(self) -> Iterator[Sequence[Posted]]:
         for channel in self._channels.values():
             yield from channel.unmatched()
         for mailbox in self._mailboxes.values():
             yield from ((call,) for call in mailbox.unmatched())
+
+    def queued_transfers(self) -> Iterator[Posted]:
+        """The unanswered ones."""
+        for (*_, communicator), mailbox in self._mailboxes.items():
+            if communicator:
+                yield from mailbox.unmatched()
 
     def oldest_collectives(self) -> Iterator[Sequence[Posted]]:
         return filter(None, (channel.oldest() for channel in self._channels.values()))
@@ -107,8 +138,6 @@ class OpenCalls:
         for calls in self.oldest_collectives():
             if len(calls) > 1 and (found := self.order.reconsider(compare_collective(calls))):
                 yield found
-        if found := self.queues.deadlock():
-            yield found
         dead = set(dead)
         for key, mailbox in self._mailboxes.items():
             # A message that is too long kills its receiver before it can say who sent it.
@@ -139,11 +168,20 @@ class OpenCalls:
         if not self._mailboxes[key]:
             del self._mailboxes[key]
 
+    def _check_threads(self, calls: Sequence[Posted]) -> None:
+        """A queued call returns at once, so its rank never sees two threads inside one group together."""
+        earlier = self._from_mixed_threads.pop(calls[0].channel, None)
+        if len({call.event.origin.thread for call in calls}) > 1:
+            self._from_mixed_threads[calls[0].channel] = calls
+            self._note(compare_threads(earlier, calls) if earlier else None)
+
     def _close(self, calls: Sequence[Posted]) -> None:
         latest = max([call.event.time for call in calls])
         for call in calls:
             call.matched_at = latest
             del self._open[call.rank][call.event.id]
+        if calls[0].event.communicator:
+            self.queues.matched(calls)
 
     def _note(self, found: Fault | None) -> None:
         if found is not None and not found.ignored and len(self.faults) < _MOST_FAULTS:
@@ -152,4 +190,5 @@ class OpenCalls:
 
 def _mailbox_key(call: Posted) -> _MailboxKey:
     event = call.event
-    return event.group, event.backend, event.peer if event.op == "send" else call.rank, event.tag
+    receiver = event.peer if event.op == "send" else call.rank
+    return event.group, event.backend, receiver, event.tag, event.communicator

@@ -1,10 +1,12 @@
 """The proof of a deadlock: which stalled ranks can never go on.
 
 A rank is stalled when each of its threads waits for calls, and blocked when each waits for a call that some
-other rank has yet to make. A rank that is not blocked may still do anything, so assume that it makes every
-call asked of it. That frees some blocked ranks, of which the same is then assumed. The ranks that are left
-are doomed. Each needs a rank that is doomed or gone, so following those needs leads to a cycle or to a rank
-that has left. No clock takes part, and so a rank that is only slow is never in a proof.
+other rank has yet to make, or for one that a device has queued behind such a call (see queues.py).
+
+A rank that is not blocked may still do anything, so assume that it makes every call asked of it. That frees
+some blocked ranks, of which the same is then assumed. The ranks that are left are doomed. Each needs a rank
+that is doomed or gone, so following those needs leads to a cycle or to a rank that has left. No clock takes
+part, and so a rank that is only slow is never in a proof.
 
 A report of a stall may be out of date, and the proof still holds. The first doomed rank to go on would need
 a call from another doomed rank. That one published all its calls before it stalled, and they were not enough.
@@ -27,6 +29,10 @@ class Blocked(NamedTuple):
     call: Posted
     need: Need
     line: Line | None
+    awaited: Posted
+    """What the thread itself waits for: `call`, or one that `call` holds up on the devices."""
+    is_connecting: bool = False
+    """The ranks are needed to make the communicator of `call`."""
 
 
 class WaitGraph:
@@ -34,6 +40,8 @@ class WaitGraph:
         self._size = open_calls.size
         self._open_calls = open_calls
         self._needs: dict[Posted, Need] = {}
+        self._connection_needs: dict[Posted, Need] = {}
+        self._causes: dict[Posted, Posted | None] = {}
         self.blocked: dict[int, list[Blocked]] = {}
         for rank, waits in stalls.items():
             threads = [blocked for wait in waits if (blocked := self._blocked(rank, wait))]
@@ -77,13 +85,34 @@ class WaitGraph:
 
     def _blocked(self, rank: int, wait: Wait) -> Blocked | None:
         for call_id in wait.calls:
-            call = self._open_calls.find(rank, call_id)
-            if call is None or call.time_limited:
+            if call := self._open_calls.connections.find(rank, call_id):
+                return Blocked(call, self._connection_need(call), wait.line, call, is_connecting=True)
+            if wait.connecting:
                 continue
-            # The members of one collective share one need, which keeps the graph linear in their number.
-            first = call if call.event.op == "new_group" else self._open_calls.partners(call)[0]
-            if first not in self._needs:
-                self._needs[first] = self._open_calls.need(first)
-            if self._needs[first].ranks:
-                return Blocked(call, self._needs[first], wait.line)
+            awaited, call = self._unanswered(rank, call_id)
+            if awaited is None or call is None or awaited.time_limited or call.time_limited:
+                continue
+            if (need := self._need(call)).ranks:
+                return Blocked(call, need, wait.line, awaited)
         return None
+
+    def _unanswered(self, rank: int, call_id: int) -> tuple[Posted | None, Posted | None]:
+        """A call that cannot finish yet, and the unanswered call that is the reason."""
+        queues = self._open_calls.queues
+        if queued := queues.find(rank, call_id):
+            return queued, queues.cause(queued, self._causes)
+        call = self._open_calls.find(rank, call_id)
+        return call, call
+
+    def _need(self, call: Posted) -> Need:
+        """The members of one collective share one need, which keeps the graph linear in their number."""
+        first = call if call.event.op == "new_group" else self._open_calls.partners(call)[0]
+        if first not in self._needs:
+            self._needs[first] = self._open_calls.need(first)
+        return self._needs[first]
+
+    def _connection_need(self, call: Posted) -> Need:
+        first = self._open_calls.connections.first(call)
+        if first not in self._connection_needs:
+            self._connection_needs[first] = self._open_calls.connections.need(first)
+        return self._connection_needs[first]

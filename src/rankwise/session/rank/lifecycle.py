@@ -10,7 +10,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from rankwise._torch.comm import groups, worlds
+from rankwise._torch.comm import default_group, groups, worlds
 from rankwise._torch.device.custom_device import make_default_in_groups
 from rankwise._torch.forking import accelerator_has_started, reseed_unless_seeded
 from rankwise.instruments.host import Host, Seat
@@ -236,6 +236,7 @@ class Rank:
         dist.init_process_group(
             backend, store=dist.PrefixStore("rankwise", store), rank=world.rank, world_size=world.size
         )
+        default_group.put_device_first(world.device.type, world.backend)
 
 
 def _leakable_state() -> tuple[object, set[threading.Thread]]:

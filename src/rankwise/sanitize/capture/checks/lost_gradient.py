@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from rankwise.records import comm
 from rankwise.records.finding import Finding, Severity
 from rankwise.sanitize.capture.calls import Call, show
-from rankwise.sanitize.capture.checks.digests import VALUE_SAMPLE, digest_all
+from rankwise.sanitize.capture.checks.digests import VALUE_SAMPLE, Digests
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.support.frames import Line, calling_line, raising_line
 
@@ -36,8 +36,9 @@ class _Suspect:
 class LostGradients:
     """Logging a loss with its graph is harmless, so only a gradient that never comes is reported."""
 
-    def __init__(self, outlet: Outlet) -> None:
+    def __init__(self, outlet: Outlet, digests: Digests) -> None:
         self._outlet = outlet
+        self._digests = digests
         self.suspects: list[_Suspect] = []
         self._hooks: list[RemovableHandle] = []
         self._optimized: set[int] = set()
@@ -103,8 +104,8 @@ class LostGradients:
         def publish(gradient: torch.Tensor) -> None:
             hook.remove()
             with self._outlet.guard():
-                digests = digest_all([(call.name, gradient)], VALUE_SAMPLE)
-                self._outlet.publish(comm.Replicas(group.key, "gradient", str(line), 0, digests, (line,)))
+                event = comm.Replicas(group.key, "gradient", str(line), 0, {}, (line,))
+                self._digests.sample(event, [(call.name, gradient)], VALUE_SAMPLE)
 
         self._hooks.append(hook := tensor.register_hook(unserializable_hook(publish)))
 

@@ -42,6 +42,11 @@ def _has_changed(tensor: torch.Tensor | None, old: Version) -> bool:
     return tensor is not None and (now := version_of(tensor)) is not None and now.differs_from(old)
 
 
+def _needs_no_wait(call: Call) -> bool:
+    """A queued send has no result, and the allocator keeps its memory. Only a write to it could go wrong."""
+    return call.queuing is not None and call.op == "send"
+
+
 class PendingWork:
     """Holds handles and tensors only weakly: keeping them alive would hide the bug of dropping them."""
 
@@ -85,6 +90,13 @@ class PendingWork:
             places = [(changed.route, "started here"), (calling_route(), "found changed here")]
             self._outlet.stop_at(self._outlet.finding("buffer-race", message, _RACE_HINT, places))
 
+    def reached(self, calls: Sequence[Call]) -> None:
+        """The program is now ordered after these calls, and so after all that they are queued behind."""
+        earlier = []
+        if calls and calls[0].queuing is not None:
+            earlier = [call for call in list(self.calls) if calls[0].is_queued_behind(call)]
+        self.settle([*earlier, *calls])
+
     def follow(self, calls: Iterable[Call], future: "torch.Future[Any]") -> None:
         """Callbacks may use a future's result with no wait, so its buffers are guarded until it is done."""
         for call in calls:
@@ -113,15 +125,16 @@ class PendingWork:
         for tensors, use in ((writes, Use(call.name, writes=True)), (reads, Use(call.name, writes=False))):
             for tensor in tensors:
                 buffer = self._conflict(tensor, use)
-                # A device runs the collectives of one group one after the other.
-                if buffer and (tensor.is_cpu or not call.shares_order_with(buffer.call)):
+                if buffer and not call.is_queued_behind(buffer.call):
                     self._race(buffer, tensor, use)
 
     def check_dropped(self) -> None:
         """Called at the next event, not at the drop, which may be the work of an exception on its way up."""
         dropped = [call for call in self.dropped if call in self.calls and call not in self._futures]
-        self.dropped[:] = [call for call in dropped if not call.is_transfer]
-        lost = [call for call in dropped if call.is_transfer]
+        # gloo cancels a transfer whose handle is dropped. A device carries it out.
+        lost = [call for call in dropped if call.is_transfer and call.queuing is None]
+        self.settle([call for call in dropped if _needs_no_wait(call) and self._has_no_buffer(call)])
+        self.dropped[:] = [call for call in dropped if call in self.calls and call not in lost]
         if len(self.dropped) > _MOST_DROPPED:
             lost, self.dropped[:] = dropped, []
         self._report_unwaited(lost, "the handle of {} was dropped before it was waited for", stop=True)
@@ -157,6 +170,9 @@ class PendingWork:
             self._device_types.add(buffer.device_type)
             self._by_storage.setdefault(key, []).append(buffer)
             pending.buffers.append((key, buffer))
+
+    def _has_no_buffer(self, call: Call) -> bool:
+        return all(buffer.storage() is None for _, buffer in self.calls[call].buffers)
 
     def _device_synchronized(self) -> None:
         calls = list(self.calls.items())
@@ -205,6 +221,7 @@ class PendingWork:
 
     def _report_unwaited(self, calls: Sequence[Call], message: str, *, stop: bool) -> None:
         wanted = [call for call in calls if "unwaited-work" not in self.calls[call].ignored]
+        wanted = [call for call in wanted if not _needs_no_wait(call)]
         for call in calls:
             self.calls[call].versions.clear()
         self.settle(calls)

@@ -16,7 +16,7 @@ from rankwise._torch.comm.replica_hooks import is_plain, local_part, replica_gro
 from rankwise._torch.tensors.access import storage_of, version_of
 from rankwise.records import comm
 from rankwise.sanitize.capture.calls import Call
-from rankwise.sanitize.capture.checks.digests import MOST_DIGESTS, VALUE_SAMPLE, Named, digest_all
+from rankwise.sanitize.capture.checks.digests import MOST_DIGESTS, VALUE_SAMPLE, Digests, Named
 from rankwise.sanitize.capture.groups import Group, Groups
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.parameter_names import ParameterNames
@@ -47,8 +47,11 @@ class _Model:
 class ReplicaDigests:
     """Implements `ReplicaListener`. It holds no parameter even weakly, for `swap_tensors`."""
 
-    def __init__(self, outlet: Outlet, groups: Groups, threads: Threads, names: ParameterNames) -> None:
+    def __init__(
+        self, outlet: Outlet, digests: Digests, groups: Groups, threads: Threads, names: ParameterNames
+    ) -> None:
         self._outlet = outlet
+        self._digests = digests
         self._groups = groups
         self._threads = threads
         self._names = names
@@ -94,7 +97,7 @@ class ReplicaDigests:
         for model in list(self._models):
             parameters = (p for _, p in model.parameters() if isinstance(p, torch.Tensor))
             if by_torch or (storage is not None and any(storage_of(p) is storage for p in parameters)):
-                self._outlet.publish(comm.Replicas(model.group.key, "parameters", model.name, 0, {}))
+                self._digests.announce(comm.Replicas(model.group.key, "parameters", model.name, 0, {}))
                 self._models.remove(model)
                 self._trained.clear()
 
@@ -185,21 +188,12 @@ class ReplicaDigests:
     def _sample(self, model: _Model, *, last: bool) -> None:
         if self._outlet.reporter.wants(_CODE):
             local = ((name, local_part(parameter)) for name, parameter in model.parameters())
-            digests = digest_all(local, _PARAMETER_SAMPLE)
             lines = tuple(filter(None, (model.stepped_at, model.loaded_at, model.line)))
+            labels = self._labels(model)
             event = comm.Replicas(
-                model.group.key,
-                "parameters",
-                model.name,
-                model.steps,
-                digests,
-                lines,
-                last,
-                self._labels(model),
+                model.group.key, "parameters", model.name, model.steps, {}, lines, last, labels
             )
-            # Parameters that are gone must not look like parameters that agree.
-            if digests:
-                self._outlet.publish(event)
+            self._digests.sample(event, local, _PARAMETER_SAMPLE)
 
     def _labels(self, model: _Model) -> dict[str, str]:
         labels = {}
@@ -212,8 +206,8 @@ class ReplicaDigests:
         self, group: Group, kind: comm.ReplicaKind, name: str, values: Named, line: Line | None
     ) -> None:
         if self._outlet.reporter.wants(_CODE):
-            digests = digest_all(values, VALUE_SAMPLE)
-            self._outlet.publish(comm.Replicas(group.key, kind, name, 0, digests, (line,) if line else ()))
+            event = comm.Replicas(group.key, kind, name, 0, {}, (line,) if line else ())
+            self._digests.sample(event, values, VALUE_SAMPLE)
 
 
 def _parameters_of(optimizer: torch.optim.Optimizer | None) -> list[torch.Tensor]:

@@ -17,6 +17,7 @@ struct Ghost {
 
 struct Block {
   c10::DataPtr memory;
+  std::shared_ptr<c10::DataPtr> leased;  // Owns the memory instead, once the backlog has needed it.
   size_t requested;
   size_t size;
   Timeline* home = nullptr;  // The stream it was allocated on.

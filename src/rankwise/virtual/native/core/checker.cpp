@@ -1,15 +1,19 @@
 #include "checker.h"
 
 #include "allocator.h"
+#include "backlog.h"
 #include "host_checker.h"
 #include "reuse.h"
 
 namespace rankwise {
 
 Launch::Launch(const char* op, c10::Stream stream, Order order)
-    : op_(op), stream_(stream), is_checked_(is_checking()) {
+    : op_(op), stream_(stream), is_checked_(is_checking() && !is_unobserved()) {
   check_usable();
-  if (order == Order::kAfterTransfers) catch_up(stream);
+  if (order == Order::kAfterBacklog) catch_up(stream);
+  if (has_holds() && stream.id() < kFirstGroupStream && !is_unobserved()) {
+    release_holds_before(clock_of(stream), /*has_host_waited=*/false);
+  }
   if (is_checked_) site_ = user_site();
 }
 

@@ -11,10 +11,11 @@ namespace rankwise {
 // Make one, do the work, say what it touched, and commit.
 class Launch {
  public:
-  enum class Order { kAfterTransfers, kAlongsideTransfers };
+  // Whether the work waits for its stream's backlog here, or its caller sees to that.
+  enum class Order { kAfterBacklog, kAlongsideBacklog };
 
   // `op` must live for ever.
-  Launch(const char* op, c10::Stream stream, Order order = Order::kAfterTransfers);
+  Launch(const char* op, c10::Stream stream, Order order = Order::kAfterBacklog);
 
   Site site() const { return site_; }
   void touch(const c10::DataPtr& memory, Region region, bool writes);

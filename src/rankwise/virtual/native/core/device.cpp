@@ -8,6 +8,7 @@
 #include <chrono>
 
 #include "allocator.h"
+#include "gpu_trace.h"
 #include "python_stack.h"
 #include "streams.h"
 
@@ -60,8 +61,11 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
   }
   c10::Stream exchangeStream(c10::Stream stream) const override { return exchange_stream(stream); }
   bool queryStream(const c10::Stream& stream) const override { return try_synchronize(clock_of(stream)); }
-  void synchronizeStream(const c10::Stream& stream) const override { synchronize(clock_of(stream)); }
-  void synchronizeDevice(c10::DeviceIndex device) const override { synchronize(clock_of_device(device)); }
+  void synchronizeStream(const c10::Stream& stream) const override { synchronize(stream); }
+  void synchronizeDevice(c10::DeviceIndex device) const override {
+    gpu_trace::host_waits_for_device();
+    synchronize(clock_of_device(device));
+  }
   void recordDataPtrOnStream(const c10::DataPtr& pointer, const c10::Stream& stream) const override {
     record_stream(pointer, stream);
   }
@@ -70,15 +74,19 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
               c10::EventFlag flag) const override {
     TORCH_CHECK(device == -1 || device == stream.device_index(), "Event device index ", int{device},
                 " does not match recording stream's device index ", int{stream.device_index()}, ".");
-    Lock lock;
-    Timeline& timeline = timeline_of(stream, lock);
-    Moment timing = flag == c10::EventFlag::BACKEND_DEFAULT ? timeline.advance(lock) : Moment{};
-    Event recorded{timeline.clock, std::chrono::steady_clock::now(), timing};
-    if (!*event) *event = new Event;
-    *static_cast<Event*>(*event) = std::move(recorded);
+    {
+      Lock lock;
+      Timeline& timeline = timeline_of(stream, lock);
+      Moment timing = flag == c10::EventFlag::BACKEND_DEFAULT ? timeline.advance(lock) : Moment{};
+      Event recorded{timeline.clock, std::chrono::steady_clock::now(), timing};
+      if (!*event) *event = new Event;
+      *static_cast<Event*>(*event) = std::move(recorded);
+    }
+    gpu_trace::event_recorded(*event, stream);
   }
   void block(void* event, const c10::Stream& stream) const override {
     make_wait(stream, clock_of_event(event));
+    gpu_trace::stream_waits(stream, event);
   }
   bool queryEvent(void* event) const override {
     if (auto* queried = static_cast<Event*>(event)) {
@@ -87,15 +95,19 @@ struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
     }
     return try_synchronize(clock_of_event(event));
   }
-  void synchronizeEvent(void* event) const override { synchronize(clock_of_event(event)); }
+  void synchronizeEvent(void* event) const override {
+    gpu_trace::host_waits(event);
+    synchronize(clock_of_event(event));
+  }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Event*>(event);
   }
   double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
     TORCH_CHECK(start && end, "Both events must be recorded before calculating elapsed time.");
-    TORCH_CHECK(!static_cast<Event*>(start)->was_pending_at_last_query &&
-                    !static_cast<Event*>(end)->was_pending_at_last_query,
-                "Both events must be completed before calculating elapsed time. Call end.synchronize() first");
+    TORCH_CHECK(
+        !static_cast<Event*>(start)->was_pending_at_last_query &&
+            !static_cast<Event*>(end)->was_pending_at_last_query,
+        "Both events must be completed before calculating elapsed time. Call end.synchronize() first");
     auto elapsed = static_cast<Event*>(end)->time - static_cast<Event*>(start)->time;
     return std::chrono::duration<double, std::milli>(elapsed).count();
   }

@@ -3,11 +3,15 @@
 #include <atomic>
 #include <unordered_map>
 
+#include "host_memory.h"
+#include "tripwire.h"
+
 namespace rankwise {
 namespace {
 
 constexpr size_t kFingerprintBytes = 256 << 10;
 constexpr size_t kMaxFingerprints = 16;
+constexpr const char* kExport = "tolist() or numpy()";
 
 // NumPy writes to a tensor without torch knowing, but the change itself can be seen afterwards.
 struct Fingerprint {
@@ -87,12 +91,17 @@ void check_host_region(const c10::StorageImpl* storage, const Region& region, co
   report(fault, /*can_throw=*/false);
 }
 
+void check_exported_byte(const void* storage, const void* address) {
+  check_host_region(static_cast<const c10::StorageImpl*>(storage), Region(address, 1), kExport, false);
+}
+
 }  // namespace
 
 void set_copy_watcher(void (*watch)(bool)) { copy_watcher = watch; }
 
 std::optional<Fault> track_copy(const c10::TensorImpl& host, const Use& use) {
   Region region(host);
+  if (!use.writes) lift_tripwire(host.storage().data());
   std::string_view bytes = region.first_run().substr(0, kFingerprintBytes);
   size_t hash = use.writes ? 0 : std::hash<std::string_view>()(bytes);
   Lock lock;
@@ -158,10 +167,27 @@ bool is_under_copy(const c10::TensorImpl& host) {
 }
 
 void check_host_access(const c10::TensorImpl& host, const char* op, bool writes) {
+  lift_tripwire(host.storage().data());
   check_host_region(storage_of(host), Region(host), op, writes);
 }
 
+void check_host_export(const c10::TensorImpl& host) {
+  Moment end;
+  {
+    Lock lock;
+    CopiedStorage* entry = find_copied(storage_of(host), lock);
+    const Use* copy = entry ? entry->accesses.conflict(Region(host), false, nullptr, lock) : nullptr;
+    if (!copy) return;
+    end = copy->moment;
+  }
+  void* data = const_cast<void*>(host.storage().data());
+  size_t size = pinned_pages_at(data);
+  if (size && set_tripwire(data, size, end, storage_of(host), check_exported_byte)) return;
+  check_host_access(host, kExport, false);
+}
+
 RANKWISE_EXPORT void rankwise_check_storage_read(const c10::StorageImpl* storage) {
+  lift_tripwire(storage->data());
   if (has_copies) check_host_region(storage, Region(storage->data(), storage->nbytes()), "save", false);
 }
 

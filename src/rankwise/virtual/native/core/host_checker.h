@@ -16,5 +16,7 @@ void retire_finished_copies();
 
 bool is_under_copy(const c10::TensorImpl& host);
 void check_host_access(const c10::TensorImpl& host, const char* op, bool writes);
+// The tensor's memory is handed to Python, which may read it now, as tolist() does, or only after a wait.
+void check_host_export(const c10::TensorImpl& host);
 
 }  // namespace rankwise

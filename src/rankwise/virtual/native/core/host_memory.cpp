@@ -2,10 +2,13 @@
 
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <unistd.h>
 
+#include <cstdlib>
 #include <map>
 
 #include "allocator.h"
+#include "tripwire.h"
 
 namespace rankwise {
 namespace {
@@ -31,18 +34,23 @@ bool overlaps_pinned(uintptr_t begin, size_t size, const Lock&) {
 }
 
 void free_pinned(void* memory) {
+  lift_tripwire(memory);
   {
     Lock lock;
     pinned_ranges.erase(reinterpret_cast<uintptr_t>(memory));
   }
-  c10::free_cpu(memory);
+  std::free(memory);
 }
 
 struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     if (size == 0) return {nullptr, c10::kCPU};
     check_usable();
-    void* memory = c10::alloc_cpu(size);
+    // Whole pages, so that a tripwire covers nothing else.
+    size_t page = getpagesize();
+    size = (size + page - 1) / page * page;
+    void* memory = std::aligned_alloc(page, size);
+    TORCH_CHECK(memory, "can't allocate memory: you tried to allocate ", size, " bytes of pinned memory");
     Lock lock;
     pinned_ranges[reinterpret_cast<uintptr_t>(memory)] = {size, false};
     return {memory, memory, free_pinned, c10::kCPU};
@@ -86,6 +94,12 @@ c10::Allocator* pinned_allocator() {
 bool is_pinned(const void* address) {
   Lock lock;
   return overlaps_pinned(reinterpret_cast<uintptr_t>(address), 1, lock);
+}
+
+size_t pinned_pages_at(const void* address) {
+  Lock lock;
+  auto found = pinned_ranges.find(reinterpret_cast<uintptr_t>(address));
+  return found == pinned_ranges.end() || found->second.is_registered ? 0 : found->second.size;
 }
 
 DeviceWork::DeviceWork() : was_running_(std::exchange(is_device_working, true)) {}

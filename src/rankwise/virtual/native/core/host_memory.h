@@ -11,6 +11,8 @@ namespace rankwise {
 void register_host_allocators();
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* address);
+// The size of the whole pages that the pinned allocator gave out at this address, or zero.
+size_t pinned_pages_at(const void* address);
 
 // While one lives, this thread's CPU operators are doing the device's work and not the user's.
 class DeviceWork {

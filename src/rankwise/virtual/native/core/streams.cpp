@@ -1,13 +1,15 @@
 #include "streams.h"
 
 #include <algorithm>
-#include <atomic>
 #include <deque>
 #include <map>
 #include <utility>
 
 #include "allocator.h"
+#include "backlog.h"
+#include "gpu_trace.h"
 #include "host_checker.h"
+#include "tripwire.h"
 
 namespace rankwise {
 namespace {
@@ -25,10 +27,9 @@ auto& device_streams = immortal<std::array<DeviceStreams, kMaxDevices>>();
 auto& timelines = immortal<std::deque<Timeline>>();
 // What the host has waited for has ended for every stream, so this is never copied into theirs.
 auto& host_clock = immortal<Clock>();
-auto& transfers = immortal<std::vector<std::shared_ptr<Transfer>>>();
-std::atomic<bool> has_transfers = false;
 uint64_t launches = 0;
 thread_local c10::StreamId current_ids[kMaxDevices] = {};
+thread_local bool is_instrument_working = false;
 
 }  // namespace
 
@@ -123,49 +124,44 @@ void make_wait(c10::Stream waiter, const Clock& clock) {
 }
 
 void synchronize(const Clock& clock) {
-  for (auto& transfer : transfers_before(clock)) transfer->land();
+  if (has_backlog()) {
+    await_backlog(clock);
+    raise_failure_before(clock);
+  }
+  if (is_instrument_working) return;
   {
     Lock lock;
     host_clock.join(clock);
   }
+  if (has_holds()) release_holds_before(clock, /*has_host_waited=*/true);
   release_finished_blocks();
+  lift_finished_tripwires();
   retire_finished_copies();
 }
 
+void synchronize(c10::Stream stream) {
+  if (has_backlog()) gpu_trace::host_waits(stream);
+  synchronize(clock_of(stream));
+}
+
 bool try_synchronize(const Clock& clock) {
-  for (auto& transfer : transfers_before(clock)) {
-    if (!transfer->is_ready()) return false;
-  }
+  if (has_backlog() && has_backlog_before(clock)) return false;
   synchronize(clock);
   return true;
 }
 
-void add_transfer(std::shared_ptr<Transfer> transfer) {
-  Lock lock;
-  transfers.push_back(std::move(transfer));
-  has_transfers = true;
-}
-
-// The caller has a reference of its own, so nothing is destroyed under the lock.
-void remove_transfer(const Transfer* transfer) {
-  Lock lock;
-  std::erase_if(transfers, [&](const auto& other) { return other.get() == transfer; });
-  has_transfers = !transfers.empty();
-}
-
-std::vector<std::shared_ptr<Transfer>> transfers_before(const Clock& clock) {
-  std::vector<std::shared_ptr<Transfer>> before;
-  if (!has_transfers) return before;
-  Lock lock;
-  for (auto& transfer : transfers) {
-    if (clock.covers(transfer->moment)) before.push_back(transfer);
-  }
-  return before;
-}
-
 void catch_up(c10::Stream stream) {
-  if (!has_transfers) return;
-  for (auto& transfer : transfers_before(clock_of(stream))) transfer->land();
+  if (!has_backlog()) return;
+  Clock clock = clock_of(stream);
+  gpu_trace::host_waits(stream);
+  await_backlog(clock);
+  raise_failure_before(clock);
+}
+
+bool is_unobserved() { return is_instrument_working; }
+
+RANKWISE_EXPORT int rankwise_exchange_unobserved(int is_on) {
+  return std::exchange(is_instrument_working, is_on);
 }
 
 }  // namespace rankwise

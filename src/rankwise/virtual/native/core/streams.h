@@ -1,4 +1,4 @@
-// Streams as vector clocks. Operators run at once; the clocks say what a real device would have ordered.
+// Streams as vector clocks. Most operators run at once; the clocks say what a GPU would have ordered.
 #pragma once
 
 #include <c10/core/Stream.h>
@@ -61,24 +61,12 @@ Clock clock_of(c10::Stream stream);
 Clock clock_of_device(c10::DeviceIndex device);
 void make_wait(c10::Stream waiter, const Clock& clock);
 void synchronize(const Clock& clock);
+void synchronize(c10::Stream stream);
 // As `synchronize`, but gives up if that would mean waiting for a peer.
 bool try_synchronize(const Clock& clock);
-
-// Communication: the only work that really is in flight. Its results land when something needs them.
-class Transfer {
- public:
-  virtual ~Transfer() = default;
-  virtual bool is_ready() = 0;
-  // Blocks until the peers have done their part. May be called again, and from any thread.
-  virtual void land() = 0;
-
-  Moment moment;
-};
-
-void add_transfer(std::shared_ptr<Transfer> transfer);
-void remove_transfer(const Transfer* transfer);
-std::vector<std::shared_ptr<Transfer>> transfers_before(const Clock& clock);
-// Lands the transfers that work on this stream may rely on.
+// Blocks until the stream has no backlog. It is our own need, so it orders nothing for the program.
 void catch_up(c10::Stream stream);
+// Whether this thread is doing an instrument's work, which is not checked and whose waits order nothing.
+bool is_unobserved();
 
 }  // namespace rankwise

@@ -5,11 +5,22 @@
 #include <cstdlib>
 #include <sstream>
 
+#include "../core/allocator.h"
+#include "../core/profile.h"
 #include "../operators/aliases.h"
 #include "../operators/fallback.h"
 
 namespace rankwise {
 namespace {
+
+// NCCL ignores the program's tags. These keep the communicators' messages apart on gloo's one connection.
+constexpr int kGroupTag = 0;
+constexpr int kPairTag = 1;
+constexpr int kMeetingTag = 2;
+// For a receive that nothing waits for, in a group that is being destroyed. Its peer may never answer.
+constexpr std::chrono::seconds kLastChance{2};
+constexpr const char* kLoneTransferToSelf =
+    "a rank can send to itself only in one batch_isend_irecv with the matching receive";
 
 std::atomic<int> last_group_device = -1;
 
@@ -22,6 +33,9 @@ c10::DeviceIndex device_of(const Operation& operation) {
       TORCH_CHECK_VALUE(!device || *device == tensor.device().index(),
                         "Expected all tensors to be on the same ", "device, but found at least two devices, ",
                         device_at(*device), " and ", tensor.device(), "! (in ", operation.name, ")");
+      TORCH_CHECK_TYPE(profile::lists("sent_dtypes", tensor.scalar_type()),
+                       "Input tensor data type is not supported for ", profile::text("backend"),
+                       " process group: ", tensor.scalar_type());
       device = tensor.device().index();
       check_backed(tensor, operation.name);
     }
@@ -46,20 +60,66 @@ void show_in_profiler(at::RecordFunction& record, const Operation& operation) {
                 c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
 }
 
+Tensors lease_all(const Tensors& tensors, bool are_written, Footprint& footprint) {
+  Tensors aliases;
+  for (const at::Tensor& tensor : tensors) {
+    aliases.push_back(relabel(tensor, lease(tensor.storage()), c10::DispatchKey::CPU));
+    if (tensor.numel()) footprint.emplace_back(Region(*tensor.unsafeGetTensorImpl()), are_written);
+  }
+  return aliases;
+}
+
+// All are started before any is waited for, so the calls of a batch cannot block each other.
+void run_together(const std::vector<std::pair<Start, Turn>>& calls) {
+  KernelScope scope;
+  std::vector<Started> all;
+  for (const auto& [start, turn] : calls) all.push_back(start(turn));
+  for (const Started& started : all) {
+    if (started.gloo_work) started.gloo_work->wait();
+    started.deliver();
+  }
+}
+
 }  // namespace
 
-// Sends and receives have a stream for each peer and direction, so waiting for one never waits for the other.
-c10::Stream Communicator::stream_for(const Operation& operation, c10::DeviceIndex device) {
-  if (!operation.is_async) return current_stream(device);
+Communicators::Communicators(c10::intrusive_ptr<c10d::Backend> gloo, c10::intrusive_ptr<c10d::Store> store,
+                             int global_rank)
+    : gloo_(std::move(gloo)),
+      store_(std::move(store)),
+      rank_(gloo_->getRank()),
+      global_rank_(global_rank),
+      waits_block_host_(c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT"}, false)) {}
+
+Communicators::Communicator& Communicators::communicator_for(int peer) {
   std::lock_guard guard(mutex_);
-  auto key = std::tuple(device, operation.peer, operation.type == c10d::OpType::SEND);
-  auto found = streams_.find(key);
-  return found != streams_.end() ? found->second
-                                 : streams_.emplace(key, borrow_group_stream(device)).first->second;
+  return by_peer_[peer];
+}
+
+// Over gloo, so that a member that dies wakes the others with an error.
+void Communicators::meet(Communicator& communicator, int peer) {
+  std::lock_guard guard(communicator.meeting);
+  if (communicator.has_met || is_eager_) return;
+  KernelScope scope;
+  if (peer == kWholeGroup) {
+    gloo_->barrier()->wait();
+  } else {
+    Tensors greeting{at::zeros({1}, at::kByte)}, answer{at::zeros({1}, at::kByte)};
+    WorkPtr sending = gloo_->send(greeting, peer, kMeetingTag);
+    gloo_->recv(answer, peer, kMeetingTag)->wait();
+    sending->wait();
+  }
+  communicator.has_met = true;
+}
+
+c10::Stream Communicators::own_stream(Communicator& communicator, c10::DeviceIndex device) {
+  std::lock_guard guard(mutex_);
+  auto found = communicator.streams.find(device);
+  if (found != communicator.streams.end()) return found->second;
+  return communicator.streams.emplace(device, borrow_group_stream(device)).first->second;
 }
 
 // NCCL refuses two ranks on one device. Whichever claims it second finds out, so neither has to wait.
-void Communicator::claim_device(const Operation& operation, c10::DeviceIndex device) {
+void Communicators::claim_device(const Operation& operation, c10::DeviceIndex device) {
   last_group_device = device;
   size_t round;
   {
@@ -90,68 +150,131 @@ void Communicator::claim_device(const Operation& operation, c10::DeviceIndex dev
   report({FaultKind::kSharedDevice, theirs, ours, {}});
 }
 
-WorkPtr Communicator::run(const Operation& operation, const std::function<Started()>& start) {
+// With `mutex_` held.
+void Communicators::add_call(Bundle& bundle, const Operation& operation, Start start, int tag) {
+  Footprint& footprint = bundle.chore->footprint;
+  Turn turn{lease_all(operation.reads, false, footprint), lease_all(operation.writes, true, footprint), tag};
+  bundle.calls.emplace_back(std::move(start), std::move(turn));
+  bundle.is_async = operation.is_async;
+  bundle.only_receives &= operation.type == c10d::OpType::RECV;
+  if (operation.peer == rank_) bundle.unmatched_sends_to_self += operation.writes.empty() ? 1 : -1;
+  for (const Tensors* tensors : {&operation.reads, &operation.writes}) {
+    for (const at::Tensor& tensor : *tensors) {
+      if (operation.peer != kWholeGroup) {
+        record_stream(tensor.storage().data_ptr(), *bundle.stream);
+      } else {
+        bundle.held.push_back(tensor.storage());
+      }
+    }
+  }
+}
+
+// With `mutex_` held.
+void Communicators::queue(Bundle& bundle, Communicator& communicator) {
+  Chore& chore = *bundle.chore;
+  chore.run = [calls = std::move(bundle.calls)] { run_together(calls); };
+  chore.is_transfer = true;
+  chore.is_counted_on = !bundle.only_receives;
+  if (bundle.is_async && !bundle.held.empty()) hold(chore.moment, *bundle.stream, std::move(bundle.held));
+  add_to_backlog(bundle.chore, *bundle.stream);
+  communicator.latest = clock_of(*bundle.stream);
+  std::erase_if(communicator.queued, [](const auto& other) { return other.expired(); });
+  communicator.queued.push_back(bundle.chore);
+}
+
+WorkPtr Communicators::run(const Operation& operation, Start start) {
   c10::DeviceIndex device = device_of(operation);
+  std::unique_lock guard(mutex_);
+  bool is_batched = batch_.has_value();
+  guard.unlock();
+  TORCH_CHECK_VALUE(is_batched || operation.peer != rank_, kLoneTransferToSelf);
   at::RecordFunction record(at::RecordScope::USER_SCOPE);
   show_in_profiler(record, operation);
   if (!operation.is_device_guessed) claim_device(operation, device);
-  c10::Stream stream = stream_for(operation, device);
-  make_wait(stream, clock_of(current_stream(device)));
 
-  auto transfer =
-      std::make_shared<GlooTransfer>(stream, operation.reads, operation.writes, operation.peer >= 0);
-  for (const auto& earlier : transfers_before(clock_of(stream))) {
-    if (static_cast<GlooTransfer&>(*earlier).conflicts_with(*transfer)) earlier->land();
-  }
-  Launch launch(operation.name, stream, Launch::Order::kAlongsideTransfers);
+  int peer = is_batched || is_eager_ ? kWholeGroup : operation.peer;
+  Communicator& communicator = communicator_for(peer);
+  meet(communicator, peer);
+  c10::Stream current = current_stream(device);
+  c10::Stream stream = operation.is_async || is_batched ? own_stream(communicator, device) : current;
+  if (is_backlog_full()) catch_up(current);
+  raise_failure_before(clock_of(current));
+  Launch launch(operation.name, stream, Launch::Order::kAlongsideBacklog);
   for (const at::Tensor& tensor : operation.reads) launch.touch(*tensor.unsafeGetTensorImpl(), false);
   for (const at::Tensor& tensor : operation.writes) launch.touch(*tensor.unsafeGetTensorImpl(), true);
-  {
-    KernelScope scope;
-    transfer->start(start());
-  }
-  transfer->moment = launch.enqueue();
-  add_transfer(transfer);
-  {
-    std::lock_guard guard(mutex_);
-    std::erase_if(in_flight_, [](const auto& other) { return other.expired(); });
-    in_flight_.push_back(transfer);
-    if (batch_) batch_->push_back(transfer);
-  }
+
+  Bundle alone;
+  guard.lock();
+  Bundle& bundle = batch_ && is_batched ? *batch_ : alone;
+  TORCH_CHECK_VALUE(!bundle.stream || *bundle.stream == stream, "Expecting one device only in a batch");
+  bundle.stream = stream;
+  make_wait(stream, clock_of(current));
+  make_wait(stream, communicator.latest);
+  bundle.chore->moment = launch.enqueue();
+  add_call(bundle, operation, std::move(start), peer == kWholeGroup ? kGroupTag : kPairTag);
+  if (&bundle == &alone) queue(alone, communicator);
+  guard.unlock();
+
   launch.report_fault();
+  if (is_batched || !operation.is_async) return nullptr;
   // The result of a send, or of a reduction on another rank, is the input.
   Tensors outputs = operation.writes.empty() ? operation.reads : operation.writes;
-  return c10::make_intrusive<VcclWork>(rank_, operation.type, VcclWork::Transfers{transfer},
-                                       std::move(outputs));
+  return c10::make_intrusive<VcclWork>(rank_, operation.type, alone.chore, stream, std::move(outputs),
+                                       waits_block_host_);
 }
 
-std::optional<c10::DeviceIndex> Communicator::used_device() {
+std::optional<c10::DeviceIndex> Communicators::used_device() {
   std::lock_guard guard(mutex_);
   if (devices_by_peer_.empty()) return std::nullopt;
   return devices_by_peer_.begin()->second.front();
 }
 
-void Communicator::start_batch() {
+void Communicators::start_batch() {
+  std::optional<Bundle> unfinished;
   std::lock_guard guard(mutex_);
-  batch_.emplace();
+  unfinished = std::exchange(batch_, Bundle{});
 }
 
-WorkPtr Communicator::end_batch() {
-  std::unique_lock guard(mutex_);
-  auto transfers = std::exchange(batch_, std::nullopt).value_or(VcclWork::Transfers{});
-  guard.unlock();
-  return c10::make_intrusive<VcclWork>(rank_, c10d::OpType::COALESCED, std::move(transfers), Tensors{});
-}
-
-void Communicator::close() {
-  std::unique_lock guard(mutex_);
-  auto in_flight = std::exchange(in_flight_, {});
-  auto streams = std::exchange(streams_, {});
-  guard.unlock();
-  for (const auto& weak : in_flight) {
-    if (auto transfer = weak.lock()) transfer->abandon();
+WorkPtr Communicators::end_batch() {
+  std::optional<Bundle> batch;
+  {
+    std::lock_guard guard(mutex_);
+    batch = std::exchange(batch_, std::nullopt);
+    if (!batch || batch->calls.empty()) return nullptr;
+    TORCH_CHECK_VALUE(batch->unmatched_sends_to_self == 0, kLoneTransferToSelf);
+    queue(*batch, by_peer_[kWholeGroup]);
   }
-  for (const auto& [key, stream] : streams) {
+  if (!batch->is_async) {
+    make_wait(current_stream(batch->stream->device_index()), clock_of(*batch->stream));
+    return nullptr;
+  }
+  return c10::make_intrusive<VcclWork>(rank_, c10d::OpType::COALESCED, batch->chore, *batch->stream,
+                                       Tensors{}, waits_block_host_);
+}
+
+// As NCCL does, this lets the queued calls finish.
+void Communicators::close() {
+  std::vector<ChorePtr> queued;
+  std::vector<c10::Stream> streams;
+  {
+    std::lock_guard guard(mutex_);
+    for (auto& [peer, communicator] : by_peer_) {
+      for (const auto& weak : std::exchange(communicator.queued, {})) {
+        if (ChorePtr chore = weak.lock()) queued.push_back(std::move(chore));
+      }
+      for (const auto& [device, stream] : std::exchange(communicator.streams, {})) streams.push_back(stream);
+    }
+  }
+  for (const ChorePtr& chore : queued) {
+    if (!chore->is_counted_on) await_or_abandon(chore, kLastChance);
+  }
+  for (const ChorePtr& chore : queued) {
+    Clock end;
+    end.include(chore->moment);
+    await_backlog(end);
+    forget_failure(error_of(*chore));
+  }
+  for (c10::Stream stream : streams) {
     synchronize(clock_of(stream));
     return_group_stream(stream);
   }

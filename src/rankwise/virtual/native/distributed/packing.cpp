@@ -16,9 +16,9 @@ at::Tensor shaped_like(const at::Tensor& tensor, const at::Tensor& bytes, int64_
 // As a Profile spells it.
 const char* reduction_name(const Op& op) {
   static const std::map<Op::RedOpType, const char*> names = {
-      {Op::SUM, "sum"},   {Op::AVG, "avg"}, {Op::PRODUCT, "product"}, {Op::MIN, "min"},
-      {Op::MAX, "max"},   {Op::BAND, "band"}, {Op::BOR, "bor"},       {Op::BXOR, "bxor"},
-      {Op::PREMUL_SUM, "premul_sum"}};
+      {Op::SUM, "sum"}, {Op::AVG, "avg"},   {Op::PRODUCT, "product"},
+      {Op::MIN, "min"}, {Op::MAX, "max"},   {Op::BAND, "band"},
+      {Op::BOR, "bor"}, {Op::BXOR, "bxor"}, {Op::PREMUL_SUM, "premul_sum"}};
   return names.at(op.op_);
 }
 
@@ -65,7 +65,7 @@ at::Tensor pack(const Tensors& tensors, Walk walk) {
     if (walk == Walk::kMemoryOrder) {
       std::memcpy(bytes.data_ptr<uint8_t>() + offset, tensor.const_data_ptr(), tensor.nbytes());
     } else {
-      shaped_like(tensor, bytes, offset).copy_(host_alias(tensor));
+      shaped_like(tensor, bytes, offset).copy_(tensor);
     }
     offset += tensor.nbytes();
   }
@@ -73,15 +73,14 @@ at::Tensor pack(const Tensors& tensors, Walk walk) {
 }
 
 void unpack(const at::Tensor& bytes, const Tensors& tensors, Walk walk) {
-  TORCH_CHECK(total_bytes(tensors) <= bytes.numel(), "a tensor grew while a collective was writing to it");
+  TORCH_CHECK(total_bytes(tensors) <= bytes.numel(), "a message is shorter than the tensor that receives it");
   int64_t offset = 0;
   for (const at::Tensor& tensor : tensors) {
     if (tensor.numel() == 0) continue;
-    check_backed(tensor, "a collective");
     if (walk == Walk::kMemoryOrder && tensor.is_non_overlapping_and_dense()) {
       std::memcpy(tensor.mutable_data_ptr(), bytes.data_ptr<uint8_t>() + offset, tensor.nbytes());
     } else {
-      host_alias(tensor).copy_(shaped_like(tensor, bytes, offset));
+      tensor.copy_(shaped_like(tensor, bytes, offset));
     }
     offset += tensor.nbytes();
   }

@@ -1,4 +1,4 @@
-// Between device tensors and the flat host buffers that gloo moves.
+// Between host aliases of device tensors and the flat host buffers that gloo moves.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Types.hpp>

@@ -10,9 +10,6 @@ namespace {
 
 using c10d::OpType;
 
-// NCCL ignores tags, and matches a pair's messages in order.
-constexpr int kOnlyTag = 0;
-
 template <class T>
 T& only(std::vector<T>& items) {
   TORCH_CHECK_VALUE(items.size() == 1, "Expecting one tensor only but got ", items.size());
@@ -52,7 +49,15 @@ c10::intrusive_ptr<c10d::Backend> Vccl::split(const c10::intrusive_ptr<c10d::Sto
   c10::intrusive_ptr<c10d::Store> own_store = c10::make_intrusive<c10d::PrefixStore>("vccl", store);
   c10::intrusive_ptr<Backend> part = gloo_->split(own_store, ranks, options);
   if (!part) return part;
-  return c10::make_intrusive<Vccl>(std::move(part), std::move(own_store), communicator_.global_rank());
+  auto vccl = c10::make_intrusive<Vccl>(std::move(part), std::move(own_store), communicators_.global_rank());
+  vccl->communicators_.connect_early();
+  return vccl;
+}
+
+// The call may start after the program has let go of the group.
+WorkPtr Vccl::run(const Operation& operation, Start start) {
+  auto self = c10::intrusive_ptr<Vccl>::reclaim_copy(this);
+  return communicators_.run(operation, [self, start](const Turn& turn) { return start(turn); });
 }
 
 void Vccl::check_one_for_each_rank(const Tensors& tensors) const {
@@ -64,21 +69,15 @@ void Vccl::check_rank(int64_t rank) const {
   TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "invalid rank ", rank, " in a group of ", size_);
 }
 
-void Vccl::check_peer(int peer) const {
-  check_rank(peer);
-  TORCH_CHECK_NOT_IMPLEMENTED(peer != rank_,
-                              "a transfer from a rank to itself is not supported on the virtual device, "
-                              "nor by gloo on the CPU; copy the tensor instead");
-}
-
 WorkPtr Vccl::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   check_contiguous({only(tensors)});
   check_rank(options.rootRank);
   Tensors written = options.rootRank == rank_ ? Tensors{} : tensors;
-  return communicator_.run({"broadcast", OpType::BROADCAST, tensors, written, options.asyncOp}, [&] {
-    Tensors bytes{pack(tensors)};
-    return Started{gloo_->broadcast(bytes, options), [=] { unpack(bytes[0], written); }};
-  });
+  return run({"broadcast", OpType::BROADCAST, tensors, written, options.asyncOp},
+             [=, this](const Turn& turn) {
+               Tensors bytes{pack(turn.reads)};
+               return Started{gloo_->broadcast(bytes, options), [=] { unpack(bytes[0], turn.writes); }};
+             });
 }
 
 Started Vccl::start_allreduce(const at::Tensor& numbers, const Reduction& reduction,
@@ -92,10 +91,10 @@ WorkPtr Vccl::reduce_all(const Tensors& tensors, const c10d::AllreduceOptions& o
   check_contiguous(tensors);
   check_same_dtype(tensors, {tensors[0]});
   Reduction reduction(options.reduceOp, tensors[0].scalar_type(), size_);
-  return communicator_.run({"all_reduce", OpType::ALLREDUCE, {}, tensors, options.asyncOp}, [&] {
-    at::Tensor numbers = reduction.prepare(pack(tensors));
+  return run({"all_reduce", OpType::ALLREDUCE, {}, tensors, options.asyncOp}, [=, this](const Turn& turn) {
+    at::Tensor numbers = reduction.prepare(pack(turn.writes));
     Started started = start_allreduce(numbers, reduction, options.timeout);
-    started.deliver = [=] { unpack(reduction.finish(numbers), tensors); };
+    started.deliver = [=] { unpack(reduction.finish(numbers), turn.writes); };
     return started;
   });
 }
@@ -113,12 +112,12 @@ WorkPtr Vccl::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   check_rank(options.rootRank);
   Reduction reduction(options.reduceOp, tensors[0].scalar_type(), size_);
   Tensors written = options.rootRank == rank_ ? tensors : Tensors{};
-  return communicator_.run({"reduce", OpType::REDUCE, tensors, written, options.asyncOp}, [&] {
-    Tensors numbers{reduction.prepare(pack(tensors))};
+  return run({"reduce", OpType::REDUCE, tensors, written, options.asyncOp}, [=, this](const Turn& turn) {
+    Tensors numbers{reduction.prepare(pack(turn.reads))};
     c10d::ReduceOptions gloo_options = options;
     gloo_options.reduceOp = reduction.gloo_op();
     return Started{gloo_->reduce(numbers, gloo_options),
-                   [=] { unpack(reduction.finish(numbers[0]), written); }};
+                   [=] { unpack(reduction.finish(numbers[0]), turn.writes); }};
   });
 }
 
@@ -138,17 +137,17 @@ WorkPtr Vccl::allgather(Lists& outputs, Tensors& inputs, const c10d::AllgatherOp
   check_same_dtype(parts, inputs);
   TORCH_CHECK_VALUE(parts[rank_].numel() == inputs[0].numel(), "all_gather's input has ", inputs[0].numel(),
                     " elements, but this rank's place in the output has ", parts[rank_].numel());
-  return communicator_.run({"all_gather", OpType::ALLGATHER, inputs, parts, options.asyncOp}, [&] {
-    std::vector<int64_t> sizes = bytes_of_each(parts), sent_sizes(size_, total_bytes(inputs));
+  return run({"all_gather", OpType::ALLGATHER, inputs, parts, options.asyncOp}, [=, this](const Turn& turn) {
+    std::vector<int64_t> sizes = bytes_of_each(turn.writes), sent_sizes(size_, total_bytes(turn.reads));
     if (sizes != sent_sizes) {
-      at::Tensor sent = pack(Tensors(size_, inputs[0]), Walk::kElementOrder);
-      return start_exchange(sent, sent_sizes, parts, sizes, Walk::kElementOrder, options.timeout);
+      at::Tensor sent = pack(Tensors(size_, turn.reads[0]), Walk::kElementOrder);
+      return start_exchange(sent, sent_sizes, turn.writes, sizes, Walk::kElementOrder, options.timeout);
     }
-    Tensors sent{pack(inputs, Walk::kElementOrder)};
-    at::Tensor received = byte_buffer(total_bytes(parts));
+    Tensors sent{pack(turn.reads, Walk::kElementOrder)};
+    at::Tensor received = byte_buffer(total_bytes(turn.writes));
     Lists rows{received.view({size_, sizes[0]}).unbind()};
     return Started{gloo_->allgather(rows, sent, options),
-                   [=] { unpack(received, parts, Walk::kElementOrder); }};
+                   [=] { unpack(received, turn.writes, Walk::kElementOrder); }};
   });
 }
 
@@ -162,27 +161,28 @@ WorkPtr Vccl::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
   TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "Expected as many outputs as inputs");
   for (size_t index = 0; index < inputs.size(); ++index)
     check_gathered_size(outputs[index], inputs[index], size_);
-  return communicator_.run({"all_gather", OpType::_ALLGATHER_BASE, inputs, outputs, options.asyncOp}, [&] {
-    at::Tensor sent = pack(inputs), received = byte_buffer(total_bytes(outputs));
-    Tensors sent_list{sent};
-    Lists rows{received.view({size_, sent.numel()}).unbind()};
-    auto deliver = [=, sizes = bytes_of_each(inputs), ranks = size_] {
-      Tensors columns = received.view({ranks, sent.numel()}).split_with_sizes(sizes, 1);
-      for (size_t index = 0; index < outputs.size(); ++index)
-        unpack(columns[index].contiguous(), {outputs[index]});
-    };
-    return Started{gloo_->allgather(rows, sent_list, options), deliver};
-  });
+  return run({"all_gather", OpType::_ALLGATHER_BASE, inputs, outputs, options.asyncOp},
+             [=, this](const Turn& turn) {
+               at::Tensor sent = pack(turn.reads), received = byte_buffer(total_bytes(turn.writes));
+               Tensors sent_list{sent};
+               Lists rows{received.view({size_, sent.numel()}).unbind()};
+               auto deliver = [=, sizes = bytes_of_each(turn.reads), ranks = size_] {
+                 Tensors columns = received.view({ranks, sent.numel()}).split_with_sizes(sizes, 1);
+                 for (size_t index = 0; index < turn.writes.size(); ++index)
+                   unpack(columns[index].contiguous(), {turn.writes[index]});
+               };
+               return Started{gloo_->allgather(rows, sent_list, options), deliver};
+             });
 }
 
 WorkPtr Vccl::gather_to_root(const Tensors& outputs, const at::Tensor& input,
                              const c10d::GatherOptions& options) {
-  return communicator_.run({"gather", OpType::GATHER, {input}, outputs, options.asyncOp}, [&] {
-    Tensors sent{pack({input})};
-    at::Tensor received = byte_buffer(total_bytes(outputs));
+  return run({"gather", OpType::GATHER, {input}, outputs, options.asyncOp}, [=, this](const Turn& turn) {
+    Tensors sent{pack(turn.reads)};
+    at::Tensor received = byte_buffer(total_bytes(turn.writes));
     Lists rows;
     if (options.rootRank == rank_) rows.push_back(received.view({size_, sent[0].numel()}).unbind());
-    return Started{gloo_->gather(rows, sent, options), [=] { unpack(received, outputs); }};
+    return Started{gloo_->gather(rows, sent, options), [=] { unpack(received, turn.writes); }};
   });
 }
 
@@ -213,11 +213,12 @@ WorkPtr Vccl::scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOption
   if (options.rootRank == rank_) check_one_for_each_rank(parts);
   check_same_size(parts, outputs[0]);
   for (const at::Tensor& part : parts) check_dense_for_p2p(part);
-  return communicator_.run({"scatter", OpType::SCATTER, parts, outputs, options.asyncOp}, [&] {
-    Tensors received{byte_buffer(total_bytes(outputs))};
+  return run({"scatter", OpType::SCATTER, parts, outputs, options.asyncOp}, [=, this](const Turn& turn) {
+    Tensors received{byte_buffer(total_bytes(turn.writes))};
     Lists rows;
-    if (options.rootRank == rank_) rows.push_back(pack(parts).view({size_, received[0].numel()}).unbind());
-    return Started{gloo_->scatter(received, rows, options), [=] { unpack(received[0], outputs); }};
+    if (options.rootRank == rank_)
+      rows.push_back(pack(turn.reads).view({size_, received[0].numel()}).unbind());
+    return Started{gloo_->scatter(received, rows, options), [=] { unpack(received[0], turn.writes); }};
   });
 }
 
@@ -230,14 +231,16 @@ WorkPtr Vccl::reduce_scatter(Tensors& outputs, Lists& inputs, const c10d::Reduce
                     outputs[0].numel(), " elements, but this rank's part of the input has ",
                     parts[rank_].numel());
   Reduction reduction(options.reduceOp, outputs[0].scalar_type(), size_);
-  return communicator_.run({"reduce_scatter", OpType::REDUCE_SCATTER, parts, outputs, options.asyncOp}, [&] {
-    at::Tensor numbers = reduction.prepare(pack(parts, Walk::kElementOrder));
-    Started started = start_allreduce(numbers, reduction, options.timeout);
-    started.deliver = [=, sizes = bytes_of_each(parts), rank = rank_] {
-      unpack(reduction.finish(numbers).split_with_sizes(sizes)[rank], outputs, Walk::kElementOrder);
-    };
-    return started;
-  });
+  return run({"reduce_scatter", OpType::REDUCE_SCATTER, parts, outputs, options.asyncOp},
+             [=, this](const Turn& turn) {
+               at::Tensor numbers = reduction.prepare(pack(turn.reads, Walk::kElementOrder));
+               Started started = start_allreduce(numbers, reduction, options.timeout);
+               started.deliver = [=, sizes = bytes_of_each(turn.reads), rank = rank_] {
+                 unpack(reduction.finish(numbers).split_with_sizes(sizes)[rank], turn.writes,
+                        Walk::kElementOrder);
+               };
+               return started;
+             });
 }
 
 WorkPtr Vccl::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
@@ -253,18 +256,18 @@ WorkPtr Vccl::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
     check_gathered_size(inputs[index], outputs[index], size_);
   check_same_dtype(inputs, {inputs[0]});
   Reduction reduction(options.reduceOp, inputs[0].scalar_type(), size_);
-  return communicator_.run(
-      {"reduce_scatter", OpType::_REDUCE_SCATTER_BASE, inputs, outputs, options.asyncOp}, [&] {
-        at::Tensor numbers = reduction.prepare(pack(inputs));
-        Started started = start_allreduce(numbers, reduction, options.timeout);
-        started.deliver = [=, sizes = bytes_of_each(inputs), rank = rank_, ranks = size_] {
-          Tensors wholes = reduction.finish(numbers).split_with_sizes(sizes);
-          for (size_t index = 0; index < outputs.size(); ++index) {
-            unpack(wholes[index].view({ranks, sizes[index] / ranks})[rank], {outputs[index]});
-          }
-        };
-        return started;
-      });
+  return run({"reduce_scatter", OpType::_REDUCE_SCATTER_BASE, inputs, outputs, options.asyncOp},
+             [=, this](const Turn& turn) {
+               at::Tensor numbers = reduction.prepare(pack(turn.reads));
+               Started started = start_allreduce(numbers, reduction, options.timeout);
+               started.deliver = [=, sizes = bytes_of_each(turn.reads), rank = rank_, ranks = size_] {
+                 Tensors wholes = reduction.finish(numbers).split_with_sizes(sizes);
+                 for (size_t index = 0; index < turn.writes.size(); ++index) {
+                   unpack(wholes[index].view({ranks, sizes[index] / ranks})[rank], {turn.writes[index]});
+                 }
+               };
+               return started;
+             });
 }
 
 std::vector<int64_t> Vccl::split_bytes(const at::Tensor& tensor, const std::vector<int64_t>& splits) const {
@@ -282,10 +285,11 @@ WorkPtr Vccl::alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<i
   check_same_dtype({output}, {input});
   std::vector<int64_t> sent_sizes = split_bytes(input, input_splits),
                        output_sizes = split_bytes(output, output_splits);
-  return communicator_.run({"all_to_all", OpType::ALLTOALL_BASE, {input}, {output}, options.asyncOp}, [&] {
-    return start_exchange(pack({input}), sent_sizes, {output}, output_sizes, Walk::kMemoryOrder,
-                          options.timeout);
-  });
+  return run({"all_to_all", OpType::ALLTOALL_BASE, {input}, {output}, options.asyncOp},
+             [=, this](const Turn& turn) {
+               return start_exchange(pack(turn.reads), sent_sizes, turn.writes, output_sizes,
+                                     Walk::kMemoryOrder, options.timeout);
+             });
 }
 
 WorkPtr Vccl::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
@@ -293,27 +297,37 @@ WorkPtr Vccl::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOp
     check_one_for_each_rank(tensors);
     check_contiguous(tensors);
   }
-  return communicator_.run({"all_to_all", OpType::ALLTOALL, inputs, outputs, options.asyncOp}, [&] {
-    return start_exchange(pack(inputs), bytes_of_each(inputs), outputs, bytes_of_each(outputs),
-                          Walk::kMemoryOrder, options.timeout);
+  return run({"all_to_all", OpType::ALLTOALL, inputs, outputs, options.asyncOp}, [=, this](const Turn& turn) {
+    return start_exchange(pack(turn.reads), bytes_of_each(turn.reads), turn.writes,
+                          bytes_of_each(turn.writes), Walk::kMemoryOrder, options.timeout);
   });
 }
 
 WorkPtr Vccl::send(Tensors& tensors, int peer, int) {
   check_dense_for_p2p(only(tensors));
-  check_peer(peer);
-  return communicator_.run({"send", OpType::SEND, tensors, {}, true, peer}, [&] {
-    Tensors bytes{pack(tensors)};
-    return Started{gloo_->send(bytes, peer, kOnlyTag)};
+  check_rank(peer);
+  return run({"send", OpType::SEND, tensors, {}, true, peer}, [=, this](const Turn& turn) {
+    Tensors bytes{pack(turn.reads)};
+    if (peer != rank_) return Started{gloo_->send(bytes, peer, turn.tag)};
+    sent_to_self_.push_back(bytes[0]);
+    return Started{};
   });
 }
 
 WorkPtr Vccl::recv(Tensors& tensors, int peer, int) {
   check_dense_for_p2p(only(tensors));
-  check_peer(peer);
-  return communicator_.run({"recv", OpType::RECV, {}, tensors, true, peer}, [&] {
-    Tensors bytes{byte_buffer(total_bytes(tensors))};
-    return Started{gloo_->recv(bytes, peer, kOnlyTag), [=] { unpack(bytes[0], tensors); }};
+  check_rank(peer);
+  return run({"recv", OpType::RECV, {}, tensors, true, peer}, [=, this](const Turn& turn) {
+    if (peer == rank_) {
+      auto deliver = [=, this] {
+        at::Tensor message = sent_to_self_.front();
+        sent_to_self_.pop_front();
+        unpack(message, turn.writes);
+      };
+      return Started{nullptr, deliver};
+    }
+    Tensors bytes{byte_buffer(total_bytes(turn.writes))};
+    return Started{gloo_->recv(bytes, peer, turn.tag), [=] { unpack(bytes[0], turn.writes); }};
   });
 }
 
@@ -323,13 +337,15 @@ WorkPtr Vccl::recvAnysource(Tensors&, int) {
 
 // The device is chosen as NCCL chooses it.
 WorkPtr Vccl::barrier(const c10d::BarrierOptions& options) {
-  std::optional<c10::DeviceIndex> device = communicator_.used_device();
+  std::optional<c10::DeviceIndex> device = communicators_.used_device();
   if (options.device && options.device->has_index()) device = options.device->index();
   if (!options.device_ids.empty()) device = static_cast<c10::DeviceIndex>(options.device_ids[0]);
   Operation operation{"barrier", OpType::BARRIER, {}, {}, options.asyncOp};
-  operation.device = resolve(device.value_or(communicator_.global_rank() % device_count()));
+  operation.device = resolve(device.value_or(communicators_.global_rank() % device_count()));
   operation.is_device_guessed = !device;
-  return communicator_.run(operation, [&] { return Started{gloo_->barrier(options)}; });
+  WorkPtr work = run(operation, [=, this](const Turn&) { return Started{gloo_->barrier(options)}; });
+  if (!options.asyncOp) synchronize(current_stream(*operation.device));
+  return work;
 }
 
 RANKWISE_EXPORT void rankwise_register_vccl() {

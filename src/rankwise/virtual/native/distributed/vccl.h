@@ -3,6 +3,8 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include <deque>
+
 #include "communicator.h"
 #include "packing.h"
 
@@ -15,16 +17,18 @@ class Vccl final : public c10d::Backend {
   Vccl(c10::intrusive_ptr<c10d::Backend> gloo, c10::intrusive_ptr<c10d::Store> store, int global_rank)
       : Backend(gloo->getRank(), gloo->getSize()),
         gloo_(std::move(gloo)),
-        communicator_(std::move(store), rank_, global_rank) {}
+        communicators_(gloo_, std::move(store), global_rank) {}
 
   const std::string getBackendName() const override { return kDeviceType == c10::kCUDA ? "nccl" : "vccl"; }
   c10::intrusive_ptr<Options> getBackendOptions() override { return gloo_->getBackendOptions(); }
   void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return gloo_->getSequenceNumberForGroup(); }
-  void startCoalescing() override { communicator_.start_batch(); }
-  WorkPtr endCoalescing() override { return communicator_.end_batch(); }
-  void shutdown() override { communicator_.close(); }
+  bool supportsCoalescing() const override { return true; }
+  void eagerConnectSingleDevice(at::Device) override { communicators_.connect_early(); }
+  void startCoalescing() override { communicators_.start_batch(); }
+  WorkPtr endCoalescing() override { return communicators_.end_batch(); }
+  void shutdown() override { communicators_.close(); }
   bool supportsSplitting() const override { return true; }
   c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                     const std::vector<int>& ranks,
@@ -58,6 +62,7 @@ class Vccl final : public c10d::Backend {
   WorkPtr barrier(const c10d::BarrierOptions& options) override;
 
  private:
+  WorkPtr run(const Operation& operation, Start start);
   WorkPtr reduce_all(const Tensors& tensors, const c10d::AllreduceOptions& options);
   WorkPtr gather_to_root(const Tensors& outputs, const at::Tensor& input, const c10d::GatherOptions& options);
   Started start_allreduce(const at::Tensor& numbers, const Reduction& reduction,
@@ -67,10 +72,10 @@ class Vccl final : public c10d::Backend {
   std::vector<int64_t> split_bytes(const at::Tensor& tensor, const std::vector<int64_t>& splits) const;
   void check_one_for_each_rank(const Tensors& tensors) const;
   void check_rank(int64_t rank) const;
-  void check_peer(int peer) const;
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
-  Communicator communicator_;
+  Communicators communicators_;
+  std::deque<at::Tensor> sent_to_self_;  // Only the running batch touches it.
 };
 
 }  // namespace rankwise

@@ -1,61 +1,25 @@
-// One vccl operation: gloo moves private host copies, and the results land in the tensors when needed.
+// The handle of an asynchronous vccl call, or of a batch.
 #pragma once
 
+#include <c10/core/Event.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
-#include <functional>
-#include <future>
-
-#include "../core/region.h"
-#include "../core/streams.h"
+#include "../core/backlog.h"
 
 namespace rankwise {
 
 using Tensors = std::vector<at::Tensor>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-struct Started {
-  WorkPtr gloo_work;
-  std::function<void()> deliver = [] {};
-};
-
-class GlooTransfer final : public Transfer {
- public:
-  GlooTransfer(c10::Stream stream, Tensors reads, Tensors writes, bool is_p2p);
-
-  c10::Stream stream() const { return stream_; }
-  bool conflicts_with(const GlooTransfer& other) const;
-  void start(Started started) { started_ = std::move(started); }
-  bool is_ready() override;
-  void land() override { land_within(kNoTimeout, false); }
-  void land_within(std::chrono::milliseconds timeout, bool is_landing_for_wait);
-  // For a group that is being destroyed, when a peer may never answer.
-  void abandon();
-  std::exception_ptr error();
-
- private:
-  void await_peers(std::chrono::milliseconds timeout);
-
-  c10::Stream stream_;
-  bool is_p2p_;
-  std::vector<std::pair<Region, bool>> regions_;
-  std::mutex mutex_;
-  Tensors tensors_;  // Kept alive until the results have landed.
-  Started started_;
-  std::shared_future<void> polled_wait_;
-  std::atomic<bool> has_landed_ = false;
-  std::exception_ptr error_;
-};
-
 class VcclWork final : public c10d::Work {
  public:
-  using Transfers = std::vector<std::shared_ptr<GlooTransfer>>;
-
-  VcclWork(int rank, c10d::OpType type, Transfers transfers, Tensors outputs);
+  // `chore` is the latest work on `stream`.
+  VcclWork(int rank, c10d::OpType type, ChorePtr chore, c10::Stream stream, Tensors outputs,
+           bool blocks_host);
 
   bool isCompleted() override;
   bool isSuccess() const override { return !exception(); }
-  std::exception_ptr exception() const override;
+  std::exception_ptr exception() const override { return error_of(*chore_); }
   Tensors result() override { return outputs_; }
   bool wait(std::chrono::milliseconds timeout) override;
   void synchronize() override { wait(kNoTimeout); }
@@ -65,9 +29,11 @@ class VcclWork final : public c10d::Work {
  private:
   void order_current_stream();
 
-  Transfers transfers_;
+  ChorePtr chore_;
+  c10::Device device_;
   Tensors outputs_;
-  Clock end_;
+  bool blocks_host_;
+  c10::Event end_{kDeviceType};
 };
 
 }  // namespace rankwise

@@ -10,17 +10,6 @@
 namespace rankwise {
 namespace {
 
-at::Tensor relabel(const at::Tensor& tensor, c10::Storage storage, c10::DispatchKey key) {
-  const c10::TensorImpl& source = *tensor.unsafeGetTensorImpl();
-  c10::DispatchKeySet keys(key);
-  if (source._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
-  auto target = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, source.dtype());
-  target->set_sizes_and_strides(source.sizes(), source.strides(), source.storage_offset());
-  if (source.is_conj()) target->_set_conj(true);
-  if (source.is_neg()) target->_set_neg(true);
-  return at::Tensor(std::move(target));
-}
-
 // Memory that belongs to `owner` and keeps it alive.
 c10::DataPtr borrow(c10::Storage owner) {
   void* data = const_cast<void*>(owner.data());
@@ -51,6 +40,17 @@ void hand_over(const c10::Storage& host, const c10::Storage& owner, c10::DeviceI
 }
 
 }  // namespace
+
+at::Tensor relabel(const at::Tensor& tensor, c10::Storage storage, c10::DispatchKey key) {
+  const c10::TensorImpl& source = *tensor.unsafeGetTensorImpl();
+  c10::DispatchKeySet keys(key);
+  if (source._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
+  auto target = c10::make_intrusive<c10::TensorImpl>(std::move(storage), keys, source.dtype());
+  target->set_sizes_and_strides(source.sizes(), source.strides(), source.storage_offset());
+  if (source.is_conj()) target->_set_conj(true);
+  if (source.is_neg()) target->_set_neg(true);
+  return at::Tensor(std::move(target));
+}
 
 void check_backed(const at::Tensor& tensor, std::string_view op) {
   if (tensor.numel() == 0 || tensor._is_zerotensor()) return;

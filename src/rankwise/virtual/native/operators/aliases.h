@@ -13,6 +13,8 @@ inline bool is_on_device(const at::Tensor& tensor) {
 
 // Throws if the tensor's memory is gone, as after `untyped_storage().resize_(0)`.
 void check_backed(const at::Tensor& tensor, std::string_view op);
+// A tensor of the same shape over other memory.
+at::Tensor relabel(const at::Tensor& tensor, c10::Storage storage, c10::DispatchKey key);
 at::Tensor host_alias(const at::Tensor& tensor);
 
 // The aliases of one call. Tensors that are the same, or share storage, still do so as CPU tensors.

@@ -2,6 +2,7 @@
 
 #include "../core/host_checker.h"
 #include "aliases.h"
+#include "deferral.h"
 #include "generator.h"
 #include "plan.h"
 
@@ -18,7 +19,8 @@ c10::DeviceIndex device_of_call(const Plan& plan, Arguments arguments) {
     for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
       c10::Device found = tensor.device();
       if (!device && found.type() == kDeviceType) device = found;
-      bool is_excused = found.is_cpu() && (role.may_be_on_host || (role.may_be_host_scalar && tensor.dim() == 0));
+      bool is_excused =
+          found.is_cpu() && (role.may_be_on_host || (role.may_be_host_scalar && tensor.dim() == 0));
       if (found != device && !is_excused) other = found;
     });
   }
@@ -46,11 +48,6 @@ void move_to_host(c10::IValue& value, const Plan::Argument& role, c10::DeviceInd
   }
 }
 
-void call_cpu_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, torch::jit::Stack* stack) {
-  KernelScope scope;
-  op.redispatchBoxed(c10::DispatchKeySet(key), stack);
-}
-
 void make_each_wait(c10::Stream first, c10::Stream second) {
   make_wait(first, clock_of(second));
   make_wait(second, clock_of(first));
@@ -76,23 +73,25 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
   c10::DeviceIndex device = device_of_call(plan, arguments);
   Wait wait = plan.wait_rule(arguments);
   c10::Stream stream = current_stream(device);
-  if (wait == Wait::kBefore) synchronize(clock_of(stream));
+  if (wait == Wait::kBefore) synchronize(stream);
 
-  Launch launch(plan.name, stream);
+  Deferral deferral(op, key, arguments, stream, wait != Wait::kNever);
+  Launch launch(plan.name, stream, Launch::Order::kAlongsideBacklog);
   Aliases aliases(plan.name);
   for (size_t index = 0; index < plan.arguments.size(); ++index) {
     move_to_host((*stack)[first + index], plan.arguments[index], device, aliases);
   }
   std::optional<KernelMemory> memory;
   if (plan.counts_temporaries) memory.emplace(device, launch.site());
-  call_cpu_kernel(op, key, stack);
+  deferral.call(stack);
   aliases.write_back(launch);
   for (size_t index = first; index < stack->size(); ++index) {
     map_tensors((*stack)[index],
                 [&](const at::Tensor& host) { return aliases.to_device(host, device, launch); });
   }
-  launch.commit();
-  if (wait == Wait::kAfter) synchronize(clock_of(stream));
+  deferral.queue(Arguments(*stack).slice(first), launch.enqueue());
+  launch.report_fault();
+  if (wait == Wait::kAfter) synchronize(stream);
 }
 
 // As on CUDA, a copy between devices runs on the source's stream and orders both devices' streams.
@@ -108,11 +107,12 @@ void run_copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   }
   bool is_blocking = reads_device != writes_device && !arguments[2].toBool() && target.numel() > 0;
 
-  Launch launch("copy_", stream);
+  Deferral deferral(op, c10::DispatchKey::CPU, Arguments(arguments, 3), stream, is_blocking);
+  Launch launch("copy_", stream, Launch::Order::kAlongsideBacklog);
   Aliases aliases("copy_");
   if (writes_device) arguments[0] = aliases.to_host(target, true);
   if (reads_device) arguments[1] = aliases.to_host(source, false);
-  call_cpu_kernel(op, c10::DispatchKey::CPU, stack);
+  deferral.call(stack);
   stack->back() = target;
   aliases.write_back(launch);
 
@@ -126,9 +126,9 @@ void run_copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       launch.touch(host, reads_device);
     }
   }
-  launch.enqueue();
+  deferral.queue(stack->back(), launch.enqueue());
   if (peer) make_each_wait(stream, *peer);
-  if (is_blocking) synchronize(clock_of(stream));
+  if (is_blocking) synchronize(stream);
   fault ? report(*fault) : launch.report_fault();
 }
 

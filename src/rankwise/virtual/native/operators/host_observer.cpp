@@ -23,14 +23,17 @@ bool touches_data(const c10::OperatorHandle& op, c10::ArrayRef<const c10::IValue
 
 void check_inputs(const c10::OperatorHandle& op, c10::ArrayRef<const c10::IValue> inputs) {
   const c10::FunctionSchema& schema = op.schema();
-  // tolist() and numpy() read without a kernel, but both call this just before.
-  bool is_export = schema.name() == "aten::resolve_neg";
-  if (!is_export && !touches_data(op, inputs)) return;
-  const char* name = is_export ? "tolist() or numpy()" : display_name(schema.name());
+  // tolist() and numpy() use no kernel, but both call this just before.
+  if (schema.name() == "aten::resolve_neg") {
+    check_host_export(*inputs[0].toTensor().unsafeGetTensorImpl());
+    return;
+  }
+  if (!touches_data(op, inputs)) return;
+  const char* name = display_name(schema.name());
   for (size_t index = 0; index < inputs.size(); ++index) {
     const c10::AliasInfo* alias = schema.arguments()[index].alias_info();
     bool writes = alias && alias->isWrite();
-    if (alias && !writes && !is_export) continue;  // A view.
+    if (alias && !writes) continue;  // A view.
     for_each_tensor(inputs[index], [&](const at::Tensor& tensor) {
       if (is_under_copy(*tensor.unsafeGetTensorImpl()))
         check_host_access(*tensor.unsafeGetTensorImpl(), name, writes);
