@@ -105,6 +105,8 @@ def test_porting_only_the_tests_adds_nothing_to_the_library(tmp_path):
         {"a/one.py": MOVES, "b/two.py": MOVES},
         {"test_a.py": MOVES, "test_b.py": MOVES, "pytest.ini": "[pytest]\naddopts = --import-mode=importlib"},
         {"p/__init__.py": "", "p/a.py": f'{MOVES}__name__ == "__main__"', "p/b.py": f'{MOVES}"__main__"'},
+        {"p/__init__.py": "", "p/run.py": f"import tools\n{MOVES}", "p/tools.py": MOVES},
+        {"p/__init__.py": "", "p/loose/test_a.py": MOVES, "p/loose/test_b.py": MOVES},
         {"a.py": MOVES, "b.py": MOVES, "accelerator_type.py": "mine = 1"},
         {"tools/a.py": MOVES, "tools/b.py": MOVES, "main.py": "import tools.a\nfrom tools import b"},
     ],

@@ -139,11 +139,23 @@ def _import_of(definition: _Definition, path: Path, options: Options) -> str:
     spellings = [name for module, name in imported.items() if module.is_relative_to(package)]
     if any(name.partition(".")[0] == package.name for name in spellings):
         return f"from {'.'.join([package.name, *parts])} import {definition.name}"
-    is_script = not spellings and "__main__" in project.text_of(path)
-    if is_inside and not is_script:
+    if is_inside and _is_loaded_in_package(path, package, spellings, options):
         dots = "." * len(path.relative_to(package).parts)
         return f"from {dots}{'.'.join(parts)} import {definition.name}"
     return ""
+
+
+def _is_loaded_in_package(path: Path, package: Path, spellings: list[str], options: Options) -> bool:
+    """Whether a relative import works. `spellings` are the file's imports from the package."""
+    if any(name.startswith(".") for name in spellings):
+        return True
+    folders = [folder for folder in path.parents if folder.is_relative_to(package)]
+    if not all((folder / "__init__.py").is_file() for folder in folders):
+        return False
+    # Files that import each other by their bare names are run from their own folder.
+    bare_import = re.compile(rf"^(?:from|import) {re.escape(path.stem)}\b", re.MULTILINE)
+    is_imported_bare = any(map(bare_import.search, project.importer_texts(path, options)))
+    return not (spellings or is_imported_bare or "__main__" in project.text_of(path))
 
 
 def _sees_its_folder(path: Path, options: Options) -> bool:

@@ -7,7 +7,7 @@ PART = "Lint"
 CODES = (
     Code(
         "hard-coded-device",
-        "The code names CUDA where any accelerator would do.",
+        "The code names CUDA or XPU where any accelerator would do.",
         'A `"cuda"` device, `.cuda()` or a call into `torch.cuda` fails on every other accelerator, and a '
         "check for CUDA skips the code there without a word. It is a warning where the check protects code "
         "that really needs CUDA, such as a Triton kernel.",
@@ -15,7 +15,7 @@ CODES = (
     ),
     Code(
         "hard-coded-backend",
-        "The code names NCCL where the accelerator's own backend would do.",
+        "The code names NCCL or XCCL where the accelerator's own backend would do.",
         "Each accelerator has its own backend for collectives, and NCCL serves only CUDA. It is a warning "
         "where Gloo is given tensors on the accelerator, which works on CUDA alone.",
         "Use `torch.distributed.get_default_backend_for_device(device)`; `rankwise lint --fix` writes it.",
