@@ -12,7 +12,6 @@ from tests.support import run_command, run_script
 
 SUITE = """
 import threading, types
-import rankwise.memory
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -91,8 +90,6 @@ def test_thread_of_a_fixture(world, server, turn):
 """
 
 STRICT_SUITE = """
-import rankwise.memory
-
 @pytest.mark.ranks(2)
 def test_clean():
     meet()
@@ -104,6 +101,11 @@ def test_idle(): pass
 def test_lost_result():
     table = torch.ones(2, 3)
     dist.all_reduce(table.t().contiguous())
+
+@pytest.mark.ranks(2)
+@pytest.mark.memory_budget("5MiB")
+def test_measured():
+    weights = torch.ones(2**20)
 
 @pytest.mark.memory_budget("1GiB")
 def test_plain():
@@ -189,6 +191,7 @@ def test_strict_pytest_fails_on_each_kind_of_warning(tmp_path):
         "test_clean": ("passed", []),
         "test_idle": ("failed", ["nothing-checked"]),
         "test_lost_result": ("failed", ["lost-result"]),
+        "test_measured": ("passed", []),
         "test_plain": ("failed", ["slack-budget"]),
     }
     assert run.status == 1
@@ -224,7 +227,7 @@ def test_exec_adds_up_its_worlds(tmp_path):
 
 @pytest.mark.slow
 def test_exec_notices_ranks_that_never_form_a_world(tmp_path):
-    line = f"for rank in 0 1; do RANK=$rank {sys.executable} -c 'import torch'; done"
+    line = f"for rank in 0 1; do RANK=$rank WORLD_SIZE=2 {sys.executable} -c 'import torch'; done"
     done = run_command("exec", "--device=virtual", "--strict", "--json=-", "--", "sh", "-c", line)
     [finding] = json.loads(done.stdout)["findings"]
     assert (done.returncode, finding["code"]) == (1, "nothing-checked")

@@ -44,12 +44,13 @@ def test_verdicts(tmp_path):
     run = run_suite(tmp_path, SUITE, device="virtual")
     told = {name: [one.status, *(found.code for found in one.findings)] for name, one in run.outcomes.items()}
     assert told == {
-        "test_good": ["passed"],
+        "test_good": ["passed", "nothing-checked"],
         "test_takes_no_notice": ["failed", "deadlock"],
         "test_child_fails": ["failed", "rank-failed"],
         "test_expects_a_failure": ["passed"],
-        "test_on_ranks": ["passed"],
+        "test_on_ranks": ["passed", "nothing-checked"],
     }, run
     assert run["test_child_fails"].location.source.endswith("# fault")
+    assert run["test_good"].findings[0].message == "the ranks never used the virtual device"
     assert "CalledProcessError" in run.output
     assert "each rank imports the tests itself" not in run.output

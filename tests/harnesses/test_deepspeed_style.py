@@ -1,6 +1,7 @@
 import pytest
 
 from tests.harnesses.samples import blame, journal, run_sample
+from tests.runner.suite import run_suite
 
 FILES = {"test_it.py": "deepspeed_style.py", "conftest.py": "deepspeed_conftest.py"}
 
@@ -48,3 +49,17 @@ def test_fixtures_run_once(run):
 def test_ranks_are_reused_on_request(run):
     pids = journal(run, "pids")
     assert (len(pids), len(set(pids))) == (4, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("setting", "status"), [("", "failed"), ("timeout = 300", "passed")])
+def test_a_time_out_that_is_set_to_its_default_replaces_the_harnesses(tmp_path, setting, status):
+    source = """
+        class TestSlow:
+            is_dist_test, world_size, exec_timeout = True, 1, 0.1
+
+            def test_it(self):
+                time.sleep(2)
+    """
+    (tmp_path / "pyproject.toml").write_text(f"[tool.rankwise]\n{setting}")
+    assert run_suite(tmp_path, source).statuses == {"TestSlow::test_it": status}

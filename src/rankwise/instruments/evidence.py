@@ -29,13 +29,19 @@ def left_out(scope: Scope) -> Checked:
     return Checked(not_checked=tuple(gaps))
 
 
-def nothing_checked(checked: Checked, scope: Scope, *, is_device_named: bool) -> list[Finding]:
-    """The warning for ranks that passed without giving the checkers anything to look at."""
+def nothing_checked(
+    checked: Checked, scope: Scope, *, is_device_named: bool, is_measured: bool = False
+) -> list[Finding]:
+    """The warning for ranks that passed without giving the checkers anything to look at.
+
+    `is_measured`: their memory was tracked, which needs no communication.
+    """
     if checked.ranks < 2 or NOTHING_CHECKED in scope.ignored:
         return []
     device = scope.device
     # Ranks that met and then each worked on their own device have given the device's checks their work.
-    is_silent = checked.calls == 0 and not (checked.have_met and checked.device_operators)
+    worked_alone = checked.have_met and bool(checked.device_operators)
+    is_silent = checked.calls == 0 and not worked_alone and not is_measured
     # Where `auto` chose the device, a program that keeps to the CPU is most likely meant to.
     is_idle = checked.device_operators == 0 and (is_device_named or is_silent or bool(checked.libraries))
     omissions = []

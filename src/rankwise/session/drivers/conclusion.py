@@ -23,9 +23,12 @@ def conclude(
     verdict = judge(result)
     proof = canary.prove(job.scope, with_budget=with_budget)
     findings = [*verdict.findings, *proof.findings, *earlier]
+    is_measured = with_budget or job.track_memory
     # Ranks that ended early had no chance to do more, and those that are killed on purpose tell no counts.
     if not verdict.failed and verdict.skip is None and not proof.findings and not job.may_crash:
-        findings += nothing_checked(result.checked, job.scope, is_device_named=job.is_device_named)
+        findings += nothing_checked(
+            result.checked, job.scope, is_device_named=job.is_device_named, is_measured=is_measured
+        )
     verdict = dataclasses.replace(
         verdict, findings=enforce(findings, strict=job.strict), checked=verdict.checked + proof.checked
     )
