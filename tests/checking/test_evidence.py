@@ -51,6 +51,10 @@ def test_library():
     sys.modules["lightning"] = types.ModuleType("lightning")
     meet()
 
+def test_library_runs_alone(world):
+    sys.modules["accelerate"] = types.ModuleType("accelerate")
+    torch.ones(2, device=world.device)
+
 def test_skips():
     pytest.skip("no")
 
@@ -145,6 +149,7 @@ def test_no_warning(run, name):
         ("idle", "never communicated and never used the virtual device", "virtual-cuda"),
         ("cpu_tensors", "never used the virtual device", "use the device cpu"),
         ("never_meet", "never communicated", "joins the process group"),
+        ("library_runs_alone", "never communicated", "accelerate does not know the device type virtual"),
         ("library", "never used the virtual device", "lightning does not know the device type virtual"),
     ],
 )
@@ -159,11 +164,11 @@ def test_nothing_checked(run, name, message, hint):
 def test_the_closing_line_and_the_json_agree(run):
     checked = json.loads((run.folder / "out.json").read_text())["checked"]
     [line] = re.findall(r"rankwise: checked .*", run.output)
-    assert checked["ranks"] == 35
+    assert checked["ranks"] == 37
     assert min(checked["calls"], checked["device_operators"]) >= 10
     assert {"communication (switched off)", "2 tests (skipped)"} < set(checked["not_checked"])
     assert line == (
-        f"rankwise: checked 35 ranks, {checked['calls']} communication calls, "
+        f"rankwise: checked 37 ranks, {checked['calls']} communication calls, "
         f"{checked['device_operators']} device operators; not checked: {', '.join(checked['not_checked'])}"
     )
 

@@ -84,6 +84,8 @@ def run(tmp_path_factory):
     ["test_it.helper", "test_fork", "test_terminated_workers", "test_patched_os", "test_odd_properties"],
 )
 def test_correct_tests_pass(run, name):
+    if name == "test_it.helper" and pytest.version_tuple < (8,):
+        pytest.skip("pytest 7 does not give a module's marks to its doctests")
     assert run[name].status == "passed"
 
 

@@ -40,7 +40,8 @@ def nothing_checked(
         return []
     device = scope.device
     # Ranks that met and then each worked on their own device have given the device's checks their work.
-    worked_alone = checked.have_met and bool(checked.device_operators)
+    # Under a library that proves nothing: accelerate makes a group even when it goes on to run alone.
+    worked_alone = checked.have_met and bool(checked.device_operators) and not checked.libraries
     is_silent = checked.calls == 0 and not worked_alone and not is_measured
     # Where `auto` chose the device, a program that keeps to the CPU is most likely meant to.
     is_idle = checked.device_operators == 0 and (is_device_named or is_silent or bool(checked.libraries))
@@ -53,7 +54,7 @@ def nothing_checked(
         return []
     message = f"the ranks {' and '.join(omissions)}"
     hint = "check that the code joins the process group and reaches its collectives."
-    if is_idle:
+    if is_idle or (checked.libraries and device.kind == "virtual"):
         hint = _advice_on_device(device, checked.libraries)
     hint += f" If this is meant, ignore {NOTHING_CHECKED}."
     return [Finding(code=NOTHING_CHECKED, severity="warning", message=message, hint=hint)]
@@ -80,7 +81,7 @@ def _advice_on_device(device: Device, libraries: tuple[str, ...]) -> str:
         return "put the model and its data on torch.accelerator.current_accelerator()."
     if libraries:
         return (
-            f"{libraries[0]} does not know the device type virtual, and falls back to the CPU. "
+            f"{libraries[0]} does not know the device type virtual, so it uses the CPU or runs each rank alone. "
             "Use the device virtual-cuda, which it takes for a GPU."
         )
     return (
