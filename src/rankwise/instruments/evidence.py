@@ -81,8 +81,8 @@ def _advice_on_device(device: Device, libraries: tuple[str, ...]) -> str:
         return "put the model and its data on torch.accelerator.current_accelerator()."
     if libraries:
         return (
-            f"{libraries[0]} does not know the device type virtual, so it uses the CPU or runs each rank alone. "
-            "Use the device virtual-cuda, which it takes for a GPU."
+            f"{libraries[0]} does not know the device type virtual, so it uses the CPU or runs each rank "
+            "alone. Use the device virtual-cuda, which it takes for a GPU."
         )
     return (
         "code that asks only for CUDA does not know the device type virtual: use the device virtual-cuda. "
