@@ -1,12 +1,13 @@
 """Calls that DDP, FSDP, DTensor, pipelining, DCP and compiled code make for the program."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.sanitize.programs import BOTH, correct, faulty
-from tests.support import run_script, wait_until
+from tests.support import run_on_ranks, run_script, wait_until
 
 
 @faulty("missing-rank", devices=BOTH)
@@ -201,4 +202,40 @@ def test_replicated_parameters_may_outlive_their_group():
         dist.destroy_process_group()
         unused.step()
     """)
+    assert ran.codes == [], ran
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "is_bound"), [(2, False), (3, False), (2, True)])
+def test_every_pipeline_schedule_runs_on_queues(ranks, is_bound):
+    def program(world):
+        from torch.distributed import pipelining
+
+        torch.accelerator.set_device_index(world.rank)
+        dist.init_process_group("vccl", device_id=world.rank if is_bound else None)
+        looped, v_shaped = [world.rank, world.rank + ranks], [world.rank, 2 * ranks - 1 - world.rank]
+        for kind, indices in [
+            (pipelining.ScheduleGPipe, [world.rank]),
+            (pipelining.Schedule1F1B, [world.rank]),
+            (pipelining.ScheduleLoopedBFS, looped),
+            (pipelining.ScheduleInterleaved1F1B, looped),
+            (pipelining.ScheduleInterleavedZeroBubble, looped),
+            (pipelining.ScheduleZBVZeroBubble, v_shaped),
+            (pipelining.ScheduleDualPipeV, v_shaped),
+        ]:
+            print(kind.__name__)
+            count = ranks * len(indices)
+            layers = {index: nn.Linear(4, 4).to(world.device) for index in indices}
+            stages = [
+                pipelining.PipelineStage(layers[index], index, count, world.device) for index in indices
+            ]
+            schedule = kind(
+                stages if len(stages) > 1 else stages[0], 2 * ranks, loss_fn=nn.functional.mse_loss
+            )
+            batch = torch.rand(4 * ranks, 4, device=world.device)
+            inputs = [batch] if 0 in indices else []
+            schedule.step(*inputs, target=batch if count - 1 in indices else None)
+            assert all(layer.weight.grad.abs().sum() > 0 for layer in layers.values())
+
+    ran = run_on_ranks(program, ranks=ranks, device="virtual", init=False, timeout=280)
     assert ran.codes == [], ran

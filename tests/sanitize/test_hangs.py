@@ -1,5 +1,6 @@
 """Calls that can never finish, and slow ones that look the same."""
 
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from tests.sanitize.programs import BOTH, correct, faulty
-from tests.support import run_on_ranks, run_script
+from tests.support import is_running, run_on_ranks, run_script
 
 LONGER_THAN_A_PROOF = 1.5
 
@@ -219,3 +220,17 @@ def test_two_threads_queue_groups_on_one_stream_in_different_orders(world, fixed
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(reduce, range(2)))
+
+
+def test_with_no_sanitizer_a_finished_rank_leaves_only_once_its_peer_waits_in_vain():
+    def program(world):
+        pids = [None, None]
+        dist.all_gather_object(pids, os.getpid())
+        if world.rank == 1:
+            time.sleep(2)
+            print(f"still there: {is_running(pids[0])}", flush=True)
+            dist.barrier()
+
+    ran = run_on_ranks(program, sanitize=False)
+    assert ran.codes == ["missing-rank"], ran
+    assert "still there: True" in ran.stdout

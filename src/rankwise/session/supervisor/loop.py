@@ -223,6 +223,8 @@ class Supervisor:
                 may_linger = self._job.is_script or exit_is_noticed
                 since = self._clock - _LINGER_SECONDS
                 waiting = [state for state in waiting if may_linger and self._changed_at[state.rank] < since]
+                if waiting and not self._job.is_script and not self._only_wait_for_peers():
+                    return
         elif not is_troubled and self._can_be_reused():
             self._result.reusable = True
             return
@@ -230,6 +232,13 @@ class Supervisor:
             state.released = True
             self._changed_at[state.rank] = self._clock
             self._team.tell(state.rank, Order.EXIT)
+
+    def _only_wait_for_peers(self) -> bool:
+        """Whether every busy rank is blocked in communication, and not merely slow."""
+        if self._clock < self._sampled_at + _SAMPLE_SECONDS:
+            return False
+        self._sampled_at = self._clock
+        return self._are_blocked([state.rank for state in self._ranks if state.is_busy])
 
     def _can_be_reused(self) -> bool:
         idle = all(
