@@ -46,6 +46,14 @@ class Engine:
         return gradient
 
 
+def step(optimizer):
+    optimizer.step()  # steps
+
+
+def load(device_type):
+    return torch.ones(1, device=f"{device_type}:0")  # loads
+
+
 def add_one(x):
     x.add_(1)  # adds
 

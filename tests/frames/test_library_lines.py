@@ -106,6 +106,28 @@ def test_a_mismatch_can_be_ignored_for_one_package(installed):
     assert ran.codes == []
 
 
+def diverge(world, installed):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1 + world.rank)
+    model(torch.ones(2)).sum().backward()
+    load_kit(installed).step(optimizer)  # calls
+
+
+def test_diverging_replicas_show_the_librarys_step(installed):
+    (finding,) = run_on_ranks(diverge, installed).findings
+    assert (finding.code, marks(finding)[:2]) == ("replica-divergence", ["calls", "steps"])
+
+
+def load_onto_the_first_device(world, installed):
+    torch.ones(1, device=world.device)
+    load_kit(installed).load(world.device.type)  # calls
+
+
+def test_a_wrong_device_shows_the_library_that_chose_it(installed):
+    (finding,) = run_on_ranks(load_onto_the_first_device, installed, device="virtual").findings
+    assert (finding.code, marks(finding)) == ("wrong-device", ["calls", "loads"])
+
+
 def over_budget(world, installed):
     kit, x = load_kit(installed), torch.ones(1, device=world.device)
     with rankwise.ignore("over-budget:kit"), track("1MiB") as tracker:

@@ -142,7 +142,7 @@ class Replicas(_Event, frozen=True, tag=7):
     step: int
     """The number of optimizer steps so far."""
     digests: dict[str, tuple[float, float]]
-    lines: tuple[Line, ...] = ()
+    routes: tuple[Route, ...] = ()
     last: bool = True
     """No more will be heard of these values."""
     labels: dict[str, str] = {}

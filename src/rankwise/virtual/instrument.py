@@ -9,6 +9,7 @@ from rankwise.devices.explanations import explain_error
 from rankwise.records.finding import Finding, locate
 from rankwise.records.ignoring import is_ignored
 from rankwise.records.instrument import Reporter
+from rankwise.support.frames import Route, calling_route
 from rankwise.virtual import faults, state
 from rankwise.virtual.library import DeviceUseObserver, native
 from rankwise.virtual.placement import Placement
@@ -37,7 +38,7 @@ class VirtualDeviceChecks(DeviceErrors):
     def __init__(self) -> None:
         self._told: set[tuple[object, ...]] = set()
         self._counts: Counter[str] = Counter()
-        self._first_uses: dict[int, tuple[str, int] | None] = {}
+        self._first_uses: dict[int, Route | None] = {}
         self._observer = DeviceUseObserver(self._on_device_use)
         self._was_checking = True
 
@@ -53,7 +54,7 @@ class VirtualDeviceChecks(DeviceErrors):
         return super().explain(error)
 
     def finish(self) -> None:
-        uses = {index: locate(line, self._reporter.rank) for index, line in self._first_uses.items()}
+        uses = {index: locate(route, self._reporter.rank) for index, route in self._first_uses.items()}
         placement = Placement(os.environ.get("GROUP_RANK", "0"), state.kind, self._own_device(), uses)
         self._reporter.publish(msgspec.msgpack.encode(placement))
 
@@ -73,7 +74,10 @@ class VirtualDeviceChecks(DeviceErrors):
         return min(self._first_uses) if chose_others else by_rank
 
     def _on_device_use(self, device: int, file: bytes | None, line: int) -> None:
-        self._first_uses[device] = (os.fsdecode(file), line) if file else None
+        route = calling_route()
+        if route is None and file:  # On autograd's threads, the device knows who called backward().
+            route = Route((os.fsdecode(file), line))
+        self._first_uses[device] = route
 
     def _on_fault(self, fault: faults.Fault) -> None:
         try:

@@ -19,7 +19,7 @@ from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.recorder import Recorder
 from rankwise.sanitize.capture.stalls import StallWatch
 from rankwise.sanitize.capture.threads import note_thread_starts
-from rankwise.support.frames import raising_line
+from rankwise.support.frames import raising_route
 
 _DDP_COMPLAINTS = {
     "appears not to match sizes of the same param": "shape-mismatch",
@@ -97,4 +97,4 @@ def _explain_ddp(outlet: Outlet, error: BaseException) -> Finding | None:
     if code is None:
         return None
     message, hint = "the ranks give DDP different models", "build the same model on every rank."
-    return outlet.finding(code, message, hint, [(raising_line(error), text)])
+    return outlet.finding(code, message, hint, [(raising_route(error), text)])

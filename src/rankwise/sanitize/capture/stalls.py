@@ -58,7 +58,7 @@ class StallWatch:
     def _check_second_waits(self, waits: dict[int, Sequence[Call]]) -> None:
         for ident, (call, *_) in waits.items():
             if call.waited and call.is_transfer and call.queuing is None:
-                places = [(call.line, "started here"), (self._threads.line_of(ident), "blocked here")]
+                places = [(call.route, "started here"), (self._threads.line_of(ident), "blocked here")]
                 message = f"a second wait() on the handle of {call.name} never returns on {call.backend}"
                 hint = "wait once for each send and receive, then drop its handle."
                 self._outlet.report(self._outlet.finding("deadlock", message, hint, places))

@@ -68,7 +68,7 @@ class ReplicaCheck:
     def findings(self) -> list[Finding]:
         """One for each kind of value and line."""
         samples = reversed(self._diverged.values())
-        return [_finding(sample) for sample in {(s.first.kind, s.first.lines): s for s in samples}.values()]
+        return [_finding(sample) for sample in {(s.first.kind, s.first.routes): s for s in samples}.values()]
 
 
 def _differing(one: Replicas, other: Replicas) -> list[str]:
@@ -97,7 +97,7 @@ def _finding(sample: _Sample) -> Finding:
         hint=hint,
         ranks=tuple(events),
         locations=tuple(
-            at for rank, event in events.items() for line in event.lines for at in locate(line, rank)
+            at for rank, event in events.items() for route in event.routes for at in locate(route, rank)
         ),
     )
 

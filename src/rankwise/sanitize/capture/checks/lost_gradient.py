@@ -12,7 +12,7 @@ from rankwise.records.finding import Finding, Severity
 from rankwise.sanitize.capture.calls import Call, show
 from rankwise.sanitize.capture.checks.digests import VALUE_SAMPLE, Digests
 from rankwise.sanitize.capture.outlet import Outlet
-from rankwise.support.frames import Line, calling_line, raising_line
+from rankwise.support.frames import Route, calling_route, raising_route
 
 _CODE = "lost-gradient"
 _MOST_LEAVES = 4
@@ -29,7 +29,7 @@ class _Suspect:
     described: str
     leaves: set[int]
     hooks: list[RemovableHandle] = field(default_factory=list)
-    trained_at: Line | None = None
+    trained_at: Route | None = None
     backward_ran: bool = False
 
 
@@ -66,7 +66,7 @@ class LostGradients:
     def backward_ran(self) -> None:
         for suspect in self.suspects:
             if not suspect.backward_ran:
-                suspect.backward_ran, suspect.trained_at = True, calling_line()
+                suspect.backward_ran, suspect.trained_at = True, calling_route()
 
     def stepped(self, optimizer: torch.optim.Optimizer) -> None:
         if id(optimizer) not in self._optimizers:
@@ -74,13 +74,13 @@ class LostGradients:
             self._optimized.update(id(p) for group in optimizer.param_groups for p in group["params"])
         for suspect in self.suspects:
             if suspect.trained_at is None and not suspect.leaves.isdisjoint(self._optimized):
-                suspect.trained_at = calling_line()
+                suspect.trained_at = calling_route()
 
     def explain(self, error: BaseException) -> Finding | None:
         no_graph = isinstance(error, RuntimeError) and "does not require grad and does not have" in str(error)
         if not no_graph or not self.suspects or not self._outlet.reporter.wants(_CODE):
             return None
-        return self._finding(self.suspects[-1], raising_line(error), "error")
+        return self._finding(self.suspects[-1], raising_route(error), "error")
 
     def finish(self) -> None:
         for suspect in self.suspects:
@@ -97,14 +97,14 @@ class LostGradients:
 
     def _compare_gradients(self, call: Call, tensor: torch.Tensor) -> None:
         """Backward passes an in-place all_reduce by, which is right only if all ranks bring one gradient."""
-        group, line = call.group, call.line
-        if group is None or line is None or not group.shared:
+        group, route = call.group, call.route
+        if group is None or route is None or not group.shared:
             return
 
         def publish(gradient: torch.Tensor) -> None:
             hook.remove()
             with self._outlet.guard():
-                event = comm.Replicas(group.key, "gradient", str(line), 0, {}, (line,))
+                event = comm.Replicas(group.key, "gradient", str(route), 0, {}, (route,))
                 self._digests.sample(event, [(call.name, gradient)], VALUE_SAMPLE)
 
         self._hooks.append(hook := tensor.register_hook(unserializable_hook(publish)))
@@ -114,9 +114,9 @@ class LostGradients:
         for hook in suspect.hooks:
             hook.remove()
 
-    def _finding(self, suspect: _Suspect, line: Line | None, severity: Severity) -> Finding:
+    def _finding(self, suspect: _Suspect, route: Route | None, severity: Severity) -> Finding:
         message = f"the parameters behind a tensor that went through {suspect.call.name} never got a gradient"
-        places = [(suspect.call.line, f"{suspect.described} requires grad"), (line, "does not reach them")]
+        places = [(suspect.call.route, f"{suspect.described} requires grad"), (route, "does not reach them")]
         return self._outlet.finding(_CODE, message, _HINT, places, severity)
 
 

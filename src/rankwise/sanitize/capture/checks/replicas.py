@@ -23,7 +23,7 @@ from rankwise.sanitize.capture.parameter_names import ParameterNames
 from rankwise.sanitize.capture.threads import Threads
 from rankwise.sanitize.guesses.blanks import is_given_a_blank
 from rankwise.sanitize.guesses.call_sites import MODEL_AVERAGING
-from rankwise.support.frames import Line, calling_line
+from rankwise.support.frames import Route, calling_route
 
 _CODE = "replica-divergence"
 _PARAMETER_SAMPLE = 64
@@ -34,12 +34,12 @@ _EVERY_STEP_UNTIL = 8
 class _Model:
     group: Group
     name: str
-    line: Line | None
+    route: Route | None
     parameters: Callable[[], Named]
     is_wrapped: bool = False
     """By DDP. Otherwise `parameters` are an optimizer's, and come with their places in it for names."""
-    stepped_at: Line | None = None
-    loaded_at: Line | None = None
+    stepped_at: Route | None = None
+    loaded_at: Route | None = None
     steps: int = 0
     next_sample: int = 1
 
@@ -62,7 +62,7 @@ class ReplicaDigests:
         )
         self._by_hand: dict[int, tuple[weakref.ref[torch.UntypedStorage], Group]] = {}
         self._finalizers: list[Any] = []
-        self._seen_lines: set[Line | None] = set()
+        self._seen_routes: set[Route | None] = set()
 
     def data_parallel(self, wrapper: DistributedDataParallel) -> None:
         with self._outlet.guard():
@@ -74,14 +74,14 @@ class ReplicaDigests:
                 named = alive.named_parameters() if (alive := module()) is not None else ()
                 return [(name, parameter) for name, parameter in named if name not in skipped]
 
-            model = self._add(group, parameters, calling_line())
+            model = self._add(group, parameters, calling_route())
             model.is_wrapped = True
             self._finalizers.append(weakref.finalize(wrapper, self._last_word, model, wrapper.module))
 
     def loaded(self, module: torch.nn.Module) -> None:
         with self._outlet.guard():
             for model in self._models_with(module.parameters()) if self._models else ():
-                model.loaded_at = calling_line()
+                model.loaded_at = calling_route()
 
     def gradient_reduced(self, call: Call, parameter: torch.Tensor | None) -> None:
         """Data parallelism by hand: whoever sums a gradient over a group has its parameter on all members."""
@@ -108,30 +108,32 @@ class ReplicaDigests:
             model.steps += 1
             if model.steps == model.next_sample:
                 model.next_sample += 1 if model.steps < _EVERY_STEP_UNTIL else model.steps // 2
-                model.stepped_at = calling_line()
+                model.stepped_at = calling_route()
                 self._sample(model, last=False)
 
     def checkpoint(self, state: Mapping[str, Any], group: dist.ProcessGroup) -> None:
         with self._outlet.guard():
             if (shared := self._shared(group)) is not None:
-                line = calling_line() or self._threads.borrowed_line()
+                route = calling_route()
+                if route is None and (borrowed := self._threads.borrowed_line()):
+                    route = Route(borrowed)
                 self._publish(
-                    shared, "checkpoint", self._name(shared, "checkpoint"), _leaves(state, ""), line
+                    shared, "checkpoint", self._name(shared, "checkpoint"), _leaves(state, ""), route
                 )
 
     def replicated(self, tensor: torch.Tensor, groups: Callable[[], list[dist.ProcessGroup]]) -> None:
         with self._outlet.guard():
-            line = calling_line()
-            if line is None or line in self._seen_lines:
+            route = calling_route()
+            if route is None or route in self._seen_routes:
                 return
-            self._seen_lines.add(line)
+            self._seen_routes.add(route)
             # A tensor that is about to be loaded into holds nothing yet.
             version = version_of(tensor)
             was_written = version is not None and version.writes > 0
             if not was_written and is_given_a_blank(sys._getframe(), "local_tensor"):
                 return
             for group in filter(None, map(self._shared, groups())):
-                self._publish(group, "dtensor", str(line), [("", tensor)], line)
+                self._publish(group, "dtensor", str(route), [("", tensor)], route)
 
     def blinded(self, error: Exception) -> None:
         self._outlet.crashed(error)
@@ -152,8 +154,8 @@ class ReplicaDigests:
         self._counts[group.key, kind] += 1
         return str(self._counts[group.key, kind])
 
-    def _add(self, group: Group, parameters: Callable[[], Named], line: Line | None) -> _Model:
-        self._models.append(model := _Model(group, self._name(group, "parameters"), line, parameters))
+    def _add(self, group: Group, parameters: Callable[[], Named], route: Route | None) -> _Model:
+        self._models.append(model := _Model(group, self._name(group, "parameters"), route, parameters))
         self._trained.clear()
         return model
 
@@ -188,10 +190,10 @@ class ReplicaDigests:
     def _sample(self, model: _Model, *, last: bool) -> None:
         if self._outlet.reporter.wants(_CODE):
             local = ((name, local_part(parameter)) for name, parameter in model.parameters())
-            lines = tuple(filter(None, (model.stepped_at, model.loaded_at, model.line)))
+            routes = tuple(filter(None, (model.stepped_at, model.loaded_at, model.route)))
             labels = self._labels(model)
             event = comm.Replicas(
-                model.group.key, "parameters", model.name, model.steps, {}, lines, last, labels
+                model.group.key, "parameters", model.name, model.steps, {}, routes, last, labels
             )
             self._digests.sample(event, local, _PARAMETER_SAMPLE)
 
@@ -203,10 +205,10 @@ class ReplicaDigests:
         return labels
 
     def _publish(
-        self, group: Group, kind: comm.ReplicaKind, name: str, values: Named, line: Line | None
+        self, group: Group, kind: comm.ReplicaKind, name: str, values: Named, route: Route | None
     ) -> None:
         if self._outlet.reporter.wants(_CODE):
-            event = comm.Replicas(group.key, kind, name, 0, {}, (line,) if line else ())
+            event = comm.Replicas(group.key, kind, name, 0, {}, (route,) if route else ())
             self._digests.sample(event, values, VALUE_SAMPLE)
 
 
