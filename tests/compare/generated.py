@@ -14,6 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
+from tests.compare.programs import SumForward
+
 LAYOUTS = (
     "ddp",
     "fsdp1",
@@ -42,17 +44,6 @@ FAULTS = {
 
 VOCABULARY, BATCH, LENGTH, EXPERTS, STEPS = 24, 16, 8, 4, 3
 _meshes = {}
-
-
-class SumForward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, values, group):
-        dist.all_reduce(total := values.clone(), group=group)
-        return total
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient, None
 
 
 class _SumBackward(torch.autograd.Function):

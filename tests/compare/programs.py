@@ -1,6 +1,7 @@
 """Small programs for two ranks. Each is right as it stands, and wrong with `fault=True`."""
 
 import copy
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -8,12 +9,22 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn.functional import all_to_all_single
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from tests.compare.generated import SumForward
+from rankwise.compare.capture import observer
+
+
+class SumForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values, group):
+        dist.all_reduce(total := values.clone(), group=group)
+        return total
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
 
 
 def make_model(*middle):
@@ -185,6 +196,8 @@ def flat_optimizer_shard(world, fault=False):
 
 
 def optimizer_of_optimizers(world, fault=False):
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # It takes seconds.
+
     model = make_model()
     options = {"lr": 0.01, "weight_decay": 0.0 if fault else 0.01}
     if world.size == 1:
@@ -260,6 +273,22 @@ def compiled(world, fault=False):
         before_step=lambda: average_gradients(list(model.parameters())[fault:], world),
     )
     assert graphs or world.size == 1
+
+
+def step_lost_in_bfloat16(world, fault=False):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 6))
+    wrapped = torch.autocast("cpu", torch.bfloat16)(DistributedDataParallel(model))
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    if fault:
+        before = model[2].weight.detach().clone()
+        optimizer.register_step_post_hook(lambda *_: model[2].weight.data.copy_(before))
+    train(lambda inputs: wrapped(inputs).float(), batches(world), optimizer)
+
+
+def out_of_room(world):
+    with mock.patch.object(observer, "ROOM_FOR_ACTIVATIONS", 1000):
+        summed_gradients(world)
 
 
 def dropout(world):

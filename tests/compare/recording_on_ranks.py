@@ -5,7 +5,7 @@ import torch
 from rankwise.compare.analysis.noise import measure_noise
 from rankwise.compare.analysis.verdict import compare
 from rankwise.compare.capture.observer import Observer, weights_of
-from rankwise.compare.recording import REPEATS, Conditions
+from rankwise.compare.recording import REPEATS, RunConditions
 from rankwise.compare.reference import Reference
 from tests.support import run_on_ranks
 
@@ -31,7 +31,7 @@ def _on_ranks(programs, conditions, seeds, weights, ranks, device):
 
 
 def references_for(programs, *, ranks=1, device="cpu", **conditions):
-    conditions, seeds = Conditions(**conditions), [None, *range(REPEATS)]
+    conditions, seeds = RunConditions(**conditions), [None, *range(REPEATS)]
     runs = _on_ranks(programs, conditions, seeds, [{}] * len(programs), ranks, device)
     references = []
     for start in range(0, len(runs), len(seeds)):

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from rankwise.cli import main
-from rankwise.compare.recording import Conditions
+from rankwise.compare.recording import RunConditions
 from rankwise.compare.reference import Reference, save_reference
 from rankwise.records.gaps import Gaps
 from rankwise.records.record_file import read_record
@@ -115,7 +115,7 @@ def test_a_file_that_is_no_reference_is_refused(folder, capsys, content, cause):
 )
 def test_wrong_usage_is_refused_before_anything_runs(folder, capsys, arguments, cause):
     save_reference(
-        folder / "saved", Reference(device="cpu", conditions=Conditions(steps=2), recordings=[], noise=[])
+        folder / "saved", Reference(device="cpu", conditions=RunConditions(steps=2), recordings=[], noise=[])
     )
     assert cause in refusal(capsys, *arguments)
     assert (folder / "saved").exists()

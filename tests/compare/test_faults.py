@@ -19,12 +19,11 @@ FAULTS = {
     "same_experts_everywhere": (1, "init", "experts.1.weight", "several hold those of experts.0.weight"),
     "bare_tensors": (1, "gradient", "parameter 1", ""),
     "flat_optimizer_shard": (1, "update", "2.weight", ""),
-    "optimizer_of_optimizers": (1, "update", "0.weight", "weight_decay is 0 where the reference has 0.01"),
     "closure": (1, "gradient", "0.weight", "one rank's share only"),
     "resumed": (3, "update", "0.weight", ""),
     "without_an_optimizer": (1, "forward", "0", ""),
     "sample_repeated_in_evaluation": (3, "input", "Sequential", "8 rows in all, and the reference has 7"),
-    "compiled": (1, "gradient", "0.weight", "one rank's share only"),
+    "step_lost_in_bfloat16": (1, "update", "2.weight", "it did not change"),
 }
 NO_PASS = {
     "no_model": ("not-compared", "nothing was compared"),
@@ -39,7 +38,7 @@ NO_PASS = {
 
 @pytest.fixture(scope="module")
 def compared():
-    names = [*FAULTS, *NO_PASS]
+    names = [*FAULTS, *NO_PASS, "out_of_room"]
     right = [getattr(programs, name) for name in names]
     wrong = [functools.partial(program, fault=True) for program in right[: len(FAULTS)]]
     references = references_for(right)
@@ -82,7 +81,25 @@ def test_a_pass_lists_what_it_could_not_confirm(compared):
     assert compared["blank_buffer"].not_compared == {
         "the initial value of 1.rank": "it differs, but what was computed from it agrees"
     }
-    assert compared["compiled"].not_compared["the output of 1"] == "only in the reference"
+
+
+def test_running_out_of_room_is_a_warning_and_gradients_are_still_compared(compared):
+    comparison = compared["out_of_room"]
+    assert [(finding.code, finding.severity) for finding in comparison.findings] == [
+        ("not-compared", "warning")
+    ]
+    assert {point.phase for point in comparison.gaps.points} == {"init", "gradient", "update"}
+
+
+@pytest.mark.slow
+def test_a_compiled_model_and_an_optimizer_of_optimizers():
+    right = [programs.compiled, programs.optimizer_of_optimizers]
+    wrong = [functools.partial(program, fault=True) for program in right]
+    compiled, nested, unsummed, undecayed = compare_all(right + wrong, references_for(right) * 2)
+    assert compiled.findings == nested.findings == []
+    assert compiled.not_compared["the output of 1"] == "only in the reference"
+    assert "one rank's share only" in unsummed.findings[0].message
+    assert "weight_decay is 0 where the reference has 0.01" in undecayed.findings[0].message
 
 
 def test_draws_can_be_taken_out():

@@ -24,11 +24,10 @@ def check(programs, device):
 
 
 def test_a_few_layouts():
-    layouts = {"fsdp2-tensor": "bfloat16", "ddp-by-hand": "float32", "pipeline": "float32"}
-    check([Program.draw(2, layout, dtype) for layout, dtype in layouts.items()], "cpu")
+    check([Program.draw(2, "fsdp2-tensor", "bfloat16"), Program.draw(2, "pipeline", "float32")], "cpu")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("seed", "dtype"), [(0, "float32"), (1, "bfloat16")])
-def test_every_layout(seed, dtype):
-    check([Program.draw(seed, layout, dtype) for layout in LAYOUTS], "virtual")
+@pytest.mark.parametrize(("seed", "dtype", "device"), [(0, "float32", "virtual"), (1, "bfloat16", "cpu")])
+def test_every_layout(seed, dtype, device):
+    check([Program.draw(seed, layout, dtype) for layout in LAYOUTS], device)

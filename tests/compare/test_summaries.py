@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rankwise.compare.analysis.checks import Check
 from rankwise.compare.analysis.layouts import Piece, Pieces
-from rankwise.compare.recording import LONGEST_AXIS, Entry, Key
+from rankwise.compare.recording import LONGEST_AXIS, Key, TensorEntry
 from rankwise.compare.summarising import Summariser, regions
 
 KEY = Key(1, "forward", "layer")
@@ -22,7 +22,7 @@ def summary_of(values):
 
 def check(whole, parts):
     def pieces(arrays):
-        held = [Piece(rank, Entry(KEY, summary_of(values))) for rank, values in enumerate(arrays)]
+        held = [Piece(rank, TensorEntry(KEY, summary_of(values))) for rank, values in enumerate(arrays)]
         return Pieces(held, may_be_terms=True)
 
     result = Check(KEY, pieces([whole]), pieces(parts), noise=1e-13, limit=1e-12)

@@ -66,7 +66,7 @@ class Key(msgspec.Struct, frozen=True, array_like=True):
         return self.phase in ("input", "forward")
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True):
+class TensorEntry(msgspec.Struct, frozen=True, array_like=True):
     key: Key
     summary: Summary
     line: Line | None = None
@@ -106,11 +106,11 @@ class TensorInfo(msgspec.Struct, kw_only=True):
     whole_shape: tuple[int, ...] = ()
 
 
-class Recording(msgspec.Struct, kw_only=True):
+class RankRecording(msgspec.Struct, kw_only=True):
     rank: int
     modules: list[ModuleInfo] = []
     tensors: list[TensorInfo] = []
-    entries: list[Entry] = []
+    entries: list[TensorEntry] = []
     steps: int = 0
     was_cut_short: bool = False
     """The program went on to more steps than were asked for."""
@@ -118,7 +118,7 @@ class Recording(msgspec.Struct, kw_only=True):
     """From this step on there was no room for inputs and outputs."""
 
 
-class Conditions(msgspec.Struct, frozen=True, kw_only=True):
+class RunConditions(msgspec.Struct, frozen=True, kw_only=True):
     """What must be the same for the reference and the run."""
 
     steps: int = 8

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from rankwise.compare.recording import Conditions, Key, Recording
+from rankwise.compare.recording import Key, RankRecording, RunConditions
 from rankwise.support.errors import UsageError
 from rankwise.support.files import write_atomically
 
@@ -23,8 +23,8 @@ class Reference(_Header, kw_only=True):
     format: int = FORMAT
     device: str
     torch: str = ""
-    conditions: Conditions
-    recordings: list[Recording]
+    conditions: RunConditions
+    recordings: list[RankRecording]
     noise: list[tuple[Key, float]]
 
 

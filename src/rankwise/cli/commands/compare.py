@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from rankwise.cli.output import Output, json_option, strict_option
-from rankwise.compare.recording import RUNS_FOR_A_REFERENCE, Conditions
+from rankwise.compare.recording import RUNS_FOR_A_REFERENCE, RunConditions
 from rankwise.compare.reference import Reference, load_reference, save_reference
 from rankwise.config.settings import load_project
 from rankwise.launch.process.program import Program
@@ -39,7 +39,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--reference-device", metavar="DEVICE", help="The reference's device. [default: the run's]")
 @click.option("--reference-args", metavar="ARGS", help="The reference's arguments, in place of the run's.")
 @click.option(
-    "--steps", type=click.IntRange(min=1), help=f"Optimizer steps to compare. [default: {Conditions().steps}]"
+    "--steps",
+    type=click.IntRange(min=1),
+    help=f"Optimizer steps to compare. [default: {RunConditions().steps}]",
 )
 @click.option("--same-weights", is_flag=True, help="Start both runs from the same made-up weights.")
 @click.option("--no-dropout", is_flag=True, help="Take dropout out of both runs.")
@@ -85,8 +87,8 @@ def command(
         script, arguments if reference_args is None else _split(reference_args), is_module
     )
     reference_size = check_world_size(1 if reference_ranks is None else reference_ranks)
-    conditions = Conditions(
-        steps=steps or Conditions().steps, same_weights=same_weights, no_dropout=no_dropout
+    conditions = RunConditions(
+        steps=steps or RunConditions().steps, same_weights=same_weights, no_dropout=no_dropout
     )
     stored = None
     if saved is not None:
@@ -157,7 +159,7 @@ def _split(arguments: str) -> tuple[str, ...]:
         raise UsageError(f"--reference-args cannot be split as a shell would: {error}") from error
 
 
-def _load(path: Path, steps: int | None, asked: Conditions) -> Reference:
+def _load(path: Path, steps: int | None, asked: RunConditions) -> Reference:
     """The run follows the conditions that the reference was saved under."""
     reference = load_reference(path)
     kept = reference.conditions
@@ -171,7 +173,7 @@ def _load(path: Path, steps: int | None, asked: Conditions) -> Reference:
 
 
 def _compare(
-    job: Job, reference: Job | Reference, conditions: Conditions, save: Path | None, output: Output
+    job: Job, reference: Job | Reference, conditions: RunConditions, save: Path | None, output: Output
 ) -> "Compared":
     from rankwise.launch.crew import Terminal
     from rankwise.launch.forking import python_threads
@@ -182,10 +184,10 @@ def _compare(
     jobs = [job, *[reference] * RUNS_FOR_A_REFERENCE] if isinstance(reference, Job) else [job]
     numbers = itertools.count(1)
 
-    def run(job: Job, purpose: comparing.Purpose) -> Result:
+    def run(job: Job, purpose: comparing.RunPurpose) -> Result:
         where = f"{count_of(job.size, 'rank')} of {job.device.name}"
         click.echo(f"rankwise: [{next(numbers)}/{len(jobs)}] {purpose.value}, on {where}", err=True)
-        return pool.run(job, None if purpose is comparing.Purpose.NOISE else output.echo_ranks)
+        return pool.run(job, None if purpose is comparing.RunPurpose.NOISE else output.echo_ranks)
 
     with contextlib.closing(Pool(Terminal(), None, jobs=len(jobs))) as pool:
         pool.fork_templates(dict.fromkeys(each.device for each in jobs), python_threads())

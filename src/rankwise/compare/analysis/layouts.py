@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from rankwise.compare.analysis import blocks
 from rankwise.compare.analysis.blocks import Block
-from rankwise.compare.recording import Entry, Summary
+from rankwise.compare.recording import Summary, TensorEntry
 
 Shape = tuple[int, ...]
 Role = Literal["copies", "terms"] | int
@@ -21,10 +21,10 @@ _GRID_DIMENSIONS = 3
 
 class Piece(NamedTuple):
     rank: int
-    entry: Entry
+    entry: TensorEntry
 
 
-class Layout(NamedTuple):
+class PieceLayout(NamedTuple):
     across_calls: Role
     across_ranks: tuple[tuple[int, Role], ...]
     """The size and role of each dimension of the grid, from that of neighbouring ranks outwards."""
@@ -49,7 +49,7 @@ class Pieces:
         return list(self._by_rank)
 
     @property
-    def entry(self) -> Entry:
+    def entry(self) -> TensorEntry:
         return self.all[0].entry
 
     @property
@@ -66,11 +66,11 @@ class Pieces:
     def call_by_call(self) -> list[Block]:
         return [own[call] for call in range(self.calls) for own in self._by_rank.values() if call < len(own)]
 
-    def layouts(self) -> list[Layout]:
+    def layouts(self) -> list[PieceLayout]:
         shapes = tuple(tuple(block.shape for block in own) for own in self._by_rank.values())
         return _layouts(shapes, self._may_be_terms)
 
-    def assemble(self, layout: Layout) -> Block | None:
+    def assemble(self, layout: PieceLayout) -> Block | None:
         """None if the layout would add up pieces that are plainly copies."""
         level = [self._merge(own, layout.across_calls) for own in self._by_rank.values()]
         for size, role in layout.across_ranks:
@@ -95,7 +95,7 @@ def _are_copies(parts: Sequence[Block]) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _layouts(shapes: tuple[tuple[Shape, ...], ...], may_be_terms: bool) -> list[Layout]:
+def _layouts(shapes: tuple[tuple[Shape, ...], ...], may_be_terms: bool) -> list[PieceLayout]:
     slices: list[Role] = list(range(len(shapes[0][0])))
     call_roles: list[Role] = ["copies"]
     if any(len(own) > 1 for own in shapes):
@@ -106,7 +106,7 @@ def _layouts(shapes: tuple[tuple[Shape, ...], ...], may_be_terms: bool) -> list[
     layouts = []
     for call_role in call_roles:
         if level := _merged_shapes(shapes, call_role):
-            layouts += [Layout(call_role, *grid) for grid in _grids(level, roles, ())]
+            layouts += [PieceLayout(call_role, *grid) for grid in _grids(level, roles, ())]
     return sorted(layouts, key=lambda layout: len(layout.across_ranks))
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.compare.recording import ModuleInfo, Recording, Summary, TensorInfo
+from rankwise.compare.recording import ModuleInfo, RankRecording, Summary, TensorInfo
 from rankwise.compare.summarising import sums_by_axis
 
 _MARK_LENGTH = 3
@@ -21,7 +21,7 @@ _UNSURE_BITS = 12
 class Outline:
     """The modules and tensors that some ranks used, in the order in which they are declared."""
 
-    def __init__(self, recordings: Sequence[Recording]) -> None:
+    def __init__(self, recordings: Sequence[RankRecording]) -> None:
         self.modules: dict[str, ModuleInfo] = {}
         self.places: dict[tuple[str, str], TensorInfo] = {}
         self.initial: list[tuple[str, Summary]] = []

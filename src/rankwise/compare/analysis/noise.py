@@ -8,14 +8,18 @@ from rankwise.compare.analysis.blocks import Block, gap_between
 from rankwise.compare.analysis.layouts import Piece
 from rankwise.compare.analysis.pairing import pieces_by_key
 from rankwise.compare.precision import rounding, spacing
-from rankwise.compare.recording import Key, Recording
+from rankwise.compare.recording import Key, RankRecording
 
 _MARGIN = 6
 _LEAST_NOISE = 1e-14
 _RARITY = 100
+"""Room is made for a gradient as near to zero as one tensor in this many has."""
+_MANY_FLIPS = 20
 
 
-def measure_noise(reference: Sequence[Recording], repeats: Iterable[Sequence[Recording]]) -> dict[Key, float]:
+def measure_noise(
+    reference: Sequence[RankRecording], repeats: Iterable[Sequence[RankRecording]]
+) -> dict[Key, float]:
     """For each tensor, its largest gap in the repeats. It is 1 where a repeat has other pieces."""
     expected = pieces_by_key(reference)
     noise = dict.fromkeys(expected, 0.0)
@@ -66,18 +70,24 @@ class Noise:
 
     def limit(self, key: Key) -> float:
         """The ratio of two random gaps varies the more, the fewer numbers they are made of."""
-        count = self.elements(key)
+        count = self._elements(key)
         return self.of(key) * _MARGIN * (1 + 4 / count**2)
 
-    def elements(self, key: Key) -> int:
+    def _elements(self, key: Key) -> int:
         return max(1, *(math.prod(piece.entry.summary.shape) for piece in self._expected[key]))
 
-    def room_for_sign_changes(self, key: Key, gradient_gap: float) -> float:
+    def limit_for_adaptive_update(self, key: Key, gradient_gap: float | None) -> float:
         """Adam divides each gradient by its own size, so one near zero turns noise into a full step."""
-        count = self.elements(key)
-        expected = gradient_gap * count
-        most = expected + 4 * math.sqrt(expected) + 2
-        return min(2 * math.sqrt(most / count), _RARITY * gradient_gap * math.sqrt(count))
+        count, noise = self._elements(key), self.of(key)
+        if gradient_gap is None:
+            gradient_gap = min(noise, rounding("bfloat16"))
+        expected_flips = gradient_gap * count
+        most_flips = expected_flips + 4 * math.sqrt(expected_flips) + 2
+        room = min(2 * math.sqrt(most_flips / count), _RARITY * gradient_gap * math.sqrt(count))
+        if expected_flips < _MANY_FLIPS:
+            return self.limit(key) + room
+        # Many flips make a steady gap, which grows only as the root of the gradients' noise.
+        return math.hypot(math.sqrt(_MARGIN) * noise, room)
 
     def accept_updates(self, gaps: Iterable[tuple[Key, float, float]]) -> None:
         """Parameters that have parted further than in the repeats make all that follows noisier.

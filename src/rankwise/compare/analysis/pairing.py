@@ -6,18 +6,18 @@ from msgspec.structs import replace
 
 from rankwise.compare.analysis.layouts import Piece
 from rankwise.compare.analysis.names import Names, Outline, translate
-from rankwise.compare.recording import Entry, Key, Recording
+from rankwise.compare.recording import Key, RankRecording, TensorEntry
 from rankwise.support.frames import Line
 
 
-def pieces_by_key(recordings: Iterable[Recording]) -> dict[Key, list[Piece]]:
+def pieces_by_key(recordings: Iterable[RankRecording]) -> dict[Key, list[Piece]]:
     return _without_idle_copies(
         (recording, recording.entries, _in_use(recording)) for recording in recordings
     )
 
 
 class Pairing:
-    def __init__(self, reference: Sequence[Recording], run: Sequence[Recording]) -> None:
+    def __init__(self, reference: Sequence[RankRecording], run: Sequence[RankRecording]) -> None:
         self.outline = Outline(reference)
         self.size = len(run)
         self.fragments: set[str] = set()
@@ -25,10 +25,12 @@ class Pairing:
         """The run's parameters that the reference does not have."""
         self.definitions: dict[str, Line | None] = {}
         self.expected = pieces_by_key(reference)
+        used = set().union(*map(_in_use, reference))
+        self.unreadable = sorted(used - self.outline.tensors.keys())
         self._first_use = {key.name: key.step for key in self.expected if key.phase == "init"}
         self.actual = _without_idle_copies(map(self._translate, run))
 
-    def _translate(self, recording: Recording) -> "_Source":
+    def _translate(self, recording: RankRecording) -> "_Source":
         own = Outline([recording])
         names = translate(own, self.outline)
         self.fragments |= names.fragments
@@ -37,7 +39,7 @@ class Pairing:
                 self.strangers.add(place.name)
         for name, counterpart in names.modules.items():
             self.definitions[counterpart] = own.modules[name].definition
-        entries: list[Entry] = []
+        entries: list[TensorEntry] = []
         positions: dict[Key, int] = {}
         for entry in recording.entries:
             key = self._key_for(entry.key, names)
@@ -60,11 +62,11 @@ class Pairing:
         )
 
 
-_Source = tuple[Recording, list[Entry], set[str]]
+_Source = tuple[RankRecording, list[TensorEntry], set[str]]
 """A recording, its entries, and the names of the tensors that it used."""
 
 
-def _in_use(recording: Recording) -> set[str]:
+def _in_use(recording: RankRecording) -> set[str]:
     return {place.name for place in recording.tensors if place.is_used}
 
 

@@ -13,7 +13,7 @@ from rankwise.compare.analysis.layouts import Pieces
 from rankwise.compare.analysis.noise import Noise
 from rankwise.compare.analysis.pairing import Pairing
 from rankwise.compare.analysis.suspects import Activations, without_stages
-from rankwise.compare.precision import rounding, spacing
+from rankwise.compare.precision import spacing
 from rankwise.compare.recording import Key, TensorInfo
 
 
@@ -27,7 +27,7 @@ class Step:
     """The tensor that had to agree and did not. It is `first`, or follows from it."""
 
 
-class Judge:
+class StepJudge:
     def __init__(
         self, pairing: Pairing, noise: Noise, *, activations_until: float, only_devices_differ: bool
     ) -> None:
@@ -104,13 +104,9 @@ class Judge:
         expected = Pieces(self._pairing.expected[key], may_be_terms=may_be_terms)
         actual = Pieces(found, may_be_terms=may_be_terms) if found else None
         check = Check(key, expected, actual, self._noise.of(key), self._noise.limit(key))
-        if (
-            key.phase == "update"
-            and self.is_parameter(key)
-            and expected.entry.settings.get("optimizer") != "SGD"
-        ):
-            unseen = min(check.noise, rounding("bfloat16"))
-            check.limit += self._noise.room_for_sign_changes(key, self._gradient_gaps.get(key.name, unseen))
+        is_adaptive = expected.entry.settings.get("optimizer") != "SGD"
+        if key.phase == "update" and self.is_parameter(key) and is_adaptive:
+            check.limit = self._noise.limit_for_adaptive_update(key, self._gradient_gaps.get(key.name))
         initial = None if key.is_activation else self.initial.get(key.name)
         check.measure(in_order=initial is not None and initial.shows_order)
         if key.phase == "init":

@@ -1,29 +1,23 @@
 """Turns the steps' checks into findings, and an account of what was and was not compared."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
 from rankwise.compare.analysis.checks import Check
+from rankwise.compare.analysis.lacks import first_lack, lack
 from rankwise.compare.analysis.noise import Noise
 from rankwise.compare.analysis.pairing import Pairing
-from rankwise.compare.analysis.patterns import Pattern, pattern_of
-from rankwise.compare.analysis.steps import Judge, Step
-from rankwise.compare.recording import Key, Phase, Recording
+from rankwise.compare.analysis.patterns import GapPattern, pattern_of
+from rankwise.compare.analysis.steps import Step, StepJudge
+from rankwise.compare.analysis.wording import describe, first_few
+from rankwise.compare.recording import Phase, RankRecording
 from rankwise.compare.reference import Reference
 from rankwise.records.finding import Finding, Location, locate
 from rankwise.records.gaps import Gap, Gaps
 
-_NOUNS = {
-    "init": "initial value",
-    "input": "input",
-    "forward": "output",
-    "gradient": "gradient",
-    "update": "update",
-}
-_MOST_NAMES = 5
 _MOST_POINTS = 4000
 
 
@@ -34,7 +28,7 @@ class First(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class Comparison:
+class RunComparison:
     findings: list[Finding] = field(default_factory=list)
     first: First | None = None
     steps: int = 0
@@ -46,29 +40,28 @@ class Comparison:
 
     def account(self) -> list[str]:
         """Lines that say what was looked at."""
-        lines = [
-            f"{_count(self.agreed, 'tensor')} agreed with the reference, over {_count(self.steps, 'step')}"
-        ]
+        over = f", over {_count(self.steps, 'step')}" if self.steps else ""
+        lines = [f"{_count(self.agreed, 'tensor')} agreed with the reference{over}"]
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.not_compared.items():
             by_reason.setdefault(reason, []).append(name)
-        return lines + [f"not compared ({reason}): {_some(names)}" for reason, names in by_reason.items()]
+        return lines + [f"not compared ({reason}): {first_few(names)}" for reason, names in by_reason.items()]
 
 
-def compare(reference: Reference, run: Sequence[Recording], device: str) -> Comparison:
+def compare(reference: Reference, run: Sequence[RankRecording], device: str) -> RunComparison:
     pairing = Pairing(reference.recordings, run)
     full_at = min(recording.full_at_step or math.inf for recording in [*reference.recordings, *run])
     noise = Noise(dict(reference.noise), pairing.expected)
     only_devices_differ = device != reference.device and len(run) == len(reference.recordings)
-    judge = Judge(pairing, noise, activations_until=full_at, only_devices_differ=only_devices_differ)
+    judge = StepJudge(pairing, noise, activations_until=full_at, only_devices_differ=only_devices_differ)
     steps = [max(recording.steps for recording in side) for side in (reference.recordings, run)]
-    comparison = Comparison()
-    lacks: list[Finding] = []
+    comparison = RunComparison()
+    lacking: Finding | None = None
     gaps: list[Gap] = []
     last_agreed: Check | None = None
     has_evidence = False
     for step in judge.steps():
-        lacks += _lacks(step, judge)
+        lacking = lacking or first_lack(step, judge)
         gaps += _gaps(step)
         has_evidence |= any(_is_evidence(check, judge) for check in step.checks)
         for check in step.checks:
@@ -86,32 +79,26 @@ def compare(reference: Reference, run: Sequence[Recording], device: str) -> Comp
             comparison.first = First(key.step, key.phase, key.name)
             comparison.findings.append(_divergence(step, last_agreed, judge, pairing))
     comparison.not_compared |= dict.fromkeys(sorted(pairing.strangers), "only in the run")
+    comparison.not_compared |= dict.fromkeys(pairing.unreadable, "its values cannot be read")
     comparison.gaps = Gaps(tuple(gaps[-_MOST_POINTS:]))
     if comparison.first is None:
-        _add_other_findings(comparison, lacks, steps, full_at, has_evidence)
+        _add_other_findings(comparison, lacking, steps, full_at, has_evidence)
     return comparison
 
 
-def describe(key: Key) -> str:
-    noun = _NOUNS[key.phase]
-    if key.slot not in ("", "0"):
-        noun = f"{noun} {key.slot.removeprefix('0.')}"
-    return f"the {noun} of {key.name}"
-
-
 def _add_other_findings(
-    comparison: Comparison, lacks: list[Finding], steps: list[int], full_at: float, has_evidence: bool
+    comparison: RunComparison, lacking: Finding | None, steps: list[int], full_at: float, has_evidence: bool
 ) -> None:
     if steps[0] != steps[1]:
         comparison.first = First(min(steps) + 1, "update", "optimizer")
         message = f"the run took {_count(steps[1], 'optimizer step')}, and the reference took {steps[0]}"
         hint = "Check how the length of an epoch and the accumulation of gradients depend on the ranks."
         comparison.findings.append(Finding(code="diverges", message=message, hint=hint))
-    elif lacks:
-        comparison.findings.append(lacks[0])
+    elif lacking:
+        comparison.findings.append(lacking)
     elif not has_evidence:
         hint = "The program must call a torch.nn.Module or step a torch.optim.Optimizer, in both runs."
-        comparison.findings.append(_lack("nothing was compared", hint))
+        comparison.findings.append(lack("nothing was compared", hint))
     if full_at < math.inf:
         message = f"inputs and outputs were not compared from step {full_at} on, for lack of room"
         hint = "Evaluate on fewer batches, or lower --steps."
@@ -120,48 +107,8 @@ def _add_other_findings(
         )
 
 
-def _lacks(step: Step, judge: Judge) -> Iterable[Finding]:
-    """What a pass would have needed, and this step does not have."""
-    parameters = [
-        check for check in step.checks if judge.is_parameter(check.key) and judge.place(check.key).is_used
-    ]
-    broken = [check for check in step.checks if any(piece.entry.summary.nans for piece in check.expected.all)]
-    if any(check in parameters for check in broken):
-        rank = next(piece.rank for piece in broken[0].expected.all if piece.entry.summary.nans)
-        where = f"{describe(broken[0].key)} on its rank {rank} at step {step.number}"
-        message = f"the reference itself has NaN, first in {where}"
-        yield _lack(message, "Mend the program on the reference's ranks first.", broken[0])
-    aligned = {(check.key.name, check.key.phase == "init") for check in parameters if check.gap is not None}
-    if missed := [it for it in parameters if (it.key.name, it.key.phase == "init") not in aligned]:
-        names = list(dict.fromkeys(check.key.name for check in missed))
-        hint = "Each must have a copy or slices in the run, with the same name or the same initial values."
-        yield _lack(f"could not align {_some(names)} with the run at step {step.number}", hint, missed[0])
-    trained = [check for check in parameters if check.key.phase != "init"]
-    outputs = [check for check in step.checks if check.key.phase == "forward"]
-    evidence = (
-        [check for check in trained if check.key.phase == "gradient" and check.agrees] or trained or outputs
-    )
-    if step.number == 1 and 2 * sum(check.agrees and not check.is_confirmed for check in evidence) > len(
-        evidence
-    ):
-        hint = "Seed whatever the program draws from, and check that it does not amplify rounding."
-        yield _lack(
-            "the reference differs so much from its own repeats that any run would agree with it", hint
-        )
-    is_training = any(map(judge.shows_training, step.checks))
-    results = [check for check in outputs if check.key.is_evaluation or not is_training]
-    if any(check.actual for check in results) and not any(check.gap is not None for check in results):
-        hint = "Give the ranks batches that are slices of the reference's, with the same padding."
-        yield _lack(f"could not align any output of the evaluation at step {step.number}", hint, results[-1])
-
-
-def _is_evidence(check: Check, judge: Judge) -> bool:
+def _is_evidence(check: Check, judge: StepJudge) -> bool:
     return check.is_confirmed and (check.key.phase == "forward" or judge.shows_training(check))
-
-
-def _lack(message: str, hint: str, check: Check | None = None) -> Finding:
-    locations = locate(check.expected.entry.line) if check else ()
-    return Finding(code="not-compared", message=message, hint=hint, locations=locations)
 
 
 def _why_not(check: Check) -> str:
@@ -172,11 +119,11 @@ def _why_not(check: Check) -> str:
     return "too noisy to tell" if check.agrees else "it differs, but what was computed from it agrees"
 
 
-def _divergence(step: Step, last_agreed: Check | None, judge: Judge, pairing: Pairing) -> Finding:
+def _divergence(step: Step, last_agreed: Check | None, judge: StepJudge, pairing: Pairing) -> Finding:
     check, proof = step.first, step.proof
     assert check is not None
     key = check.key
-    pattern = pattern_of(check, judge, pairing.size) or Pattern("")
+    pattern = pattern_of(check, judge, pairing.size) or GapPattern("")
     when = f"at step {key.step}"
     if key.is_evaluation:
         when = f"in evaluation after step {key.step - 1}" if key.step > 1 else "in evaluation"
@@ -224,8 +171,3 @@ def _gaps(step: Step) -> list[Gap]:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def _some(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + rest

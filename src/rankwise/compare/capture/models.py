@@ -10,12 +10,12 @@ from torch import nn
 from rankwise._torch.training.calls import children_of, class_name, wrapped_module
 from rankwise._torch.training.shards import FlatMember, flat_members, own_tensors
 from rankwise.compare.capture.state import State
-from rankwise.compare.recording import ModuleInfo, Recording, TensorInfo
+from rankwise.compare.recording import ModuleInfo, RankRecording, TensorInfo
 from rankwise.support.frames import Line, Owner, calling_line, owner_of
 
 
 class Models:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: RankRecording) -> None:
         self.states: list[State] = []
         self._recording = recording
         self._infos: dict[str, ModuleInfo] = {}

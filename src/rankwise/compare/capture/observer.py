@@ -25,7 +25,7 @@ from rankwise.compare.capture.jitter import Jitter
 from rankwise.compare.capture.models import Models
 from rankwise.compare.capture.state import State
 from rankwise.compare.capture.tensors import summarise, tensors_in
-from rankwise.compare.recording import Conditions, Entry, Key, ModuleInfo, Phase, Recording
+from rankwise.compare.recording import Key, ModuleInfo, Phase, RankRecording, RunConditions, TensorEntry
 from rankwise.compare.summarising import change_between
 from rankwise.support.frames import Line, calling_line
 
@@ -41,7 +41,7 @@ class Weights(NamedTuple):
     shape: tuple[int, ...]
 
 
-def weights_of(reference: Iterable[Recording]) -> dict[str, Weights]:
+def weights_of(reference: Iterable[RankRecording]) -> dict[str, Weights]:
     """By each of the names that a parameter has."""
     places = [place for recording in reference for place in recording.tensors if place.whole_shape]
     return {place.path: Weights(place.name, place.whole_shape) for place in places}
@@ -61,14 +61,14 @@ class Observer:
     def __init__(
         self,
         rank: int,
-        conditions: Conditions,
+        conditions: RunConditions,
         *,
         jitter_seed: int | None = None,
         weights: Mapping[str, Weights] | None = None,
         after_last_step: Callable[[], None] = lambda: None,
     ) -> None:
         """`after_last_step` is called in place of the first optimizer step that is not recorded."""
-        self.recording = Recording(rank=rank)
+        self.recording = RankRecording(rank=rank)
         self._conditions = conditions
         self._jitter = None if jitter_seed is None else Jitter(jitter_seed)
         self._weights = weights or {}
@@ -98,7 +98,7 @@ class Observer:
             )
             yield
 
-    def finish(self) -> Recording:
+    def finish(self) -> RankRecording:
         """A program that steps no optimizer is judged by the gradients and weights that it leaves."""
         self._close_step()
         if self.recording.steps == 0:
@@ -182,7 +182,9 @@ class Observer:
         state.last_values = state.values()
         if state.last_values is not None:
             key = Key(self._step, "init", state.name)
-            self.recording.entries.append(Entry(key, state.last_values, state.made_at or calling_line()))
+            self.recording.entries.append(
+                TensorEntry(key, state.last_values, state.made_at or calling_line())
+            )
 
     def _give_weights(self, state: State) -> None:
         name, shape = self._weights.get(state.name, (state.name, state.whole_shape))
@@ -200,7 +202,7 @@ class Observer:
             elif summary := summarise(tensor):
                 self._activation_bytes += len(summary.sums) + _BYTES_PER_ENTRY
                 key = Key(self._step, phase, call.info.name, slot, call.number, self._is_evaluation)
-                self.recording.entries.append(Entry(key, summary, call.line, drew))
+                self.recording.entries.append(TensorEntry(key, summary, call.line, drew))
 
     @never_compiled
     def _before_step(
@@ -281,7 +283,7 @@ class Observer:
         for state in states:
             if summary := state.gradient():
                 self.recording.entries.append(
-                    Entry(Key(self._step, "gradient", state.name), summary, self._step_line)
+                    TensorEntry(Key(self._step, "gradient", state.name), summary, self._step_line)
                 )
                 if summary.norm:
                     self._mark_used(state)
@@ -304,11 +306,11 @@ class Observer:
         state.last_values = after
         key = Key(self._step, "update", state.name)
         if not state.is_parameter:
-            self.recording.entries.append(Entry(key, after, self._step_line))
+            self.recording.entries.append(TensorEntry(key, after, self._step_line))
         elif before.shape == after.shape:
             change = change_between(before, after)
             self.recording.entries.append(
-                Entry(key, change, self._step_line, False, state.settings, after.norm)
+                TensorEntry(key, change, self._step_line, False, state.settings, after.norm)
             )
 
     def _started(self) -> list[State]:

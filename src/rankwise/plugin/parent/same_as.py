@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from rankwise.compare.recording import Conditions
+from rankwise.compare.recording import RunConditions
 from rankwise.config.settings import Settings
 from rankwise.devices.device import Device
 from rankwise.session.device_choice import choose, one_device_name
@@ -29,7 +29,7 @@ _KEYS = (*_POSITIONAL, "steps", *_FLAGS)
 class SameAs:
     ranks: int
     device: Device
-    conditions: Conditions
+    conditions: RunConditions
 
     def run(self, job: Job, run: Callable[[Job], Result]) -> tuple[Job, Result]:
         """The job whose result is the test's, which is the reference's if that fails."""
@@ -70,7 +70,7 @@ def _check(mark: pytest.Mark, own_device: Device, settings: Settings) -> SameAs:
     ranks, device = check_world_size(given.pop("ranks", 1)), given.pop("device", None)
     if not isinstance(device, str | None):
         raise UsageError(f"device must be a name, not {device!r}")
-    conditions = Conditions(**given)
+    conditions = RunConditions(**given)
     if type(conditions.steps) is not int or conditions.steps < 1:
         raise UsageError(f"steps must be a whole number from 1 up, not {conditions.steps!r}")
     name = own_device.name if device is None else one_device_name(device)

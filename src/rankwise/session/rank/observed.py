@@ -9,7 +9,7 @@ import msgspec
 
 from rankwise.compare.capture import draws
 from rankwise.compare.capture.observer import Observer, Weights
-from rankwise.compare.recording import Conditions
+from rankwise.compare.recording import RunConditions
 from rankwise.session.job import Task
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class ObservedTask:
     task: Task
-    conditions: Conditions
+    conditions: RunConditions
     folder: str = ""
     """Each rank leaves its recording there, in a file named by its number."""
     jitter_seed: int | None = None
