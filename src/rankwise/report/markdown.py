@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rankwise.records.finding import name_ranks
 from rankwise.records.group import Group, Triage
-from rankwise.report.words import DEVICE_LIMITS, count_of, in_reading_order, skips_line, verdict_of
-from rankwise.support.text import as_plain_text
+from rankwise.report.words import DEVICE_LIMITS, in_reading_order, skips_line, verdict_of
+from rankwise.support.text import as_plain_text, count_of
 
 _MAX_GROUPS = 50
 _MAX_SUMMARY_TESTS = 10

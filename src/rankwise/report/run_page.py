@@ -11,8 +11,8 @@ from rankwise.records.run import Environment, MemoryCurve, Outcome, Status, Time
 from rankwise.report import run_charts
 from rankwise.report.gap_chart import GapChart, plot_gaps
 from rankwise.report.pages import render_page
-from rankwise.report.words import DEVICE_LIMITS, count_of, in_reading_order, skips_line, verdict_of
-from rankwise.support.text import cut_middle
+from rankwise.report.words import DEVICE_LIMITS, in_reading_order, skips_line, verdict_of
+from rankwise.support.text import count_of, cut_middle
 
 MAX_ROWS = 5000
 MAX_DETAILS = 500

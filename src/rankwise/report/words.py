@@ -5,16 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from rankwise.records.finding import name_ranks, short_path
 from rankwise.records.group import Group, Skips, Triage
+from rankwise.support.text import count_of
 
 _MAX_TESTS = 5
 _MAX_CAUSE = 300
 _DEVICE_LIMIT = "beyond the virtual device"
 
 DEVICE_LIMITS = "What the virtual device lacks. These are not bugs of yours, but the tests have not passed"
-
-
-def count_of(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def verdict_of(triage: Triage) -> str:

@@ -18,13 +18,12 @@ from rankwise.launch.process.program import Program
 from rankwise.records.ignoring import ignore_rules, under_settings
 from rankwise.records.record_file import write_record
 from rankwise.records.run import Run
-from rankwise.report.words import count_of
 from rankwise.session.device_choice import AUTO, choose, device_names, one_device_name
 from rankwise.session.environment import describe_environment
 from rankwise.session.job import Job, check_world_size
 from rankwise.support.errors import UsageError
 from rankwise.support.files import reserve
-from rankwise.support.text import as_plain_text
+from rankwise.support.text import as_plain_text, count_of
 
 if TYPE_CHECKING:
     from rankwise.session.drivers.comparing import Compared

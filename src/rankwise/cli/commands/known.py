@@ -17,8 +17,8 @@ from rankwise.cli.triage_options import (
     ledger_option,
     open_ledger,
 )
-from rankwise.report.words import count_of
 from rankwise.support.errors import UsageError
+from rankwise.support.text import count_of
 from rankwise.triage.gate import stale_listings
 from rankwise.triage.judging import Context
 from rankwise.triage.ledger.editing import save, with_entries, without_listings

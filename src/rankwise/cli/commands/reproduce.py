@@ -6,8 +6,8 @@ from rankwise.cli.output import Output, json_option
 from rankwise.config.settings import MAX_WORLD_SIZE
 from rankwise.investigate.reproduce import Trial, reproduce
 from rankwise.records.finding import Finding
-from rankwise.report.words import count_of
 from rankwise.session.device_choice import AUTO, device_names
+from rankwise.support.text import count_of
 
 
 @click.command()

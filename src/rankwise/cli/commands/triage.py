@@ -19,13 +19,13 @@ from rankwise.records.group import Triage
 from rankwise.report import markdown
 from rankwise.report.words import (
     DEVICE_LIMITS,
-    count_of,
     group_lines,
     in_reading_order,
     skips_line,
     verdict_of,
 )
 from rankwise.support.files import write_atomically
+from rankwise.support.text import count_of
 from rankwise.triage.judging import Context
 from rankwise.triage.readers import read_results
 from rankwise.triage.readers.record import add_run

@@ -7,7 +7,7 @@ import click
 from rankwise.cli.output import Output, json_option
 from rankwise.investigate.verify import verify
 from rankwise.records.finding import Finding
-from rankwise.report.words import count_of
+from rankwise.support.text import count_of
 from rankwise.triage.comparison import Change, Row, verdict_of
 
 _MAX_NOTE = 200

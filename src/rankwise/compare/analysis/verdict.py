@@ -17,6 +17,7 @@ from rankwise.compare.recording import Phase, RankRecording
 from rankwise.compare.reference import Reference
 from rankwise.records.finding import Finding, Location, locate
 from rankwise.records.gaps import Gap, Gaps
+from rankwise.support.text import count_of
 
 _MOST_POINTS = 4000
 
@@ -40,8 +41,8 @@ class RunComparison:
 
     def account(self) -> list[str]:
         """Lines that say what was looked at."""
-        over = f", over {_count(self.steps, 'step')}" if self.steps else ""
-        lines = [f"{_count(self.agreed, 'tensor')} agreed with the reference{over}"]
+        over = f", over {count_of(self.steps, 'step')}" if self.steps else ""
+        lines = [f"{count_of(self.agreed, 'tensor')} agreed with the reference{over}"]
         by_reason: dict[str, list[str]] = {}
         for name, reason in self.not_compared.items():
             by_reason.setdefault(reason, []).append(name)
@@ -91,7 +92,7 @@ def _add_other_findings(
 ) -> None:
     if steps[0] != steps[1]:
         comparison.first = First(min(steps) + 1, "update", "optimizer")
-        message = f"the run took {_count(steps[1], 'optimizer step')}, and the reference took {steps[0]}"
+        message = f"the run took {count_of(steps[1], 'optimizer step')}, and the reference took {steps[0]}"
         hint = "Check how the length of an epoch and the accumulation of gradients depend on the ranks."
         comparison.findings.append(Finding(code="diverges", message=message, hint=hint))
     elif lacking:
@@ -167,7 +168,3 @@ def _gaps(step: Step) -> list[Gap]:
             if earlier is None or point.gap / point.limit > earlier.gap / earlier.limit:
                 worst[key.phase, key.name] = point
     return list(worst.values())
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
