@@ -16,6 +16,8 @@ from rankwise.cli import main
 from tests.support import outside_environment
 
 ONLY_OUR_PLUGIN = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_PLUGINS": "rankwise.plugin"}
+if pytest.version_tuple < (9,):  # Subtests were a plugin then.
+    ONLY_OUR_PLUGIN["PYTEST_PLUGINS"] += ",pytest_subtests"
 
 
 @dataclass
