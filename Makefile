@@ -6,7 +6,7 @@ OLDEST_BIN := .venv-oldest/bin
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-stacks test-slow test-oldest check docs
+.PHONY: demo test test-stacks test-libraries test-slow test-oldest check docs
 
 demo: .venv/installed
 	$(BIN)/pytest -v examples
@@ -14,10 +14,13 @@ demo: .venv/installed
 test: check
 	$(BIN)/pytest -n 2 --dist loadfile -q -m 'not slow'
 
-test-stacks: test-oldest test-slow
+test-stacks: test-oldest test-slow test-libraries
 
 test-slow: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadfile -q -m slow
+
+test-libraries: .venv-stacks/installed
+	$(STACKS_BIN)/pytest -n 2 -q --timeout 900 tests/stacks
 
 test-oldest: .venv-oldest/installed
 	$(OLDEST_BIN)/python -m pytest -n 2 --dist loadfile -q -m 'not slow' $$(cat tests/oldest/quick.txt)

@@ -5,6 +5,7 @@ The lists come from the installed torch, so a name that a new version adds fails
 
 import ast
 import inspect
+import re
 import warnings
 from datetime import timedelta
 from pathlib import Path
@@ -12,6 +13,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torchgen
+import yaml
 from torch import nn
 from torch.nn import functional
 
@@ -20,6 +23,11 @@ from tests.virtual.test_as_cuda import needs_cpu_or_cuda_wheel, passes
 
 pytestmark = needs_cpu_or_cuda_wheel
 UNSUPPORTED = "is not supported on the virtual device"
+# Each has a test of its results, here or with attention and training.
+SERVED_OPERATORS = re.compile(
+    r"(add|b|baddb)?mm\.dtype(_out)?|batch_norm_(stats|elemt|gather_\w+|backward_\w+)|record_stream|"
+    r"_thnn_fused_(lstm|gru)_cell|_scaled_dot_product_cudnn_attention(_backward)?"
+)
 SUBMODULES = ("memory", "random", "graphs", "nvtx", "profiler", "nccl", "gds", "tunable")
 
 
@@ -102,16 +110,41 @@ def test_every_member_of_nccl_and_of_the_device_properties():
     passes(program, ranks=1)
 
 
+def operators_that_only_cuda_has():
+    table = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    for entry in yaml.load(table.read_bytes(), yaml.CSafeLoader):
+        keys = {key.strip() for keys in entry.get("dispatch", {}) for key in keys.split(",")}
+        if "CUDA" in keys and not any(key.startswith(("CPU", "Composite")) for key in keys):
+            yield entry["func"].partition("(")[0]
+
+
+def call_with_any_arguments(name):
+    packet, _, overload = name.partition(".")
+    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    tensor = torch.ones(1, device="cuda")
+    samples = {"Tensor": tensor, "List[Tensor]": [tensor], "List[int]": [1], "List[bool]": [True], "str": ""}
+    samples |= {"bool": True, "float": 1.0, "int": 1, "number": 1, "Optional[Device]": tensor.device}
+    options = {}
+    for argument in operator._schema.arguments:
+        if not argument.has_default_value() or argument.name == "device":
+            sample = samples.get(str(argument.type))
+            options[argument.name] = sample * argument.N if argument.N else sample
+    with torch.inference_mode():
+        operator(**options)
+
+
 def test_every_operator_that_only_cuda_has():
+    names = [name for name in operators_that_only_cuda_has() if not SERVED_OPERATORS.fullmatch(name)]
+    assert len(names) > 50
+
     def program():
-        has = torch._C._dispatch_has_kernel_for_dispatch_key
-        computed = torch._C._dispatch_has_computed_kernel_for_dispatch_key
-        names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
-        lacking = [name for name in names if not computed(name, "CPU") and not has(name, "CUDA")]
-        assert all(computed(name, "CUDA") for name in lacking)
-        assert [name for name in lacking if ".dtype" in name and "mm" in name] == []
-        with pytest.raises(NotImplementedError, match=f"_cslt_compress.*{UNSUPPORTED}"):
-            torch._cslt_compress(torch.ones(2, 2, device="cuda"))
+        unnamed = {}
+        for name in names:
+            with pytest.raises(Exception) as raised:  # noqa: PT011
+                call_with_any_arguments(name)
+            if name.partition(".")[0] not in str(raised.value) or UNSUPPORTED not in str(raised.value):
+                unnamed[name] = str(raised.value)
+        assert unnamed == {}
 
     passes(program, ranks=1)
 
