@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from rankwise.cli import main
-from rankwise.compare.recording import RunConditions
+from rankwise.compare.recording import RankRecording, RunConditions
 from rankwise.compare.reference import Reference, save_reference
 from rankwise.records.gaps import Gaps
 from rankwise.records.record_file import read_record
@@ -74,7 +74,9 @@ def test_a_saved_reference_serves_later_runs(folder):
 
 @pytest.mark.slow
 def test_a_reference_that_fails_is_no_pass(folder):
-    ran, document = compare("train.py", "alone")
+    (folder / "saved").write_text("an earlier reference")
+    ran, document = compare("--save", "saved", "train.py", "alone")
+    assert (folder / "saved").read_text() == "an earlier reference"
     assert ran.returncode == 1
     assert [finding["code"] for finding in document["findings"]] == ["rank-failed", "not-compared"]
 
@@ -115,7 +117,10 @@ def test_a_file_that_is_no_reference_is_refused(folder, capsys, content, cause):
 )
 def test_wrong_usage_is_refused_before_anything_runs(folder, capsys, arguments, cause):
     save_reference(
-        folder / "saved", Reference(device="cpu", conditions=RunConditions(steps=2), recordings=[], noise=[])
+        folder / "saved",
+        Reference(
+            device="cpu", conditions=RunConditions(steps=2), recordings=[RankRecording(rank=0)], noise=[]
+        ),
     )
     assert cause in refusal(capsys, *arguments)
     assert (folder / "saved").exists()

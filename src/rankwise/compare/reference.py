@@ -1,6 +1,7 @@
 """The reference, as it is kept in memory and in the file that `--save` writes. Reading it runs no code."""
 
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -24,7 +25,7 @@ class Reference(_Header, kw_only=True):
     device: str
     torch: str = ""
     conditions: RunConditions
-    recordings: list[RankRecording]
+    recordings: Annotated[list[RankRecording], msgspec.Meta(min_length=1)]
     noise: list[tuple[Key, float]]
 
 

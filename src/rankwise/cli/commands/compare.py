@@ -97,8 +97,10 @@ def command(
             )
         stored = _load(saved, steps, conditions)
     output.check_writable()
-    for path in filter(None, (record, save)):
-        reserve(path)
+    if record:
+        reserve(record)
+    if save and not save.exists():  # An earlier reference stays until there is a new one.
+        reserve(save)
     name = one_device_name(device) if device is not None else device_names(settings.device or AUTO)[0]
     choice = choose(name, check_world_size(ranks), settings)
     if choice.reason:
