@@ -54,7 +54,8 @@ def prepare(profile: Profile) -> None:
 
 def register(profile: Profile, devices: int, capacity: int) -> None:
     native = library.load(profile)
-    hide_real_devices()
+    if profile.is_out_of_tree:  # A disguise takes the real device's place, and is not beside it.
+        hide_real_devices()
     state.profile, state.kind = profile, profile.kind
     state.configure(devices, capacity)
     native.rankwise_register_device()

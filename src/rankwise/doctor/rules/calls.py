@@ -37,9 +37,9 @@ def memory_order(place: Place) -> None:
     layouts.transposed_p2p(place)
 
 
-@rule("No reduction takes `int16`, `uint16` or `uint32`.", _DTYPES, error="not supported")
+@rule("No call takes `int16`, `uint16` or `uint32`, not even a broadcast.", _DTYPES, error="not supported")
 def missing_dtype(place: Place) -> None:
-    dist.all_reduce(torch.zeros(4, dtype=torch.int16, device=place.device))
+    dist.broadcast(torch.zeros(4, dtype=torch.int16, device=place.device), 0)
 
 
 @rule("There are no bitwise reductions.", f"`getNcclReduceOp` in {_BACKEND}", error="Cannot use")
