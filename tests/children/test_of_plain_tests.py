@@ -54,3 +54,18 @@ def test_verdicts(tmp_path):
     assert run["test_good"].findings[0].message == "the ranks never used the virtual device"
     assert "CalledProcessError" in run.output
     assert "each rank imports the tests itself" not in run.output
+
+
+def test_a_finding_that_no_test_takes_fails_the_run(tmp_path):
+    (tmp_path / "worlds.py").write_text(program("join(start_world(mix_dtypes))"))
+    source = """
+        import subprocess
+        subprocess.run([sys.executable, "worlds.py"])
+
+        @pytest.mark.ranks(2)
+        def test_on_ranks():
+            meet()
+    """
+    run = run_suite(tmp_path, source)
+    assert (run.status, run.statuses) == (1, {"test_on_ranks": "passed"}), run
+    assert "error[dtype-mismatch]" in run.output

@@ -13,7 +13,9 @@ from rankwise.support.errors import UsageError
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config: pytest.Config) -> None:
     options = read_options(config)
-    if IN_RANK in config.stash or not options.names_a_device:
+    # xdist's workers are the controller's children, and each watches its own.
+    is_controller = bool(config.getoption("tx", None)) and not hasattr(config, "workerinput")
+    if IN_RANK in config.stash or is_controller or not options.names_a_device:
         return
     from rankwise.instruments.scope import Scope, codes_off
     from rankwise.plugin.parent.children import ChildWatch

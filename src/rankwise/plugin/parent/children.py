@@ -31,6 +31,17 @@ class ChildWatch:
             self._overseer.close()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        """No test may have been there to take a finding, as for a process that a conftest started."""
+        result = yield
+        for finding in self._overseer.take(is_last=True).findings:
+            if finding.severity == "error":
+                session.testsfailed += 1
+                session.shouldfail = f"in a process that no test started: {as_plain_text(str(finding))}"
+                raise session.Failed(session.shouldfail)
+        return result
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self) -> Generator[None]:
         __tracebackhide__ = True
         with self._watching():
