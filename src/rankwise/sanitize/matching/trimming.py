@@ -77,7 +77,7 @@ def last_stall(events: Sequence[bytes]) -> int | None:
 
 def _mailbox(rank: int, event: comm.CommEvent) -> str:
     receiver = event.peer if event.op == "send" else rank
-    return f"{event.group} {event.backend} to {receiver} tag {event.tag}"
+    return f"{event.group} {event.backend} {event.communicator} to {receiver} tag {event.tag}"
 
 
 def _channel(rank: int, event: comm.CommEvent) -> str:
