@@ -39,7 +39,7 @@ def test_it_is_marked_and_never_taken_for_a_gpu():
         assert torch.cuda.get_device_capability() == (8, 0)
         assert torch.cuda.nccl.version() >= (2, 20)
         assert not torch.cuda.is_initialized()
-        assert choose("auto", 1, Settings()).device.kind != "cuda"
+        assert not choose("auto", 1, Settings()).device.is_real
         with pytest.raises(DeviceUnavailable, match="no cuda device"):
             choose("cuda", 1, Settings())
 
