@@ -30,7 +30,7 @@ def test_trl(launch, jobs, port):
         launched.check_trained(name)
 
 
-@pytest.mark.parametrize("script", ["test_ops"])
+@pytest.mark.parametrize("script", ["test_ops", "test_sync", "test_script"])
 def test_accelerates_own_tests_run_on_two_devices(script, jobs, tmp_path, environment, port):
     command = [
         sys.executable,
