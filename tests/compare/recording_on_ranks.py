@@ -11,6 +11,7 @@ from tests.support import run_on_ranks
 
 
 def _record(world, programs, conditions, seeds, weights):
+    torch.set_num_threads(1)  # A lone rank gets every core, and its threads spin on a busy machine.
     recordings = []
     for program, known in zip(programs, weights, strict=True):
         for seed in seeds:
