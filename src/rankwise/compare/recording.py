@@ -91,7 +91,7 @@ class ModuleInfo(msgspec.Struct, kw_only=True):
     """Its `forward`, if the user wrote it."""
 
 
-class TensorInfo(msgspec.Struct, kw_only=True):
+class TensorPlace(msgspec.Struct, kw_only=True):
     """One place where a parameter or buffer is held. Tied places share the name."""
 
     name: str
@@ -109,7 +109,7 @@ class TensorInfo(msgspec.Struct, kw_only=True):
 class RankRecording(msgspec.Struct, kw_only=True):
     rank: int
     modules: list[ModuleInfo] = []
-    tensors: list[TensorInfo] = []
+    tensors: list[TensorPlace] = []
     entries: list[TensorEntry] = []
     steps: int = 0
     was_cut_short: bool = False

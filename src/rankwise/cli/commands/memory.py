@@ -19,7 +19,7 @@ from rankwise.support.units import parse_size
 def command(snapshots: tuple[Path, ...], html: Path | None, top: int, max_size: str, output: Output) -> int:
     """Explain CUDA or XPU memory snapshots, and compare them if there are several."""
     from rankwise.memory.snapshots.analysis import analyse_file
-    from rankwise.memory.snapshots.compare import compare
+    from rankwise.memory.snapshots.side_by_side import compare_peaks
     from rankwise.memory.snapshots.text import describe_comparison, describe_device
 
     _refuse_to_overwrite(snapshots, html, output.json_target)
@@ -28,7 +28,7 @@ def command(snapshots: tuple[Path, ...], html: Path | None, top: int, max_size: 
     findings = [finding for analysis in analyses for finding in analysis.findings]
     remarks = [analysis.remark for analysis in analyses if analysis.remark]
     devices = [timeline.device for timeline in timelines]
-    comparison = compare(devices)
+    comparison = compare_peaks(devices)
 
     paragraphs = [*remarks, *(describe_device(device, top) for device in devices)]
     if comparison is not None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwise.compare.recording import ModuleInfo, RankRecording, Summary, TensorInfo
+from rankwise.compare.recording import ModuleInfo, RankRecording, Summary, TensorPlace
 from rankwise.compare.summarising import sums_by_axis
 
 _MARK_LENGTH = 3
@@ -23,7 +23,7 @@ class Outline:
 
     def __init__(self, recordings: Sequence[RankRecording]) -> None:
         self.modules: dict[str, ModuleInfo] = {}
-        self.places: dict[tuple[str, str], TensorInfo] = {}
+        self.places: dict[tuple[str, str], TensorPlace] = {}
         self.initial: list[tuple[str, Summary]] = []
         live = set()
         for recording in recordings:
@@ -43,7 +43,7 @@ class Outline:
                     live.add(place.module)
         self.live = [name for name in self.modules if name in live]
         self.later_models = {name for name, module in self.modules.items() if module.is_later_model}
-        self.tensors: dict[str, list[TensorInfo]] = {}
+        self.tensors: dict[str, list[TensorPlace]] = {}
         for place in self.places.values():
             self.tensors.setdefault(place.name, []).append(place)
 
@@ -162,7 +162,7 @@ class _Matcher:
             self._pair(name, name, of_any_kind=not is_renamed)
         return self._matches
 
-    def _match_holder(self, place: TensorInfo, counterparts: list[TensorInfo]) -> None:
+    def _match_holder(self, place: TensorPlace, counterparts: list[TensorPlace]) -> None:
         """A tied weight has several modules to choose from."""
         modules = [other.module for other in counterparts if other.attribute == place.attribute]
         modules.sort(key=lambda module: module != place.module)

@@ -14,7 +14,7 @@ from rankwise.compare.analysis.noise import Noise
 from rankwise.compare.analysis.pairing import Pairing
 from rankwise.compare.analysis.suspects import Activations, without_stages
 from rankwise.compare.precision import spacing
-from rankwise.compare.recording import Key, TensorInfo
+from rankwise.compare.recording import Key, TensorPlace
 
 
 @dataclass
@@ -57,7 +57,7 @@ class StepJudge:
                 (it.key, it.gap or 0.0, it.fits[0][0].norm) for it in updates if it.fits
             )
 
-    def place(self, key: Key) -> TensorInfo:
+    def place(self, key: Key) -> TensorPlace:
         return self._pairing.outline.tensors[key.name][0]
 
     def is_parameter(self, key: Key) -> bool:

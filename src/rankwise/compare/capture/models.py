@@ -10,7 +10,7 @@ from torch import nn
 from rankwise._torch.training.calls import children_of, class_name, wrapped_module
 from rankwise._torch.training.shards import FlatMember, flat_members, own_tensors
 from rankwise.compare.capture.state import State
-from rankwise.compare.recording import ModuleInfo, RankRecording, TensorInfo
+from rankwise.compare.recording import ModuleInfo, RankRecording, TensorPlace
 from rankwise.support.frames import Line, Owner, calling_line, owner_of
 
 
@@ -53,7 +53,7 @@ class Models:
             if id(tensor) not in known and tensor.grad is not None:
                 name = f"parameter {self._loose_parameters}"
                 self._loose_parameters += 1
-                place = TensorInfo(name=name, module="", attribute=name, is_parameter=True)
+                place = TensorPlace(name=name, module="", attribute=name, is_parameter=True)
                 self._recording.tensors.append(place)
                 self.states.append(State([place], tensor))
 
@@ -88,7 +88,7 @@ class Models:
             for attribute, tensor in held[path].items():
                 is_parameter = isinstance(tensor, nn.Parameter | FlatMember)
                 full_name = _join(_join(prefix, path), attribute)
-                place = TensorInfo(
+                place = TensorPlace(
                     name=full_name,
                     path=full_name,
                     module=name,
@@ -118,7 +118,7 @@ class Models:
             self._recording.modules.append(info)
         return self._infos[name]
 
-    def _add_place(self, place: TensorInfo, module: nn.Module, held: torch.Tensor | FlatMember) -> None:
+    def _add_place(self, place: TensorPlace, module: nn.Module, held: torch.Tensor | FlatMember) -> None:
         if isinstance(held, FlatMember):
             identity = id(held.flat), held.position
             state = State([], held.given_to_optimizer, module, held)

@@ -8,13 +8,13 @@ from torch import nn
 from rankwise._torch.training.shards import FlatMember, is_dtensor, local_part, own_tensors
 from rankwise.compare.capture.draws import weights_for
 from rankwise.compare.capture.tensors import summarise
-from rankwise.compare.recording import Summary, TensorInfo
+from rankwise.compare.recording import Summary, TensorPlace
 from rankwise.support.frames import Line
 
 
 @dataclass(eq=False)
 class State:
-    places: list[TensorInfo]
+    places: list[TensorPlace]
     tensor: torch.Tensor
     """As an optimizer would be given it."""
     module: nn.Module | None = None

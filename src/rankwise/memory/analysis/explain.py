@@ -9,7 +9,7 @@ from rankwise.memory.analysis import holdings as table
 from rankwise.memory.analysis.kind import Kind
 from rankwise.memory.analysis.purposes import Purpose
 from rankwise.memory.analysis.spikes import SUMMING_HINT, Spike, spike_hint
-from rankwise.memory.analysis.trace import Failure, Mask, Trace
+from rankwise.memory.analysis.trace import FailedAllocation, Mask, Trace
 from rankwise.records.finding import Finding, Location, short_path
 from rankwise.support.frames import Line
 from rankwise.support.units import format_size
@@ -101,7 +101,7 @@ def _largest_kind_hint(kinds: Mapping[str, int], expected: Mapping[str, int]) ->
 
 def out_of_memory(
     trace: Trace,
-    failure: Failure,
+    failure: FailedAllocation,
     where: str,
     *,
     is_local: bool,
@@ -136,7 +136,7 @@ def out_of_memory(
     )
 
 
-def _failure_hint(failure: Failure, active: int, cached: int, capacity: int | None) -> str:
+def _failure_hint(failure: FailedAllocation, active: int, cached: int, capacity: int | None) -> str:
     if capacity and failure.size > capacity:
         return "the request alone is larger than the device. Check its shape, or work in chunks."
     if cached >= max(failure.size, 2**20):

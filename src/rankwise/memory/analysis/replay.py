@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankwise.memory.analysis.origin import Backward, Provenance, Stack, read_stack
-from rankwise.memory.analysis.trace import NEVER, Failure, Numbers, Trace
+from rankwise.memory.analysis.trace import NEVER, FailedAllocation, Numbers, Trace
 from rankwise.records.memory import Fragmentation
 
 Entry = Mapping[str, Any]
@@ -215,9 +215,9 @@ def _older_block(address: int, block: Entry, origins: _Origins) -> tuple[int, ..
     return address, size, 0, freed, NEVER, origins.number(made.get("frames"))
 
 
-def _failure(position: int, event: Entry, origin: Provenance) -> Failure:
+def _failure(position: int, event: Entry, origin: Provenance) -> FailedAllocation:
     free = event.get("device_free")
-    return Failure(position, int(event["size"]), None if free is None else int(free), origin)
+    return FailedAllocation(position, int(event["size"]), None if free is None else int(free), origin)
 
 
 def _times(events: Sequence[Entry]) -> Numbers:

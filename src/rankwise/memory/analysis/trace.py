@@ -20,7 +20,7 @@ NEVER = 2**62
 _SHORTEST_LIFE, _LONGEST_LIFE = 3, 16
 
 
-class Failure(NamedTuple):
+class FailedAllocation(NamedTuple):
     """An allocation that the device could not serve."""
 
     position: int
@@ -49,7 +49,7 @@ class Trace:
     origins: Sequence[Provenance]
     freed_by: dict[int, Provenance] = field(default_factory=dict)
     """For rows whose release a stream put off."""
-    failures: Sequence[Failure] = ()
+    failures: Sequence[FailedAllocation] = ()
     labels: dict[int, Kind] = field(default_factory=dict)
     """For rows whose tensor was seen, so that its kind needs no inference."""
 

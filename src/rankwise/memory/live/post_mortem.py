@@ -11,7 +11,7 @@ from rankwise._torch.tensors.storages import address_of, live_objects, live_stor
 from rankwise.memory.analysis.explain import out_of_memory
 from rankwise.memory.analysis.origin import Backward, Provenance, read_stack
 from rankwise.memory.analysis.replay import DeviceHistory, replay_snapshot
-from rankwise.memory.analysis.trace import Failure
+from rankwise.memory.analysis.trace import FailedAllocation
 from rankwise.memory.live import census
 from rankwise.memory.live.scene import Scene
 from rankwise.memory.live.variables import frames_of, name_holders
@@ -46,7 +46,7 @@ def explain_untracked(error: BaseException, failure: BaseException, scenes: Mapp
     census.apply_labels(trace, [(0, census.label(*live_objects()).get(str(device), {}))])
     finding = out_of_memory(
         trace,
-        Failure(0, size, _size_in(_FREE, text), _origin_of(error, scene)),
+        FailedAllocation(0, size, _size_in(_FREE, text), _origin_of(error, scene)),
         f"on {device}",
         is_local=True,
         capacity=_size_in(_CAPACITY, text),

@@ -21,7 +21,7 @@ from rankwise.memory.analysis.replay import (
     replay_snapshot,
     without_garbage_collection,
 )
-from rankwise.memory.analysis.trace import Failure, Trace
+from rankwise.memory.analysis.trace import FailedAllocation, Trace
 from rankwise.support.errors import UsageError
 from rankwise.support.frames import Line
 
@@ -148,7 +148,9 @@ class Recording:
     def _read_cpu(self, log: TapLog) -> Recorded:
         address, size, site, born, freed = log.blocks.T
         origins = [_origin(site) for site in log.sites]
-        failures = [Failure(at, size, None, origins[site]) for at, size, site in log.failures.tolist()]
+        failures = [
+            FailedAllocation(at, size, None, origins[site]) for at, size, site in log.failures.tolist()
+        ]
         times = np.append(0, log.times)
         first = self._start.position
         times[first] = self._start.time

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rankwise.plugin.details import Details, get_details
 from rankwise.plugin.internals import is_subtest
-from rankwise.plugin.parent.ending import Ending
+from rankwise.plugin.parent.exit_causes import ExitCauses
 from rankwise.plugin.parent.junit import add_to_junit, junit_path
 from rankwise.plugin.state import CHECKED, RUN, wants_outcomes
 from rankwise.records.checked import Checked
@@ -34,8 +34,8 @@ class RunRecorder:
         self._warnings: dict[Finding, list[str]] = defaultdict(list)
         self._unfinished: defaultdict[_Turn, list[pytest.TestReport]] = defaultdict(list)
         self._attempts: Counter[str] = Counter()
-        self._ending = Ending(config)
-        config.pluginmanager.register(self._ending, "rankwise-ending")
+        self._exit_causes = ExitCauses(config)
+        config.pluginmanager.register(self._exit_causes, "rankwise-ending")
         self._run: Run | None = None
         self._writer: RecordWriter | None = None
         self._json = self._target("rankwise_json")
@@ -98,13 +98,13 @@ class RunRecorder:
 
     def _take_stock(self, status: int) -> list[Finding]:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
-        for finding in self._ending.news(status):
+        for finding in self._exit_causes.news(status):
             if terminal is not None:
                 terminal.write_line(f"\n{as_plain_text(finding.headline)}", red=True)
         for turn, reports in list(self._unfinished.items()):
             if any(report.when == "call" or not report.passed for report in reports):
                 self._finish(turn)
-        findings = self._ending.findings(status)
+        findings = self._exit_causes.findings(status)
         if self._run is not None:
             self._run.exit_status, self._run.findings = status, findings
         return findings
@@ -114,7 +114,7 @@ class RunRecorder:
         path = junit_path(self._config, self._config.getoption("xmlpath", None))
         if not findings or path is None or not path.is_file():
             return
-        was_asked_for = status == pytest.ExitCode.OK or self._ending.is_at_failure_limit
+        was_asked_for = status == pytest.ExitCode.OK or self._exit_causes.is_at_failure_limit
         remarks = [finding for finding in findings if was_asked_for and finding.code == INCOMPLETE_RUN]
         errors = [finding for finding in findings if finding not in remarks]
         add_to_junit(path, errors, remarks)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from rankwise.records.comm import CommEvent, GroupUsed
 from rankwise.records.finding import name_ranks
 from rankwise.sanitize.matching.calls import Fault, Group, Posted
-from rankwise.sanitize.matching.compare import compare_collective, compare_threads, compare_transfer
 from rankwise.sanitize.matching.connections import Connections
 from rankwise.sanitize.matching.creation import Creation
+from rankwise.sanitize.matching.fit import compare_collective, compare_threads, compare_transfer
 from rankwise.sanitize.matching.meetings import Channel, Mailbox, Need
 from rankwise.sanitize.matching.order import OrderCheck
 from rankwise.sanitize.matching.queues import DeviceQueues

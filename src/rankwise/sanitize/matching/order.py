@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rankwise.records.comm import Origin
 from rankwise.sanitize.matching.calls import Fault, Posted, contrast, fault
-from rankwise.sanitize.matching.compare import thread_race
+from rankwise.sanitize.matching.fit import thread_race
 
 _MOST_PAIRS = 512
 _MOST_RUNS = 64

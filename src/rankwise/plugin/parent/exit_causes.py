@@ -8,7 +8,7 @@ from rankwise.records.finding import Finding
 from rankwise.records.run import FAILED_OUTSIDE_TESTS, INCOMPLETE_RUN
 
 
-class Ending:
+class ExitCauses:
     """A pytest plugin. It compares pytest's own totals with the reports, so it needs no list of causes."""
 
     def __init__(self, config: pytest.Config) -> None:

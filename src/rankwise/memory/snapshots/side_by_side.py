@@ -8,7 +8,7 @@ from rankwise.records.memory import Comparison, DeviceMemory, Difference, Holdin
 from rankwise.support.frames import installed_path
 
 
-def compare(devices: Sequence[DeviceMemory]) -> Comparison | None:
+def compare_peaks(devices: Sequence[DeviceMemory]) -> Comparison | None:
     if len(devices) < 2:
         return None
     sizes: defaultdict[tuple[str, str], list[int]] = defaultdict(lambda: [0] * len(devices))
