@@ -50,7 +50,7 @@ SIGNATURES = {
 }
 
 ATTRIBUTES = {
-    "Finding": "code severity message hint details ranks locations",
+    "Finding": "code severity message hint details ranks locations responsible",
     "memory.Budget": "bytes later_bytes",
     "memory.FsdpBudget": "peak_bytes",
     "memory.Tracker": "peak_bytes peak_active_bytes usage phases findings",
@@ -59,7 +59,15 @@ ATTRIBUTES = {
 
 LISTING = "--issue --match --device --torch --flaky --expires --dry-run --ledger --known-failures"
 OPTIONS = {
-    "doctor": "--device -n",
+    "compare": (
+        "-n --device --reference-ranks --reference-device --reference-args --steps --same-weights "
+        "--no-dropout --save --reference -m --module --timeout --ignore --record --strict"
+    ),
+    "doctor": "--device -n --against --timeout",
+    "exec": (
+        "--device --timeout --sanitize --no-sanitize --ignore --record --track-memory --strict -m --module "
+        "--events"
+    ),
     "explain": "",
     "known add": f"--test {LISTING}",
     "known import": f"--run {LISTING}",
@@ -76,7 +84,8 @@ OPTIONS = {
         "-n --nproc-per-node --nproc_per_node --device -m --module --timeout --sanitize --no-sanitize "
         "--ignore --record --nnodes --rdzv-endpoint --rdzv_endpoint --rdzv-backend --rdzv_backend --rdzv-id "
         "--rdzv_id --rdzv-conf --rdzv_conf --node-rank --node_rank --master-addr --master_addr --master-port "
-        "--master_port --local-addr --local_addr --max-restarts --max_restarts --standalone"
+        "--master_port --local-addr --local_addr --max-restarts --max_restarts --standalone "
+        "--track-memory --strict"
     ),
     "triage": (
         "--base --ledger --known-failures --device --torch --repeats --allow-vanished --strict --issues "
@@ -86,7 +95,8 @@ OPTIONS = {
 }
 
 SETTINGS = (
-    "device timeout reuse sanitize ignore warm_start virtual_devices virtual_memory known_failures lint"
+    "device timeout reuse sanitize strict ignore packages warm_start virtual_devices virtual_memory "
+    "known_failures lint"
 )
 
 
@@ -130,6 +140,12 @@ def test_the_reference_lists_every_name():
         assert f"`{name}`" in reference or f"`{name}(" in reference or f"`rankwise.{name}`" in reference
 
 
+def test_the_reference_lists_every_command_and_setting():
+    reference = Path(__file__).parents[1].joinpath("docs/api.md").read_text()
+    for name in [*command_group.list_commands(None), *Settings.__struct_fields__]:
+        assert f"`{name.replace('_', '-')}`" in reference
+
+
 def test_dir_shows_what_is_public_and_no_more():
     assert [name for name in dir(rankwise) if not name.startswith("__")] == NAMES["rankwise"].split()
     assert all(hasattr(rankwise, name) for name in dir(rankwise))
@@ -166,10 +182,10 @@ def test_every_command_takes_json():
 
 
 def test_pytest_keeps_its_options_and_markers(pytestconfig):
-    for option in ("device", "ranks", "json", "record", "html"):
+    for option in ("device", "ranks", "strict", "json", "record", "html"):
         assert pytestconfig.getoption(f"--rankwise-{option}", "absent") != "absent"
     markers = {line.partition("(")[0] for line in pytestconfig.getini("markers")}
-    assert {"ranks", "memory_budget", "known_failure"} <= markers
+    assert {"ranks", "same_as", "memory_budget", "known_failure"} <= markers
 
 
 def test_settings_keep_their_keys():
