@@ -14,8 +14,13 @@ $ rankwise doctor --against virtual
 
 Each rule has a small program, its probe, and this page is generated from them. The third column says what the
 probe does on CUDA and NCCL, according to the source beside it. Where it hangs or races there, the virtual
-device gives a finding. The files are torch's, except for `nccl.h`. **No probe has run on a real GPU yet.**
+device gives a finding. **No probe has run on a real GPU yet.**
 [Devices](devices.md#checking-the-virtual-device-against-a-gpu) describes the command.
+
+The files are torch's, except for NCCL's `nccl.h` and CUDA 13.0's `cuda_runtime_api.h`. Torch's headers,
+tables and Python files were read in torch 2.13. Its wheels leave out the `.cpp` and `.cu` files and the
+notes, so those were read at other revisions, some of them years older. The probes make their groups without
+`device_id=`.
 """
 
 

@@ -10,15 +10,19 @@ from rankwise.doctor.rules.rule import Topic
 TOPIC = Topic("One device")
 rule = TOPIC.rule
 _MIXED = "same device"
-_OPERATOR_TABLE = "`device_check` in `native_functions.yaml`, and `op_registration/adaption.h`"
+_OPERATOR_TABLE = "`device_check` in `native_functions.yaml`, and `gen_device_check` in `torchgen`"
 
 
-@rule("A host tensor cannot be mixed with device tensors.", "`TensorIterator.cpp`", error=_MIXED)
+@rule(
+    "A host tensor cannot be mixed with device tensors.",
+    "`compute_types` in `TensorIterator.cpp`",
+    error=_MIXED,
+)
 def host_tensor(place: Place) -> None:
     place.values() + torch.ones(4)
 
 
-@rule("Element-wise arithmetic takes a 0-dim host tensor.", "`allow_cpu_scalars` in `TensorIterator.h`")
+@rule("Element-wise arithmetic takes one 0-dim host tensor.", "`allow_cpu_scalars_` in `TensorIterator.cpp`")
 def host_scalar(place: Place) -> None:
     expect(place.values() * torch.tensor(2.0), place.values() * 2)
 
@@ -33,17 +37,20 @@ def host_scalar_checked(place: Place) -> None:
     place.values().clamp(max=torch.tensor(2.0))
 
 
-@rule("Indices in square brackets may be on the host.", "`IndexingUtils.h`")
+@rule("Indices in square brackets may be on the host.", "`expandTensors` in `IndexingUtils.h`")
 def host_indices(place: Place) -> None:
     expect(place.values()[torch.tensor([2, 3])], place.values()[2:])
 
 
-@rule("NumPy cannot read a device tensor.", "`tensor_numpy.cpp`", error="can't convert")
+@rule("NumPy cannot read a device tensor.", "`tensor_to_numpy` in `tensor_numpy.cpp`", error="can't convert")
 def numpy_of_device_tensor(place: Place) -> None:
     place.values().numpy()
 
 
-@rule("Blocks of memory are multiples of 512 bytes.", "`kMinBlockSize` in `c10/core/AllocatorConfig.h`")
+@rule(
+    "Blocks of memory are multiples of 512 bytes.",
+    "`round_size` in `CUDACachingAllocator.cpp`, and `kMinBlockSize` in `c10/core/AllocatorConfig.h`",
+)
 def block_size(place: Place) -> None:
     before = torch.accelerator.memory_allocated()
     tensor = torch.empty(513, dtype=torch.uint8, device=place.device)
@@ -51,7 +58,10 @@ def block_size(place: Place) -> None:
     require(taken == 1024, f"{tensor.nbytes} bytes took {taken}")
 
 
-@rule("A device's generator has a seed and an offset as its whole state.", "`CUDAGeneratorImpl.cpp`")
+@rule(
+    "A device's generator has a seed and an offset as its whole state.",
+    "`get_state` in `CUDAGeneratorImpl.cpp`",
+)
 def generator_state(place: Place) -> None:
     state = torch.get_device_module(place.device).get_rng_state()
     require(state.nbytes == 16, f"the state has {state.nbytes} bytes")

@@ -12,8 +12,9 @@ from rankwise.doctor.rules.waits import read_copy_after
 TOPIC = Topic("How communication is queued", ranks=2)
 rule = TOPIC.rule
 _BACKEND = "`ProcessGroupNCCL.cpp`"
-_COMMUNICATORS = f"`initNCCLComm` and `pointToPoint` in {_BACKEND}"
-_BATCH = "the docstring of `batch_isend_irecv`"
+_COLLECTIVE = f"`collective` in {_BACKEND}"
+_TRANSFER = f"`pointToPoint` in {_BACKEND}"
+_COMMUNICATORS = f"`initNCCLComm` in {_BACKEND}, and `ncclCommInitRank` in `nccl.h`"
 
 
 def _make_communicator(place: Place) -> None:
@@ -42,17 +43,23 @@ def _reduce_ahead_of_peer(place: Place, *, async_op: bool) -> None:
     expect(values, place.everyone().sum(0))
 
 
-@rule("A blocking call returns once it is queued, before its peers have come.", _BACKEND)
+@rule(
+    "After the first, a blocking collective returns once it is queued, before its peers have come.",
+    _COLLECTIVE,
+)
 def returns_when_queued(place: Place) -> None:
     _reduce_ahead_of_peer(place, async_op=False)
 
 
-@rule("`wait()` orders the current stream, and does not block the host.", f"`WorkNCCL::wait` in {_BACKEND}")
+@rule(
+    "`wait()` without a timeout orders the current stream, and does not block the host.",
+    f"`WorkNCCL::wait` in {_BACKEND}",
+)
 def wait_orders_stream(place: Place) -> None:
     _reduce_ahead_of_peer(place, async_op=True)
 
 
-@rule("A group's calls run in turn, so a wait for the last serves for all.", f"`ncclStreams_` in {_BACKEND}")
+@rule("A group's asynchronous collectives run in turn, so a wait for the last serves for all.", _COLLECTIVE)
 def last_handle(place: Place) -> None:
     tensors = [place.values() for _ in range(3)]
     works = [dist.all_reduce(tensor, async_op=True) for tensor in tensors]
@@ -69,7 +76,7 @@ def barrier_waits(place: Place) -> None:
 
 @rule(
     "A pair's sends and receives share a stream, so `irecv` and then `isend` on both ranks never ends.",
-    "`ncclRecv` in `nccl.h`",
+    f"{_TRANSFER}, and `ncclRecv` in `nccl.h`",
     "hangs",
 )
 def receive_before_send(place: Place) -> None:
@@ -80,7 +87,7 @@ def receive_before_send(place: Place) -> None:
 
 @rule(
     "A pair's first transfer blocks until both have come, so a ring needs a batch.",
-    _COMMUNICATORS,
+    f"`pointToPoint` and {_COMMUNICATORS}",
     "hangs",
     ranks=3,
 )
@@ -92,7 +99,9 @@ def unbatched_ring(place: Place) -> None:
 
 
 @rule(
-    "A batch uses the group's communicator, so a plain `recv` never meets its send.", _COMMUNICATORS, "hangs"
+    "Without `device_id=`, a batch and a plain `recv` use different communicators, and never meet.",
+    _TRANSFER,
+    "hangs",
 )
 def batch_meets_plain_receive(place: Place) -> None:
     values = place.values()
@@ -103,7 +112,12 @@ def batch_meets_plain_receive(place: Place) -> None:
     expect(values, place.values(0))
 
 
-@rule("If a group's first call is a batch, all its ranks must take part.", _BATCH, "hangs", ranks=3)
+@rule(
+    "If a group's first call is a batch, all its ranks must take part.",
+    f"{_COMMUNICATORS}; the docstring of `batch_isend_irecv` calls it undefined",
+    "hangs",
+    ranks=3,
+)
 def first_batch_on_part(place: Place) -> None:
     if place.rank < 2:
         values = place.values()
@@ -135,13 +149,16 @@ def _exchange(place: Place, peer: int) -> tuple[list[dist.Work], torch.Tensor]:
     return works, received
 
 
-@rule("A batch gives one handle in all.", "`supportsCoalescing` in `ProcessGroupNCCL.hpp`")
+@rule(
+    "A batch gives one handle in all.",
+    "`batch_isend_irecv`, and `supportsCoalescing` in `ProcessGroupNCCL.hpp`",
+)
 def one_handle(place: Place) -> None:
     works, _ = _exchange(place, 1 - place.rank)
     require(len(works) == 1, f"there were {len(works)}")
 
 
-@rule("In a batch, a rank can send to itself.", f"`pointToPoint` in {_BACKEND}")
+@rule("In a batch, a rank can send to itself.", f"{_TRANSFER}, and the docstring of `isend`")
 def send_to_self(place: Place) -> None:
     _, received = _exchange(place, place.rank)
     expect(received, place.values())

@@ -7,9 +7,9 @@ from rankwise.doctor.rules.rule import Topic, keep_busy, need_accelerator
 
 TOPIC = Topic("Streams")
 rule = TOPIC.rule
-_SEMANTICS = "torch's notes on CUDA semantics"
-_ALLOCATOR = "`recordStream` in `CUDACachingAllocator.cpp`"
-_MEMCPY = '"API synchronization behavior" in CUDA\'s runtime API'
+_SEMANTICS = '"CUDA streams" in torch\'s notes on CUDA semantics'
+_ALLOCATOR = "`free` and `recordStream` in `CUDACachingAllocator.cpp`"
+_MEMCPY = '"API synchronization behavior" in `cuda_runtime_api.h`'
 _LARGE = 2**22
 """So many elements that the allocator has no other free block to hand out."""
 
@@ -33,7 +33,11 @@ def _read_from_side_stream(place: Place, *, waits: bool) -> None:
     expect(seen, torch.ones(4))
 
 
-@rule("Nothing orders two streams by itself, not even the default stream.", _SEMANTICS, "wrong")
+@rule(
+    "Nothing orders two streams by itself, not even the default stream.",
+    f"{_SEMANTICS}, and `kDefaultFlags` in `CUDAStream.cpp`",
+    "wrong",
+)
 def unordered_streams(place: Place) -> None:
     _read_from_side_stream(place, waits=False)
 
@@ -43,7 +47,10 @@ def wait_stream(place: Place) -> None:
     _read_from_side_stream(place, waits=True)
 
 
-@rule("New streams come in turn from a pool of 32 for each device.", "`kStreamsPerPool` in `CUDAStream.cpp`")
+@rule(
+    "New streams come in turn from a pool of 32 for each device and priority.",
+    "`kStreamsPerPool` in `CUDAStream.cpp`",
+)
 def stream_pool(place: Place) -> None:
     different = len({torch.Stream(place.device).stream_id for _ in range(64)})
     require(different == 32, f"there were {different}")
@@ -65,7 +72,7 @@ def _free_under_side_stream(place: Place, *, records: bool) -> None:
     expect(seen, torch.ones(4))
 
 
-@rule("Freed memory is handed out again at once, whatever other streams do with it.", _ALLOCATOR, "wrong")
+@rule("Freed memory can be handed out again at once, whatever other streams do with it.", _ALLOCATOR, "wrong")
 def freed_under_stream(place: Place) -> None:
     _free_under_side_stream(place, records=False)
 
@@ -88,12 +95,19 @@ def pinned_source(place: Place) -> None:
     _refill_source(place, torch.ones(4).pin_memory())
 
 
-@rule("It reads a pageable source before it returns.", _MEMCPY)
+@rule(
+    "It reads a pageable source before it returns.",
+    f"{_MEMCPY}, which describes the staging but promises this only of a blocking copy",
+)
 def pageable_source(place: Place) -> None:
     _refill_source(place, torch.ones(4))
 
 
-@rule("A copy between two devices orders the current streams of both.", "`Copy.cu`", ranks=2)
+@rule(
+    "A copy between two devices orders the current streams of both.",
+    "`copy_device_to_device` in `Copy.cu`",
+    ranks=2,
+)
 def copy_between_devices(place: Place) -> None:
     need_accelerator(place)
     if place.rank == 0:

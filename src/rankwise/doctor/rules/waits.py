@@ -12,36 +12,45 @@ TOPIC = Topic("When the host waits")
 rule = TOPIC.rule
 _INDEXING = "`expandTensors` in `IndexingUtils.h`"
 _ASSIGNING = "`canDispatchToMaskedFill` in `TensorAdvancedIndexingUtils.h`"
+_REPEATING = "`repeat_interleave_common` in `Repeat.h`"
 
 
 def read_copy_after(place: Place, call: Callable[[torch.Tensor], object]) -> None:
     source, values = place.values(), place.values()
     expected = source.cpu()
-    host = torch.zeros(4).pin_memory()
+    host = torch.zeros(4).pin_memory()  # A copy to pageable memory may itself wait.
     keep_busy(place)
     host.copy_(source, non_blocking=True)
     call(values)
     expect(host, expected)
 
 
-@rule("A non-blocking copy to the host has not arrived when it returns.", "`Copy.cu`", "wrong")
+@rule(
+    "A non-blocking copy to pinned memory does not wait, so its values may not have arrived.",
+    '`copy_kernel_cuda` in `Copy.cu`, and "API synchronization behavior" in `cuda_runtime_api.h`',
+    "wrong",
+)
 def no_wait(place: Place) -> None:
     read_copy_after(place, lambda values: values.sum())
 
 
-@rule("`item()` waits for the current stream.", "`CUDAScalar.cu`")
+@rule("`item()` waits for the current stream.", "`_local_scalar_dense_cuda` in `CUDAScalar.cu`")
 def item(place: Place) -> None:
     read_copy_after(place, lambda values: values.sum().item())
 
 
 @rule(
-    "A blocking copy waits for the current stream, even one to the device.", "`memcpy_and_sync` in `Copy.cu`"
+    "A blocking copy waits for the current stream, even one to the device.",
+    "`copy_kernel_cuda` in `Copy.cu`, and `memcpy_and_sync` in `CUDAFunctions.h`",
 )
 def blocking_copy(place: Place) -> None:
     read_copy_after(place, lambda values: torch.ones(1).to(values.device))
 
 
-@rule("An operator whose output's size depends on data waits.", "`Nonzero.cu`, and `tags.yaml`")
+@rule(
+    "An operator whose output's size depends on data waits.",
+    "`Nonzero.cu`; the others tagged `dynamic_output_shape` are assumed to do the same",
+)
 def dynamic_size(place: Place) -> None:
     read_copy_after(place, lambda values: values.nonzero())
 
@@ -90,12 +99,12 @@ def number_at_positions(place: Place) -> None:
     read_copy_after(place, assign)
 
 
-@rule("`repeat_interleave` with a tensor of repeats waits.", "`Repeat.h`")
+@rule("`repeat_interleave` with a tensor of repeats waits.", _REPEATING)
 def repeats(place: Place) -> None:
     read_copy_after(place, lambda values: values.repeat_interleave(torch.ones_like(values).long()))
 
 
-@rule("With `output_size=`, it does not wait.", "`Repeat.h`", "wrong")
+@rule("With `output_size=`, it does not wait.", _REPEATING, "wrong")
 def repeats_with_size(place: Place) -> None:
     def repeat(values: torch.Tensor) -> None:
         values.repeat_interleave(torch.ones_like(values).long(), output_size=4)
@@ -103,7 +112,7 @@ def repeats_with_size(place: Place) -> None:
     read_copy_after(place, repeat)
 
 
-@rule("A `query()` that is true counts as a wait.", "`cudaEventQuery` in CUDA's runtime API")
+@rule("A `query()` that is true counts as a wait.", "`cudaEventQuery` in `cuda_runtime_api.h`")
 def true_query(place: Place) -> None:
     def poll(values: torch.Tensor) -> None:
         event = torch.accelerator.current_stream().record_event()
@@ -115,7 +124,7 @@ def true_query(place: Place) -> None:
 
 @rule(
     "`elapsed_time` does not wait, and refuses unfinished events.",
-    "`InlineEvent.h`",
+    "`elapsedTime` in `InlineEvent.h`",
     error="must be completed",
 )
 def elapsed_time(place: Place) -> None:
