@@ -46,6 +46,12 @@ class Cause(msgspec.Struct, frozen=True, kw_only=True):
     """It came with the test's first error. It must be excused too, but needs no group of its own."""
 
     @property
+    def code(self) -> str:
+        """That of a finding or of a compiler's error. A log has it nowhere but in the printed headline."""
+        found = re.match(r"error\[([^\]]+)\]", self.headline)
+        return found[1] if found else ""
+
+    @property
     def shape(self) -> str:
         return shape_of(self.headline)
 
@@ -63,7 +69,7 @@ class Cause(msgspec.Struct, frozen=True, kw_only=True):
         """What stays the same when one line fails with other values: the check, or else the whole message."""
         if self.is_assertion:
             return "assertion"
-        return self.headline.partition(":")[0] if self.headline.startswith("error[") else self.shape
+        return f"error[{self.code}]" if self.code else self.shape
 
     @property
     def only_counts_subtests(self) -> bool:

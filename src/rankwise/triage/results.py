@@ -122,7 +122,7 @@ class Results:
 
     def add_failure(self, failure: Failure) -> None:
         cause = failure.cause
-        if cause.headline.startswith(f"error[{UNEXPECTED_PASS}]"):
+        if cause.code == UNEXPECTED_PASS:
             self._add_unexpected_pass(failure)
             return
         if cause.only_counts_subtests:
