@@ -57,7 +57,7 @@ CODES = (
         "The ranks made like calls in different orders, so unrelated values were combined.",
         "The calls fit each other, so no backend notices. It happens when ranks walk a dict or a set that "
         "was filled in different orders, or run FSDP modules in different orders. It is a warning when the "
-        "ranks only use different keys.",
+        "ranks only use different keys, or when it rests on the names of variables.",
         "Walk `sorted(keys)`, and give every rank the same keys.",
     ),
     Code(
@@ -86,8 +86,9 @@ CODES = (
     Code(
         "deadlock",
         "Ranks wait for each other in a cycle.",
-        "Each is blocked in a call that needs a call which another blocked rank has not made. This is proved "
-        "from the calls, not guessed from a time-out, so a slow rank is never reported.",
+        "Each is blocked in a call that needs a call which another blocked rank has not made, or which is "
+        "queued on its device behind one that waits. This is proved from the calls, not guessed from a "
+        "time-out, so a slow rank is never reported.",
         "Use groups in one order on all ranks. Pair each send with a receive of the same tag, and exchange "
         "with `batch_isend_irecv`.",
     ),

@@ -33,7 +33,8 @@ CODES = (
         "stream-race",
         "Two streams touch the same bytes, at least one writes, and nothing orders them.",
         "On a GPU the result then depends on which kernel runs first. The virtual device tracks order, not "
-        "time, so it finds the race in every run. A collective's `wait()` orders only the current stream.",
+        "time, so it finds the race in every run. A collective's `wait()` orders only the current stream. "
+        "It is a warning when only an installed library can add the wait.",
         "Make the later stream wait, with `later.wait_stream(earlier)` or an event.",
     ),
     Code(
