@@ -278,3 +278,37 @@ def test_passing_over_plain_lines_changes_nothing(lines):
     with pytest.MonkeyPatch.context() as patches:
         patches.setattr(plain_lines, "_MAX_LENGTH", -1)
         assert read(lines * 3) == quickly
+
+
+def test_colour_inside_its_words_does_not_make_a_death_a_plain_line():
+    death = "worker 3 \x1b[1mtimed\x1b[0m out\n"
+    assert triage_log(death * 2 + GREEN + death).status == 1
+
+
+def test_an_error_that_looks_like_output_counts_after_any_number_of_plain_lines():
+    def group(number, *errors):
+        body = (
+            '  + Exception Group Traceback (most recent call last):\n  |   File "t.py", line 2, in test_a\n'
+        )
+        body += "  | ExceptionGroup: two (2 sub-exceptions)\n"
+        for index, error in enumerate(errors, 1):
+            body += f"  +---------------- {index} ----------------\n" + prefixed("    | ", f"{error}\n")
+        return report(f"test_{number}", body)
+
+    write(
+        "known-failures.toml",
+        """
+        [[failure]]
+        tests = ["test_1"]
+        issue = "#1"
+        match = "Diverged"
+        [[failure]]
+        tests = ["test_2"]
+        issue = "#2"
+        match = "KeyError"
+    """,
+    )
+    log = group(1, "optim.Diverged: step 1", "optim.Diverged: step 2")
+    log += group(2, f"KeyError: 'x'\n{TRAINING.strip()}", "optim.Diverged: step 3")
+    said = triage_log(log + summary(test_1="...", test_2="..."))
+    assert (said.status, "new" in said.statuses) == (1, True), said.words

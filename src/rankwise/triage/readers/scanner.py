@@ -78,6 +78,11 @@ class Scanner:
         return not (self.errors or self._size) and all(reader.is_idle for reader in self._readers.values())
 
     @property
+    def is_inside_error(self) -> bool:
+        """Whether a traceback or a finding is still open."""
+        return self._finding is not None or any(reader.awaits_error for reader in self._readers.values())
+
+    @property
     def last_error(self) -> Error | None:
         return self.errors[-1] if self.errors else None
 

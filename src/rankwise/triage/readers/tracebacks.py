@@ -113,6 +113,11 @@ class TracebackReader:
         has_stack = bool(self._frames or self._has_heading or self._marked_source)
         return not (self.last or has_stack or self._link or self._is_ignored or self._in_group)
 
+    @property
+    def awaits_error(self) -> bool:
+        """Whether a line that looks like any other could be the name of an exception."""
+        return self._frame_indent is not None or self._in_group
+
     def feed(self, text: str) -> str | None:
         """Returns the text if it may hold an error of another kind."""
         marker = _PYTEST_ERROR.match(text) if text.startswith("E") else None

@@ -24,7 +24,7 @@ _MAX_QUOTE = 200
 _STRETCH = 1000
 """The lines in which prefixes are looked for at once."""
 _ATTENTION = 300
-"""How many plain lines in a row may still be part of a report or an error."""
+"""How many plain lines in a row may still be part of a report or a message. An open error has no limit."""
 
 _STEP_FAILED = re.compile(
     r"Process completed with exit code [1-9]|The command exited with status -?[1-9]"
@@ -34,9 +34,9 @@ _STEP_FAILED = re.compile(
 _RETRY = re.compile(r"retrying \(retries left|Retrying single test|^run-last-failure: rerun previous")
 _PLATFORM = re.compile(r"platform (\w+) -- Python ([\w.]+)")
 _CI_ERROR = "##[error]"
-_OWN_CLUES = ("##[", "process 0", "rerun", "platform ")
+_OWN_CLUES = ("##[", "started process", "rerun", "platform ")
 _CLUES = (*_OWN_CLUES, *line_errors.CLUES, *endings.CLUES, *scanner.CLUES, *unread.CLUES)
-"""A line that has one of these words is never passed over."""
+"""A line that has one of these words is never passed over. None may have a digit."""
 
 _Lane = tuple[int | None, str]
 """A rank and a task. Under `torchrun -m pytest` or `srun pytest`, each has a run of its own."""
@@ -93,11 +93,11 @@ class _Log:
 
     def _is_plain(self, raw: str) -> bool:
         """Whether no reader would do more with the line than count it."""
-        lowered = raw.replace("\0", "").lower()
-        if any(clue in lowered for clue in _CLUES):
-            return False
         probe = Scanner()
         for line in clean(raw, self._prefixes):
+            lowered = line.text.lower()
+            if any(clue in lowered for clue in _CLUES):
+                return False
             probe.feed(line)
             if not line.text or events.may_be_event(line.text):
                 return False
@@ -111,7 +111,12 @@ class _Log:
             self._attention = 0 if is_idle else _ATTENTION
         else:
             self._attention -= 1
+            if self._attention == 0 and self._is_inside_error():
+                self._attention = _ATTENTION
         return self._attention > 0
+
+    def _is_inside_error(self) -> bool:
+        return self._output.current.is_inside_error or any(run.is_inside_error for run in self._runs.values())
 
     def _feed(self, line: Line) -> None:
         text = line.text

@@ -71,6 +71,11 @@ class SuiteRun:
     def is_in_report(self) -> bool:
         return self._open is not None
 
+    @property
+    def is_inside_error(self) -> bool:
+        opened = self._open
+        return opened is not None and (opened.output or opened.report).is_inside_error
+
     def take(self, line: Line) -> bool:
         """Whether the line belongs to the report of a failure."""
         opened = self._open
