@@ -121,6 +121,65 @@ def test_a_new_fault_is_never_green_in_more_suites(run_pytest, seed, fault):
     check(run_pytest, seed, fault)
 
 
+RANKS_HEADER = """\
+import ctypes, os, signal, pytest, torch.distributed as dist
+NEW = os.environ["RUN"] == "run"
+
+@pytest.fixture
+def later():
+    steps = []
+    yield steps
+    for step in steps:
+        step()
+"""
+ON_A_RANK = {
+    "another error": "raise KeyError('new')",
+    "an error of the same type": "raise ValueError('new')",
+    "an assertion": "assert not NEW",
+    "words of a lost peer": "raise RuntimeError('Connection closed by peer')",
+    "words of a time-out": "raise TimeoutError('timed out')",
+    "a crash": "ctypes.string_at(0)",
+    "an abort": "os.abort()",
+    "a kill": "os.kill(os.getpid(), signal.SIGKILL)",
+    "a quiet exit": "os._exit(0)",
+    "teardown": "later.append(lambda: {}['new'])",
+}
+
+
+def write_ranks_suite(chance):
+    """One rank of each test ends as on the base, and another has a new fault. Returns those that have one."""
+    source, faulty = RANKS_HEADER, set()
+    cases = [(end, fault) for end in ENDS for fault in [*chance.sample(list(ON_A_RANK), 4), None]]
+    for number, (end, fault) in enumerate(cases):
+        size = chance.randint(2, 3)
+        first, second = chance.sample(range(size), 2)
+        source += f"@pytest.mark.ranks({size}, devices=['cpu'])\ndef test_{number}(world, later):\n"
+        source += f"    dist.barrier()\n    if world.rank == {first}:\n        {ENDS[end]}\n"
+        if fault is not None:
+            source += f"    if NEW and world.rank == {second}:\n        {ON_A_RANK[fault]}\n"
+            faulty.add(f"test_{number}")
+    write("test_a.py", source)
+    return faulty
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "ledger"), [(0, "known-failures.toml"), (1, "elsewhere.toml")])
+def test_a_new_fault_on_any_rank_is_never_excused(run_pytest, seed, ledger):
+    chance = random.Random(seed)
+    faulty = write_ranks_suite(chance)
+    # In a test that pytest finds listed, every rank is heard out, so no outcome depends on timing.
+    entry = '[[failure]]\ntests = ["test_a.py"]\nissue = "#1"\nflaky = true\nmatch = "{}"'
+    write("known-failures.toml", entry.format("some other bug"))
+    write(ledger, entry.format("known bug"))
+    options = chance.choice([[], ["-v"], ["--tb=short"]])
+    run_pytest("base", *options)
+    run_pytest("run", *options)
+    for kind in FORMATS:
+        said = rankwise("triage", f"run.{kind}", "--base", f"base.{kind}", "--ledger", ledger)
+        new = [test for group in said["groups"] if group["status"] == "new" for test in group["tests"]]
+        assert {test.partition("::")[2].partition("[")[0] for test in new} == faulty, (kind, said.words)
+
+
 OLD = "def test_old(): raise ValueError('old bug')\n"
 
 
