@@ -3,18 +3,19 @@
 import ast
 import functools
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from rankwise.config.settings import load_project
 from rankwise.investigate.demands import ANY_CODE, Demands, add_demands, code_named_by
-from rankwise.records.codes import ranks
-from rankwise.triage.names import function_of
+from rankwise.records.finding import Finding
+from rankwise.triage.names import file_of, function_of
 
 _SETTINGS_FILES = frozenset(
     {"pyproject.toml", "pytest.ini", ".pytest.ini", "pytest.toml", ".pytest.toml", "tox.ini", "setup.cfg"}
 )
-_NOT_OF_CHECKERS = frozenset(code.name for code in ranks.CODES)
+_PROSE_SUFFIXES = frozenset({".md", ".rst"})
+_NOT_OF_CHECKERS = frozenset({"rank-failed", "rank-crashed", "timeout", "machine-lost"})
 
 
 class Edit:
@@ -28,18 +29,38 @@ class Edit:
         self._test_files = tests
         self._parse = functools.cache(_parse)
 
-    def how_it_hides(self, test: str, codes: Collection[str], passes_on_old_code: bool) -> str:
-        """Empty if it does not. `codes` are those of the findings that the test failed with."""
+    def how_it_hides(self, test: str, errors: Sequence[Finding], passes_on_old_code: bool) -> str:
+        """Empty if it does not. `errors` are the findings that the test failed with."""
         function = function_of(test)
-        if switched_off := self._switched_off(function, set(codes) - _NOT_OF_CHECKERS):
+        of_checkers = [error for error in errors if error.code not in _NOT_OF_CHECKERS]
+        if switched_off := self._switched_off(function, of_checkers):
             return switched_off
-        if self._files and all(Path(name).name in _SETTINGS_FILES for name in self._files):
+        if self._touches_only_settings:
             return "the change touches only settings"
-        if passes_on_old_code and (weaker := _weaker(*self._demands(function, self._test_files))):
-            return f"the test {weaker}, and passes on the old code too"
-        return ""
+        if not passes_on_old_code:
+            return ""
+        before, after = self._demands(function, self._test_files)
+        weaker = _weaker(before, after)
+        # A test can hold the fault itself, such as a barrier on one rank, and is then mended by losing it.
+        may_lose_lines = after.checks > 0 and _lie_in(file_of(test), of_checkers)
+        if not weaker and not may_lose_lines and _has_only_lost_statements(before, after):
+            weaker = "has only lost statements"
+        return f"the test {weaker}, and passes on the old code too" if weaker else ""
 
-    def _switched_off(self, function: str, codes: set[str]) -> str:
+    @functools.cached_property
+    def _touches_only_settings(self) -> bool:
+        are_settings = [Path(name).name in _SETTINGS_FILES for name in self._files if self._may_act(name)]
+        return bool(are_settings) and all(are_settings)
+
+    def _may_act(self, name: str) -> bool:
+        """An entry in a changelog or a new comment mends nothing."""
+        old, new = self._old / name, self._new / name
+        if new.suffix == ".py" and old.is_file() and new.is_file():
+            return ast.dump(self._parse(old)) != ast.dump(self._parse(new))
+        return new.suffix not in _PROSE_SUFFIXES
+
+    def _switched_off(self, function: str, errors: Sequence[Finding]) -> str:
+        codes = {error.code for error in errors}
         if not codes:
             return ""
         before, after = self._demands(function, self._files)
@@ -50,6 +71,9 @@ class Edit:
         for code in sorted(codes):
             if added[code] or added[ANY_CODE]:
                 return f"the change switches off {code}, which it failed with"
+        was_strict, is_strict = (settings.strict for settings in self._settings)
+        if was_strict and not is_strict:
+            return "the change switches strict off, so a warning no longer fails it"
         if "over-budget" in codes and before.budgets - after.budgets:
             return "the change moves or drops the memory budget that it was over"
         return ""
@@ -74,9 +98,17 @@ def _weaker(before: Demands, after: Demands) -> str:
         return "now asserts only under a condition"
     if _is_more_tolerant(before, after):
         return "has a wider tolerance"
-    if before.statements - after.statements and not after.statements - before.statements:
-        return "has only lost statements"
     return ""
+
+
+def _has_only_lost_statements(before: Demands, after: Demands) -> bool:
+    return bool(before.statements - after.statements) and not after.statements - before.statements
+
+
+def _lie_in(test_file: str, errors: Sequence[Finding]) -> bool:
+    """Whether there are findings, and every line that they show is in that file."""
+    names = {Path(at.path).name for error in errors for at in error.locations}
+    return names == {Path(test_file).name}
 
 
 def _is_more_tolerant(before: Demands, after: Demands) -> bool:

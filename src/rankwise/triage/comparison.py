@@ -1,11 +1,12 @@
 """Compares the tests before and after a change, and says whether it is a fix."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
+from rankwise.records.finding import Finding
 from rankwise.records.run import Outcome
 from rankwise.triage.names import file_of
 from rankwise.triage.readers.record import causes_of_outcome
@@ -13,8 +14,8 @@ from rankwise.triage.results import UNEXPECTED_PASS
 
 State = Literal["passed", "failed", "expected to fail", "skipped", "absent"]
 Change = Literal["regressed", "hidden", "not fixed", "fixed", "not reproduced"]
-HowItHides = Callable[[str, Collection[str], bool], str]
-"""From a test, its findings' codes and whether it passes on the old code, to how its fault is hidden."""
+HowItHides = Callable[[str, Sequence[Finding], bool], str]
+"""From a test, its error findings and whether it passes on the old code, to how its fault is hidden."""
 
 _WORST_FIRST: tuple[Change, ...] = ("regressed", "hidden", "not fixed", "fixed")
 _FAILING: tuple[State, ...] = ("failed", "expected to fail")
@@ -90,8 +91,8 @@ def compare(
         row = _row(test, subtest, old, on_old_code, new)
         failed = old if old.state in _FAILING else on_old_code
         if how_it_hides and row.verdict == "fixed" and failed.outcome and not failed.was_not_collected:
-            codes = [finding.code for finding in failed.outcome.findings if finding.severity == "error"]
-            if how := how_it_hides(test, codes, on_old_code.state == "passed"):
+            errors = [finding for finding in failed.outcome.findings if finding.severity == "error"]
+            if how := how_it_hides(test, errors, on_old_code.state == "passed"):
                 row = replace(row, verdict="hidden", note=how)
         rows.append(row)
     return rows
