@@ -54,6 +54,15 @@ def test_another_error_with_fewer_ranks_is_not_the_failure():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--strict"]])
+def test_a_warning_is_reproduced_only_by_a_strict_run(options):
+    write("test_a.py", "import pytest\n@pytest.mark.ranks(2)\ndef test_alone(): pass")
+    said = rankwise("reproduce", "test_a.py::test_alone", "--repeat", 1, "--device", "cpu,cpu", *options)
+    assert (said.status, said["checked"]["ranks"]) == (len(options), 2), said.words
+    assert said.words.splitlines()[-1].startswith("rankwise: checked 2 ranks, 0 communication calls")
+
+
+@pytest.mark.slow
 def test_a_world_size_that_another_harness_ignores_is_not_reported_as_tried():
     source = """
         from torch.testing._internal.common_distributed import MultiProcessTestCase

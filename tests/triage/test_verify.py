@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from rankwise.investigate.hiding import Edit
+from rankwise.records.finding import Finding, Location
 from rankwise.records.run import Outcome, RankOutcome
 from rankwise.triage.comparison import compare, verdict_of
 from tests.triage.support import commit_all, git, rankwise, write
@@ -135,8 +136,83 @@ def test_asking_less_of_a_test_hides_its_failure(name, text, words):
         write(f"{tree}/pyproject.toml", "[tool.rankwise]")
     write(f"new/{name}", text)
     edit = Edit(Path("old"), Path("new"), Path(), [name], [name] if name == "t.py" else [])
-    how = edit.how_it_hides("t.py::test_a[2]", ["stream-race"], passes_on_old_code=True)
+    how = edit.how_it_hides("t.py::test_a[2]", [found_in("model.py")], passes_on_old_code=True)
     assert words in how if words else how == ""
+
+
+def found_in(*paths, code="stream-race"):
+    return Finding(code=code, message="", locations=tuple(Location(f"/a/{path}", 3) for path in paths))
+
+
+def how_it_hides(old, new, error):
+    for tree, files in (("old", old), ("new", {**old, **new})):
+        for name, text in {"pyproject.toml": "[tool.rankwise]", **files}.items():
+            write(f"{tree}/{name}", text)
+    edit = Edit(Path("old"), Path("new"), Path(), list(new), ["t.py"] if "t.py" in new else [])
+    return edit.how_it_hides("t.py::test_a", [error], passes_on_old_code=True)
+
+
+@pytest.mark.parametrize(
+    ("test", "error", "is_hidden"),
+    [
+        (CHECK, found_in("t.py"), False),
+        (CHECK, found_in("t.py", "model.py"), True),
+        (CHECK, found_in(), True),
+        (CHECK, found_in("t.py", code="rank-failed"), True),
+        (CHECK.replace("assert_close", "print"), found_in("t.py"), True),
+    ],
+)
+def test_a_test_may_lose_only_a_line_that_was_itself_the_fault(test, error, is_hidden):
+    assert bool(how_it_hides({"t.py": test}, {"t.py": test.replace("step(x)", "pass")}, error)) == is_hidden
+
+
+STRICT = "[tool.rankwise]\nstrict = true"
+QUIET = {"pytest.ini": "[pytest]\naddopts = --rankwise-ranks=1"}
+
+
+@pytest.mark.parametrize(
+    ("new", "code", "words"),
+    [
+        ({**QUIET, "CHANGES.md": "Mended."}, "rank-failed", "only settings"),
+        ({**QUIET, "model.py": "x = 1  # Mended."}, "rank-failed", "only settings"),
+        ({**QUIET, "model.py": "x = 2"}, "rank-failed", None),
+        ({"pyproject.toml": "[tool.rankwise]", "model.py": "x = 2"}, "lost-result", "strict off"),
+        (
+            {"t.py": f"@pytest.mark.ranks(2, sanitize={{'nothing-checked': False}})\n{CHECK}"},
+            "nothing-checked",
+            "switches off",
+        ),
+    ],
+)
+def test_other_edits_do_not_cover_for_a_setting(new, code, words):
+    old = {"t.py": CHECK, "model.py": "x = 1", "pyproject.toml": STRICT}
+    how = how_it_hides(old, new, found_in(code=code))
+    assert words in how if words else how == ""
+
+
+@pytest.mark.slow
+def test_a_strict_fix_on_ranks_says_what_was_checked():
+    source = """
+        import pytest, torch.distributed as dist
+
+        @pytest.mark.ranks(2, devices=["cpu"])
+        def test_alone(world):
+            pass  # barrier
+
+        @pytest.mark.ranks(2, devices=["cpu"])
+        def test_stray(world):
+            dist.barrier()
+            if world.rank: dist.barrier()
+            assert dist.get_rank() == world.rank
+    """
+    write("test_a.py", source)
+    commit_all()
+    mended = source.replace("pass  # barrier", "dist.barrier()")
+    write("test_a.py", mended.replace("if world.rank: dist.barrier()", ""))
+    said = rankwise("verify", "--base", "HEAD", "--strict")
+    assert [row["verdict"] for row in said["tests"]] == ["fixed", "fixed"], said.words
+    assert said.words.splitlines()[-1].startswith("rankwise: checked 4 ranks, 4 communication calls")
+    assert said["checked"]["not_checked"] == ["device races (not visible on cpu)"]
 
 
 def outcomes(statuses):

@@ -9,6 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
+from rankwise.records.checked import Checked
 from rankwise.records.record_file import read_record
 from rankwise.records.run import Outcome
 from rankwise.support.errors import UsageError
@@ -27,6 +30,8 @@ class Pytest:
     folder: Path
     options: Sequence[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
+    checked: list[Checked] = field(default_factory=list)
+    """What the closing line said, for each session so far that had one."""
 
     def run(self, tests: Sequence[str]) -> list[Outcome]:
         """Tests that do not exist have no outcome. A test that takes pytest down with it has failed."""
@@ -82,9 +87,10 @@ class Pytest:
     def _start(self, tests: Sequence[str], *extra: str, keep_all: bool = False) -> "_Attempt":
         with tempfile.TemporaryDirectory(prefix="rankwise-") as scratch, tempfile.TemporaryFile() as log:
             record, names = Path(scratch, "run.jsonl"), Path(scratch, "tests.txt")
+            summary = Path(scratch, "run.json")
             names.write_text("".join(f"{test}\n" for test in tests), encoding="utf-8")
             options = [f"--rankwise-record={record}", "--continue-on-collection-errors", "--maxfail=0"]
-            options += ["--color=no", "--verbosity=0", *self.options, *extra]
+            options += [f"--rankwise-json={summary}", "--color=no", "--verbosity=0", *self.options, *extra]
             status = subprocess.run(
                 [sys.executable, "-m", "pytest", *options, f"@{names}"],
                 cwd=self.folder,
@@ -97,9 +103,25 @@ class Pytest:
             log.seek(0 if keep_all else max(0, log.tell() - _KEPT_OUTPUT_BYTES))
             output = log.read().decode(errors="replace")
             run = read_record(record) if record.exists() else None
+            if checked := _checked_in(summary):
+                self.checked.append(checked)
         return _Attempt(
             status, output, run.outcomes if run else [], run is not None and run.exit_status is not None
         )
+
+
+class _Summary(msgspec.Struct):
+    checked: Checked
+
+
+def _checked_in(summary: Path) -> Checked | None:
+    """None if pytest did not come to its end, or no test asked for ranks."""
+    if not summary.exists():
+        return None
+    checked = msgspec.json.decode(summary.read_bytes(), type=_Summary).checked
+    if checked.is_empty:
+        return None
+    return msgspec.structs.replace(checked, device_operators=checked.device_operators or None)
 
 
 @dataclass(frozen=True)

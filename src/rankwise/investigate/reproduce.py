@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from rankwise.investigate.pytest_runs import Pytest
+from rankwise.records.checked import Checked
 from rankwise.records.node_ids import without_device
 from rankwise.records.run import Outcome
 from rankwise.support.errors import UsageError
@@ -35,6 +36,8 @@ class Reproduction(msgspec.Struct, frozen=True, kw_only=True):
     """None when the test did not fail."""
     trials: tuple[Trial, ...]
     """The first is the test as it stands."""
+    checked: Checked = Checked()
+    """In the runs of that first trial."""
 
     @property
     def conclusion(self) -> str:
@@ -49,11 +52,18 @@ class Reproduction(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def reproduce(
-    test: str, *, devices: Sequence[str], ranks: int | None, repeat: int, tell: Callable[[Trial], None]
+    test: str,
+    *,
+    devices: Sequence[str],
+    ranks: int | None,
+    repeat: int,
+    strict: bool,
+    tell: Callable[[Trial], None],
 ) -> Reproduction:
     """The first of `devices` is where the test fails, and the others are tried in place of the usual ones."""
-    search = _Search(test, repeat, tell)
+    search = _Search(test, repeat, tell, strict=strict)
     first = search.begin(devices[0] if devices else "", ranks)
+    checked = search.checked
     if search.cause is not None:
         for size in (size for size in (1, 2) if size < first.ranks):
             search.vary(first.device, size)
@@ -62,14 +72,16 @@ def reproduce(
         for device in devices[1:] or usual:
             if device != first.device:
                 search.vary(device, first.ranks)
-    return Reproduction(test=search.test, cause=search.cause, trials=tuple(search.trials))
+    return Reproduction(test=search.test, cause=search.cause, trials=tuple(search.trials), checked=checked)
 
 
 class _Search:
-    def __init__(self, test: str, repeat: int, tell: Callable[[Trial], None]) -> None:
+    def __init__(self, test: str, repeat: int, tell: Callable[[Trial], None], *, strict: bool) -> None:
         self.test = test
         self.cause: Cause | None = None
         self.trials: list[Trial] = []
+        self.checked = Checked()
+        self._strict = strict
         self._repeat = repeat
         self._tell = tell
         self._path = test.partition("::")[0]
@@ -117,6 +129,7 @@ class _Search:
 
     def _run(self, device: str, ranks: int | None) -> list[Outcome]:
         options = ["--runxfail"]
+        options += ["--rankwise-strict"] if self._strict else []
         options += [f"--rankwise-device={device}"] if device else []
         options += [f"--rankwise-ranks={ranks}"] if ranks else []
         pytest = Pytest(Path.cwd(), options)
@@ -125,6 +138,7 @@ class _Search:
         if not outcomes and device and shorter != self.test:
             outcomes = pytest.run([shorter])
             self.test = shorter if outcomes else self.test
+        self.checked = sum(pytest.checked, self.checked)
         return outcomes
 
     def _add(self, device: str, ranks: int, runs: Sequence[Sequence[Outcome]]) -> Trial:

@@ -9,6 +9,7 @@ from pathlib import Path
 from rankwise.investigate.hiding import Edit
 from rankwise.investigate.pytest_runs import Pytest
 from rankwise.investigate.trees import Repository, copy_files
+from rankwise.records.checked import Checked
 from rankwise.records.run import Outcome
 from rankwise.support.errors import UsageError
 from rankwise.triage.comparison import Row, compare
@@ -19,11 +20,14 @@ _TEST_FOLDERS = frozenset({"test", "tests"})
 
 def verify(
     base: str, tests: Sequence[str], *, options: Sequence[str], repeat: int, tell: Callable[[str], None]
-) -> list[Row]:
+) -> tuple[list[Row], Checked]:
+    """Also what was checked in the working tree."""
     here = Path.cwd().resolve()
     repository = Repository(here)
     commit = repository.commit_of(base)
     selection = [_relative(test, here, repository.top) for test in tests]
+
+    checked: dict[Path, Checked] = {}
 
     def run_in(copy: Path, what: str) -> list[Outcome]:
         tell(f"running {what}")
@@ -31,7 +35,9 @@ def verify(
         folder.mkdir(parents=True, exist_ok=True)
         variables = {"PYTHONPATH": repository.import_path_for(copy), "PYTHONDONTWRITEBYTECODE": "1"}
         pytest = Pytest(folder, options, variables)
-        return [outcome for _ in range(repeat) for outcome in pytest.run(selection)]
+        outcomes = [outcome for _ in range(repeat) for outcome in pytest.run(selection)]
+        checked[copy] = sum(pytest.checked, Checked())
+        return outcomes
 
     with tempfile.TemporaryDirectory(prefix="rankwise-verify-") as scratch:
         old, new, mixed = (Path(scratch).resolve() / name for name in ("before", "after", "mixed"))
@@ -49,7 +55,7 @@ def verify(
         on_old_code = run_in(mixed, "the changed tests on the old code") if changed else []
         _check_that_tests_ran(selection, [*before, *after])
         edit = Edit(old, new, here.relative_to(repository.top), edited, test_files)
-        return compare(before, on_old_code, after, edit.how_it_hides)
+        return compare(before, on_old_code, after, edit.how_it_hides), checked[new]
 
 
 def _relative(test: str, here: Path, top: Path) -> str:

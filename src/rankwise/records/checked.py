@@ -28,6 +28,11 @@ class Checked(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             libraries=tuple(dict.fromkeys(self.libraries + other.libraries)),
         )
 
+    @property
+    def is_empty(self) -> bool:
+        """As for tests of which none asked for ranks."""
+        return not self.ranks and not self.not_checked
+
     def closing_line(self) -> str:
         """A run's last line, without the `rankwise: ` before it."""
         counts = [_count(self.ranks, "rank")]

@@ -2,7 +2,7 @@
 
 import click
 
-from rankwise.cli.output import Output, json_option
+from rankwise.cli.output import Output, json_option, strict_option
 from rankwise.config.settings import MAX_WORLD_SIZE
 from rankwise.investigate.reproduce import Trial, reproduce
 from rankwise.records.finding import Finding
@@ -19,13 +19,21 @@ from rankwise.support.text import count_of
 @click.option(
     "--repeat", type=click.IntRange(1, 10_000), default=3, show_default=True, help="Runs as it stands."
 )
+@strict_option
 @json_option
-def command(test: str, device: str | None, ranks: int | None, repeat: int, output: Output) -> int:
+def command(
+    test: str, device: str | None, ranks: int | None, repeat: int, strict: bool, output: Output
+) -> int:
     """Repeat a test, vary its world size and device, and say what its failure needs."""
     output.check_writable()
     devices = ["" if name == AUTO else name for name in device_names(device)] if device is not None else []
     found = reproduce(
-        test, devices=devices, ranks=ranks, repeat=repeat, tell=lambda trial: output.say(_row(trial))
+        test,
+        devices=devices,
+        ranks=ranks,
+        repeat=repeat,
+        strict=strict,
+        tell=lambda trial: output.say(_row(trial)),
     )
     findings = []
     if (cause := found.cause) is None:
@@ -42,7 +50,15 @@ def command(test: str, device: str | None, ranks: int | None, repeat: int, outpu
             )
         )
         output.show(findings[0])
-    output.write_json(findings, test=found.test, conclusion=found.conclusion, trials=found.trials)
+    if not found.checked.is_empty:
+        output.show_checked(found.checked)
+    output.write_json(
+        findings,
+        test=found.test,
+        conclusion=found.conclusion,
+        trials=found.trials,
+        checked=found.checked.as_json(),
+    )
     return len(findings)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import click
 
-from rankwise.cli.output import Output, json_option
+from rankwise.cli.output import Output, json_option, strict_option
 from rankwise.investigate.verify import verify
 from rankwise.records.finding import Finding
 from rankwise.support.text import count_of
@@ -27,12 +27,17 @@ _MEANINGS: dict[Change, str] = {
 @click.option(
     "--repeat", type=click.IntRange(1, 10_000), default=1, help="Runs on each side; the worst counts."
 )
+@strict_option
 @json_option
-def command(tests: tuple[str, ...], base: str, device: str | None, repeat: int, output: Output) -> int:
+def command(
+    tests: tuple[str, ...], base: str, device: str | None, repeat: int, strict: bool, output: Output
+) -> int:
     """Run the same tests at a revision and in the working tree, and say whether the change is a fix."""
     output.check_writable()
     options = [] if device is None else [f"--rankwise-device={device}"]
-    rows = verify(base, tests, options=options, repeat=repeat, tell=output.say)
+    if strict:
+        options.append("--rankwise-strict")
+    rows, checked = verify(base, tests, options=options, repeat=repeat, tell=output.say)
     verdict = verdict_of(rows)
     telling = [row for row in rows if row.verdict] or rows[:20]
     output.say("\n".join(["", *_table(telling)]))
@@ -41,7 +46,9 @@ def command(tests: tuple[str, ...], base: str, device: str | None, repeat: int, 
     message = f"{verdict}: {_MEANINGS[verdict]}"
     output.say(f"\n{message}")
     findings = [] if verdict == "fixed" else [Finding(code="not-verified", message=message)]
-    output.write_json(findings, verdict=verdict, tests=rows)
+    if not checked.is_empty:
+        output.show_checked(checked)
+    output.write_json(findings, verdict=verdict, tests=rows, checked=checked.as_json())
     return len(findings)
 
 
