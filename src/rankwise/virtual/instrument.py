@@ -1,6 +1,7 @@
 """The device checks inside one rank."""
 
 import os
+import socket
 from collections import Counter
 
 import msgspec
@@ -55,7 +56,7 @@ class VirtualDeviceChecks(DeviceErrors):
 
     def finish(self) -> None:
         uses = {index: locate(route, self._reporter.rank) for index, route in self._first_uses.items()}
-        placement = Placement(os.environ.get("GROUP_RANK", "0"), state.kind, self._own_device(), uses)
+        placement = Placement(_numbering(), state.kind, self._own_device(), uses)
         self._reporter.publish(msgspec.msgpack.encode(placement))
 
     def stop(self) -> None:
@@ -96,3 +97,9 @@ class VirtualDeviceChecks(DeviceErrors):
         self._told.add(key)
         self._counts[finding.severity] += 1
         self._reporter.report(finding)
+
+
+def _numbering() -> str:
+    """The same for ranks to which an index means the same device."""
+    variables = [os.environ.get("GROUP_RANK", "0"), os.environ.get("CUDA_VISIBLE_DEVICES", "")]
+    return "/".join([socket.gethostname(), *variables])

@@ -1,6 +1,7 @@
 #include "communicator.h"
 
 #include <ATen/record_function.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <sstream>
@@ -44,10 +45,24 @@ c10::DeviceIndex device_of(const Operation& operation) {
   return *device;
 }
 
-// As torchrun numbers them.
-const char* machine() {
+// Only torchrun numbers the machines, and it may be given two numbers on one host.
+std::string machine() {
+  char host[256] = {};
+  gethostname(host, sizeof host - 1);
   const char* number = std::getenv("GROUP_RANK");
-  return number ? number : "0";
+  return c10::str(host, "/", number ? number : "0");
+}
+
+// A launcher may show each rank other devices, so that all of them call their own device 0.
+std::string name_on_machine(c10::DeviceIndex device) {
+  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (!visible) return std::to_string(device);
+  std::istringstream names(visible);
+  std::string name;
+  for (int index = 0; std::getline(names >> std::ws, name, ','); ++index) {
+    if (index == device) return name;
+  }
+  return c10::str("unlisted", int{device});
 }
 
 // Under the name that NCCL gives it, such as `nccl:all_reduce`.
@@ -136,7 +151,7 @@ void Communicators::claim_device(const Operation& operation, c10::DeviceIndex de
   ours.device = device;
   ours.rank = global_rank_;
   std::string claim = c10::str(global_rank_, " ", ours.line, " ", ours.op, " ", ours.file ? ours.file : "");
-  std::string key = c10::str("vccl/", members, "/", round, "/", machine(), "/", int{device});
+  std::string key = c10::str("vccl/", members, "/", round, "/", machine(), "/", name_on_machine(device));
   std::string holder = store_->compareSet(key, std::string(), claim);
   if (holder == claim) return;
 
