@@ -1,4 +1,7 @@
-"""What a rank tells the matcher about its communication. Ranks are always numbered as in the whole run."""
+"""What a rank tells the matcher about its communication. Ranks are always numbered as in the whole run.
+
+Event logs store these by position, so add a field only at the end, and with a default.
+"""
 
 from typing import Literal
 
