@@ -63,6 +63,20 @@ def add_one_aside(x):
         x.add_(1)  # adds aside
 
 
+def start_sum(x):
+    return dist.all_reduce(x, async_op=True)
+
+
+def sum_and_halve(x):
+    work = start_sum(x)
+    x.div_(2)
+    work.wait()
+
+
+def sum_and_forget(x):
+    dist.all_reduce(x, async_op=True)
+
+
 def loss(x):
     logits = x.repeat(1024, 512)  # repeats
     shares = logits.softmax(-1)  # normalises

@@ -68,6 +68,43 @@ def test_a_library_is_not_blamed_for_the_users_stream(installed):
     assert (finding.severity, marks(finding)) == ("error", ["calls", "adds", "calls again", "adds"])
 
 
+def leave_out_a_wait(world, installed, how):
+    kit, x = load_kit(installed), torch.ones(2, device=world.device)
+    if how == "in a loop":
+        handles = [kit.start_sum(x) for _ in range(2)]
+    elif how == "before its next call":
+        handles = [kit.start_sum(x)]
+        kit.add_one(x)
+    else:
+        handles = []
+        getattr(kit, how)(x)
+    for handle in handles:
+        handle.wait()
+
+
+@pytest.mark.parametrize(
+    ("how", "packages", "told"),
+    [
+        ("sum_and_halve", (), "warning[buffer-race]"),
+        ("sum_and_forget", (), "warning[unwaited-work]"),
+        ("sum_and_halve", ("kit",), "error[buffer-race]"),
+        ("sum_and_forget", ("kit",), "error[unwaited-work]"),
+        ("start_sum", (), "error[unwaited-work]"),
+        ("in a loop", (), "error[buffer-race]"),
+        ("before its next call", (), "error[buffer-race]"),
+    ],
+)
+def test_a_handle_is_to_be_waited_for_by_whoever_has_it(installed, how, packages, told):
+    (finding,) = run_on_ranks(leave_out_a_wait, installed, how, packages=set(packages)).findings
+    assert finding.headline.startswith(told)
+    assert finding.message.endswith("the wait is missing in kit") == told.startswith("warning")
+
+
+def test_a_librarys_race_with_its_collective_is_no_error_on_the_virtual_device(installed):
+    ran = run_on_ranks(leave_out_a_wait, installed, "sum_and_halve", device="virtual")
+    assert {finding.severity for finding in ran.findings} == {"warning"}
+
+
 def gather_unlike_shapes(world, installed):
     load_kit(installed).Engine().gather(torch.ones(1 + world.rank))  # calls
 

@@ -86,6 +86,21 @@ def locate(
     return tuple(locations)
 
 
+def left_to_library(finding: Finding, module: str, *, can_be_own: bool = True) -> Finding:
+    """A missing wait that only this installed module can add, as a warning."""
+    library = top_package(module)
+    hint = f'only {library} can mend this: {finding.hint} To hide it, ignore "{finding.code}:{library}".'
+    if can_be_own:
+        hint += f' To make it an error, add "{library}" to `packages`.'
+    return msgspec.structs.replace(
+        finding,
+        severity="warning",
+        responsible=module,
+        message=f"{finding.message}; the wait is missing in {library}",
+        hint=hint,
+    )
+
+
 def has_error(findings: Iterable[Finding]) -> bool:
     return any(finding.severity == "error" for finding in findings)
 

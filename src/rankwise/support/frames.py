@@ -172,6 +172,14 @@ def route_of(innermost_first: Iterable[Line]) -> Route | None:
     return fallback
 
 
+def library_at(route: Route | None) -> str:
+    """The module in which the route ends. Empty unless that is a library's, and none of torch's suites."""
+    if route is None or owner_of(route.innermost[0]) is not Owner.LIBRARY:
+        return ""
+    module = module_of(route.innermost[0])
+    return "" if is_in_package(module, _TORCH_TESTS) else module
+
+
 def walk(frame: FrameType | None) -> Iterator[Line]:
     while frame is not None:
         yield frame.f_code.co_filename, frame.f_lineno

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rankwise.records.finding import Finding
-from rankwise.support.frames import Owner, Route, is_in_package, module_of, owner_of, top_package
+from rankwise.records.finding import Finding, left_to_library
+from rankwise.support.frames import Owner, Route, is_in_package, module_of, owner_of
 from rankwise.virtual.library import native
 
 # These make a stream for their caller. Any other part of torch, such as FSDP, makes one for itself.
@@ -32,17 +32,7 @@ def assign(finding: Finding, earlier: Access, later: Access) -> Finding:
     module = module_of(file)
     if not module or owner_of(file) is not Owner.LIBRARY:
         return replace(finding, responsible=module)
-    library = top_package(module)
-    hint = f'only {library} can mend this: {finding.hint} To hide it, ignore "{finding.code}:{library}".'
-    if module != _THREADED_GROUP:
-        hint += f' To make it an error, add "{library}" to `packages`.'
-    return replace(
-        finding,
-        severity="warning",
-        responsible=module,
-        message=f"{finding.message}; the wait is missing in {library}",
-        hint=hint,
-    )
+    return left_to_library(finding, module, can_be_own=module != _THREADED_GROUP)
 
 
 def _responsible_file(earlier: Access, later: Access) -> str:

@@ -240,7 +240,7 @@ class CallListener:
 
     def _dropped(self, handle: Any) -> None:
         self._handles.pop(handle.key, None)
-        self._pending.dropped += [call for call in handle.calls if call in self._pending.calls]
+        self._pending.note_drop(handle.calls)
 
     def _before_wait(self, calls: Sequence[Call], seconds: float) -> None:
         with self._outlet.guard():

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from rankwise._torch.tensors.access import AccessWatch, Use, Version, storage_of, version_of
+from rankwise.records.finding import left_to_library
 from rankwise.records.ignoring import ignored_codes
 from rankwise.sanitize.capture.calls import Call, info
 from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.regions import Region
-from rankwise.support.frames import calling_route
+from rankwise.support.frames import Route, calling_route, library_at
 
 __tracebackhide__ = True
 
@@ -36,6 +37,7 @@ class _Pending:
     ignored: frozenset[str]
     buffers: list[tuple[int, _Buffer]] = field(default_factory=list)
     versions: list[tuple[weakref.ref[torch.Tensor], Version]] = field(default_factory=list)
+    was_discarded_by_library: bool = False
 
 
 def _has_changed(tensor: torch.Tensor | None, old: Version) -> bool:
@@ -45,6 +47,18 @@ def _has_changed(tensor: torch.Tensor | None, old: Version) -> bool:
 def _needs_no_wait(call: Call) -> bool:
     """A queued send has no result, and the allocator keeps its memory. Only a write to it could go wrong."""
     return call.queuing is not None and call.op == "send"
+
+
+def _is_cancelled_when_dropped(call: Call) -> bool:
+    """gloo cancels a transfer whose handle is dropped. A device carries it out."""
+    return call.is_transfer and call.queuing is None
+
+
+def _is_within_one_library_call(start: Route | None, access: Route | None) -> bool:
+    """The very same route is a loop of the user's over a wrapper, which hands the handle out."""
+    if start is None or access is None or start == access:
+        return False
+    return start.line == access.line and bool(library_at(start) and library_at(access))
 
 
 class PendingWork:
@@ -57,6 +71,7 @@ class PendingWork:
         self._by_storage: dict[int, list[_Buffer]] = {}
         self._futures: dict[Call, torch.Future[Any]] = {}
         self._device_types: set[str] = set()
+        self._newest: Call | None = None
         self._lock = threading.RLock()
         self.watch = AccessWatch(self._on_access, self._device_synchronized)
 
@@ -64,6 +79,7 @@ class PendingWork:
         pending = _Pending(ignored_codes())
         with self._lock:
             self.calls[call] = pending
+            self._newest = call
             if "buffer-race" not in pending.ignored:
                 self._add_buffers(call, pending, writes, written=True)
                 self._add_buffers(call, pending, () if reads is writes else reads, written=False)
@@ -112,6 +128,16 @@ class PendingWork:
     def writers_of(self, storage_id: int) -> list[Call]:
         return [buffer.call for buffer in self._by_storage.get(storage_id, ()) if buffer.written]
 
+    def note_drop(self, calls: Iterable[Call]) -> None:
+        """Their handle has just been freed."""
+        for call in calls:
+            if (pending := self.calls.get(call)) is None:
+                continue
+            self.dropped.append(call)
+            # Freed by the line that made it, and not to make room for a newer one: the user never had it.
+            if call is self._newest and library_at(call.route):
+                pending.was_discarded_by_library = calling_route() == call.route
+
     def barrier_passed(self, barrier: Call) -> None:
         """A barrier follows the group's earlier collectives, but gloo's reduce-scatter ends in wait()."""
         self.settle(
@@ -131,8 +157,7 @@ class PendingWork:
     def check_dropped(self) -> None:
         """Called at the next event, not at the drop, which may be the work of an exception on its way up."""
         dropped = [call for call in self.dropped if call in self.calls and call not in self._futures]
-        # gloo cancels a transfer whose handle is dropped. A device carries it out.
-        lost = [call for call in dropped if call.is_transfer and call.queuing is None]
+        lost = [call for call in dropped if _is_cancelled_when_dropped(call)]
         self.settle([call for call in dropped if _needs_no_wait(call) and self._has_no_buffer(call)])
         self.dropped[:] = [call for call in dropped if call in self.calls and call not in lost]
         if len(self.dropped) > _MOST_DROPPED:
@@ -209,19 +234,26 @@ class PendingWork:
             return
         verb, theirs = "written" if use.writes else "read", "writing" if buffer.written else "reading"
         message = f"a tensor is {verb} while {call.name} may still be {theirs} it"
+        route = calling_route()
         places = [
             (call.route, f"started here on {buffer.described}"),
-            (calling_route(), f"{info(tensor)} {verb} by {use.operator}"),
+            (route, f"{info(tensor)} {verb} by {use.operator}"),
         ]
         # One finding is enough for this call, whatever the program does next.
         if pending := self.calls.get(call):
             pending.ignored |= {"unwaited-work"}
             pending.versions.clear()
-        self._outlet.stop_at(self._outlet.finding("buffer-race", message, _RACE_HINT, places))
+        finding = self._outlet.finding("buffer-race", message, _RACE_HINT, places)
+        if _is_within_one_library_call(call.route, route):
+            self._outlet.report(left_to_library(finding, library_at(call.route)))
+            self.settle([call])
+        else:
+            self._outlet.stop_at(finding)
 
     def _report_unwaited(self, calls: Sequence[Call], message: str, *, stop: bool) -> None:
         wanted = [call for call in calls if "unwaited-work" not in self.calls[call].ignored]
         wanted = [call for call in wanted if not _needs_no_wait(call)]
+        is_librarys = all(self.calls[call].was_discarded_by_library for call in wanted)
         for call in calls:
             self.calls[call].versions.clear()
         self.settle(calls)
@@ -231,4 +263,10 @@ class PendingWork:
                 "keep every handle and call wait() on each. Until then nothing says that the data has moved."
             )
             finding = self._outlet.finding("unwaited-work", message.format(wanted[0].name), hint, places)
-            (self._outlet.stop_at if stop else self._outlet.report)(finding)
+            # A transfer that gloo has cancelled leaves its peer waiting, so the program cannot go on.
+            if is_librarys and not any(map(_is_cancelled_when_dropped, wanted)):
+                self._outlet.report(left_to_library(finding, library_at(wanted[0].route)))
+            elif stop:
+                self._outlet.stop_at(finding)
+            else:
+                self._outlet.report(finding)
