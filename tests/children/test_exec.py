@@ -128,6 +128,7 @@ def test_pytest_beneath_it_keeps_the_device_and_its_warm_start(tmp_path):
     """
     write_suite(tmp_path, source)
     done = execute(tmp_path, sys.executable, "-m", "pytest", device="virtual-cuda")
-    assert (done.returncode, done.errors) == (0, []), done.stderr
+    assert (done.returncode, done.codes) == (0, []), done.stderr
+    assert json.loads(done.stdout)["checked"]["ranks"] == 2
     assert "1 passed" in done.stderr
     assert "imports the tests itself" not in done.stderr

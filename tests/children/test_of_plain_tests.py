@@ -9,6 +9,7 @@ pytestmark = pytest.mark.slow
 
 SUITE = """
 import subprocess
+import programs
 
 def start(how):
     return subprocess.run([sys.executable, "worlds.py", how], env={**os.environ, "PYTHONPATH": "/nowhere"})
@@ -24,6 +25,12 @@ def test_child_fails():
 
 def test_expects_a_failure():
     assert start("fail").returncode != 0
+
+def test_forks_well():
+    assert programs.join(programs.start_world(programs.agree)) == 0
+
+def test_forks_and_takes_no_notice():
+    programs.join(programs.start_world(programs.mix_dtypes))
 
 @pytest.mark.ranks(2)
 def test_on_ranks():
@@ -41,6 +48,7 @@ sys.exit(join(start_world(globals()[sys.argv[1]])))
 
 def test_verdicts(tmp_path):
     (tmp_path / "worlds.py").write_text(program(WORLDS))
+    (tmp_path / "programs.py").write_text(program(""))
     run = run_suite(tmp_path, SUITE, device="virtual")
     told = {name: [one.status, *(found.code for found in one.findings)] for name, one in run.outcomes.items()}
     assert told == {
@@ -48,6 +56,8 @@ def test_verdicts(tmp_path):
         "test_takes_no_notice": ["failed", "deadlock"],
         "test_child_fails": ["failed", "rank-failed"],
         "test_expects_a_failure": ["passed"],
+        "test_forks_well": ["passed", "nothing-checked"],
+        "test_forks_and_takes_no_notice": ["failed", "dtype-mismatch"],
         "test_on_ranks": ["passed", "nothing-checked"],
     }, run
     assert run["test_child_fails"].location.source.endswith("# fault")

@@ -69,6 +69,21 @@ def test_a_lone_rank_may_join_the_peers_that_it_started(peer, codes):
     assert ran.codes == codes
 
 
+def test_children_that_take_the_lone_ranks_variables_are_no_silent_pass():
+    ran = run("""
+        def as_rank(function, rank, size, store):
+            dist.init_process_group("gloo")
+            function(rank)
+        assert join(start_world(agree)) == 0
+    """)
+    assert ran.codes == ["nothing-checked"]
+    assert "rankwise exec" in ran.findings[0].hint
+
+
+def test_a_child_may_make_a_world_of_one_by_itself():
+    assert run("assert join(start_world(agree, size=1)) == 0").codes == []
+
+
 FAILS = """
 def fail(rank):
     if rank == 1:

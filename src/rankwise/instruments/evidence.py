@@ -11,6 +11,7 @@ from rankwise.records.codes import communication
 from rankwise.records.finding import Finding
 
 NOTHING_CHECKED = "nothing-checked"
+OWN_RANKS_ADVICE = "Run a program that starts its own ranks with `rankwise exec -- python SCRIPT`."
 
 _COMMUNICATION_CODES = frozenset(code.name for code in communication.CODES)
 

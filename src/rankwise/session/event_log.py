@@ -7,6 +7,7 @@ and the rest is that checker's event. Stored logs must stay readable, so add fie
 import msgspec
 
 from rankwise.launch.process.stacks import Stack
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding
 from rankwise.records.record_file import encode as as_json
 from rankwise.records.run import Attachment
@@ -46,6 +47,12 @@ class Kept(msgspec.Struct, tag="kept"):
     attachment: Attachment
 
 
+class Supervised(msgspec.Struct, tag="supervised"):
+    """The process has checked and judged ranks of its own, as pytest does."""
+
+    checked: Checked
+
+
 class Failed(msgspec.Struct, tag="failed"):
     failure: Failure
 
@@ -64,7 +71,7 @@ class Ended(msgspec.Struct, tag="ended"):
     fatal_signal: int | None = None
 
 
-Entry = Hello | Joined | Found | Kept | Failed | Left | Ended
+Entry = Hello | Joined | Found | Kept | Supervised | Failed | Left | Ended
 
 _decode = msgspec.json.Decoder(Entry).decode
 

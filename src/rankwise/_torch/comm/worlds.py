@@ -25,6 +25,12 @@ class NewWorld:
     size: int
     store: dist.Store
 
+    @property
+    def port(self) -> int | None:
+        """That of the store, if it has one."""
+        store = _innermost(self.store)
+        return store.port if isinstance(store, dist.TCPStore) else None
+
     def agree_on_name(self) -> str:
         """Only the store is sure to be shared by exactly the members. No rank waits for another here.
 

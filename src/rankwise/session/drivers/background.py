@@ -14,6 +14,7 @@ from rankwise.session.supervisor.overseer.live import Overseer
 from rankwise.session.supervisor.overseer.worlds import Tidings
 from rankwise.session.terms import Terms
 from rankwise.session.watched import boot
+from rankwise.support.importing import when_imported
 
 _TICK_SECONDS = 0.05
 
@@ -31,6 +32,7 @@ class BackgroundOverseer:
         self._variable_before = os.environ.get(WATCH_VARIABLE)
         os.environ.update(self._overseer.environment)
         boot.reach_descendants()
+        self._torch_watch = when_imported("torch", lambda _: self._watch_forks(scope))
 
     def start(self) -> None:
         """Apart from the above, since a process with a thread cannot be forked for a template."""
@@ -47,6 +49,7 @@ class BackgroundOverseer:
         return tidings
 
     def close(self) -> None:
+        self._torch_watch.stop()
         with self._lock:
             self._is_over = True
             self._overseer.close()
@@ -54,6 +57,11 @@ class BackgroundOverseer:
         os.environ.pop(WATCH_VARIABLE, None)
         if self._variable_before is not None:
             os.environ[WATCH_VARIABLE] = self._variable_before
+
+    def _watch_forks(self, scope: Scope) -> None:
+        from rankwise.session.watched import attaching
+
+        attaching.watch_forks(self._folder, scope)
 
     def _run(self) -> None:
         pause = threading.Event()  # Never set. Tests patch `time.sleep`.

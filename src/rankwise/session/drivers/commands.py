@@ -63,12 +63,14 @@ def execute(execution: Execution, choose_scope: Callable[[], Scope]) -> Ending:
             overseer.begin(Terms(scope))
             watch.until_the_end()
     findings = watch.findings(is_interrupted=bool(received))
-    checked = watch.tidings.checked
-    if checked.ranks == 0 and not has_error(findings) and NOTHING_CHECKED not in scope.ignored:
+    checked, supervised = watch.tidings.checked, watch.tidings.supervised
+    has_no_ranks = checked.ranks + supervised.ranks == 0
+    if has_no_ranks and not has_error(findings) and NOTHING_CHECKED not in scope.ignored:
         findings.append(_nothing_ran(overseer.processes))
     findings, checked = conclude_watched(
         scope, findings, checked, strict=execution.strict, is_device_named=execution.is_device_named
     )
+    checked += supervised
     name = shlex.join(execution.arguments)
     outcome = outcome_of_findings(name, scope.device.name, findings, watch.tidings.attachments)
     outcome = replace(outcome, duration=time.monotonic() - began)

@@ -1,6 +1,7 @@
 """Sets a process up for watching, just after it has imported torch."""
 
 import contextlib
+import multiprocessing.util
 import os
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from rankwise.records.ignoring import ignore
 from rankwise.session.device_choice import install
 from rankwise.session.terms import Terms, read_terms
 from rankwise.session.watched import boot, endings
+from rankwise.session.watched.line import own_line
 from rankwise.session.watched.presence import Presence
 
 _for_life = contextlib.ExitStack()
@@ -22,7 +24,7 @@ def attach(folder: str) -> None:
     terms = read_terms(Path(folder))
     if terms is None:
         return
-    presence = Presence(Path(folder), terms.scope)
+    presence = Presence(Path(folder), terms.scope, terms.store_port)
     _dump_stacks(presence)
     try:
         _set_up(presence, terms)
@@ -47,15 +49,32 @@ def watch_from_now_on(presence: Presence) -> None:
 def move_out(scope: Scope, world: worlds.NewWorld, *, is_fork: bool) -> Presence | None:
     """For a rank of ours, or its fork, that joins a world which is not its job's."""
     folder = os.environ.get(WATCH_VARIABLE)
-    if not folder:
+    terms = read_terms(Path(folder)) if folder else None
+    if not folder or terms is None:
         return None
-    presence = Presence(Path(folder), scope)
+    presence = Presence(Path(folder), scope, terms.store_port)
     if is_fork:
         _dump_stacks(presence)
     presence.start()
     watch_from_now_on(presence)
     presence.join(world)
     return presence
+
+
+def watch_forks(folder: Path, scope: Scope) -> None:
+    """For a process that is not watched itself. A worker that it forks is watched once it joins a world."""
+
+    def listen(_: object) -> None:
+        # A rank is a fork of this process too, and its workers have another overseer.
+        if os.environ.get(WATCH_VARIABLE) == str(folder):
+            worlds.listen(join)
+
+    def join(world: worlds.NewWorld) -> None:
+        move_out(scope, world, is_fork=True)
+
+    if own_line() is None:
+        endings.follow(None)
+        multiprocessing.util.register_after_fork(_for_life, listen)
 
 
 def _set_up(presence: Presence, terms: Terms) -> None:

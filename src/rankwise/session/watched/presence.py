@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from rankwise._torch.comm.worlds import NewWorld
+from rankwise.instruments.evidence import NOTHING_CHECKED, OWN_RANKS_ADVICE
 from rankwise.instruments.host import Host, Seat
 from rankwise.instruments.scope import Scope
 from rankwise.records.finding import Finding, locate
@@ -18,7 +19,9 @@ from rankwise.support.frames import calling_line
 class Presence:
     """A process is alone at first. Its calls are matched with those of others once it joins a world."""
 
-    def __init__(self, folder: Path, scope: Scope) -> None:
+    def __init__(self, folder: Path, scope: Scope, jobs_port: int = 0) -> None:
+        """`jobs_port` is the store's of the job from whose rank this process descends."""
+        self._jobs_port = jobs_port
         rank = _variable("RANK", 0)
         self.line = Line(folder, rank, _variable("WORLD_SIZE", 1))
         self.host = Host(self.line, Seat(rank, 1, _device_of(scope, rank)))
@@ -53,6 +56,8 @@ class Presence:
         self.line.say(event_log.Joined(name, world.rank, world.size))
         if starts_afresh:
             self.start()
+        if world.size == 1 and world.port is not None and world.port == self._jobs_port:
+            self.host.report(_lone_child())
 
     def fail(self, failure: Failure | None) -> None:
         """None is for a test that skips."""
@@ -96,4 +101,14 @@ def _nameless_world(rank: int) -> Finding:
         severity="warning",
         message="the calls of this process group are not matched, because its ranks share no usable store",
         locations=locate(calling_line(), rank),
+    )
+
+
+def _lone_child() -> Finding:
+    return Finding(
+        code=NOTHING_CHECKED,
+        severity="warning",
+        message="a child process made a world of one from the torchrun variables that it had inherited",
+        hint=f"such children never communicate with each other. {OWN_RANKS_ADVICE}",
+        locations=locate(calling_line()),
     )

@@ -68,7 +68,7 @@ class Archive:
         entry = event_log.decode(frame)
         if isinstance(entry, event_log.Joined):
             self._join(entry)
-        elif not isinstance(entry, event_log.Hello | event_log.Kept):
+        elif not isinstance(entry, event_log.Hello | event_log.Kept | event_log.Supervised):
             self._append(frame)
             self._is_worth_a_file |= isinstance(entry, event_log.Found | event_log.Failed)
 

@@ -35,12 +35,15 @@ class Tidings:
     """Processes that failed or died. A program may expect that, so they count only if it fails too."""
     attachments: list[Attachment] = field(default_factory=list)
     checked: Checked = field(default_factory=Checked)
+    supervised: Checked = field(default_factory=Checked)
+    """What a supervisor among the processes has checked, and has judged by itself."""
 
     def add(self, other: "Tidings") -> None:
         self.findings += other.findings
         self.casualties += other.casualties
         self.attachments += other.attachments
         self.checked += other.checked
+        self.supervised += other.supervised
 
 
 @dataclass(eq=False)
@@ -168,6 +171,8 @@ class Worlds:
                 (member.world.findings if member.world else member.reported).append(entry.finding)
             case event_log.Kept():
                 self._tidings.attachments.append(entry.attachment)
+            case event_log.Supervised():
+                self._tidings.supervised += entry.checked
             case event_log.Failed() if not member.state.stopped:
                 member.state.failures.append(entry.failure)
                 self._note_trouble(member, is_fault=True)
