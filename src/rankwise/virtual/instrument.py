@@ -13,7 +13,7 @@ from rankwise.records.instrument import Reporter
 from rankwise.support.frames import Route, calling_route
 from rankwise.virtual import faults, state
 from rankwise.virtual.library import DeviceUseObserver, native
-from rankwise.virtual.placement import Placement
+from rankwise.virtual.placement import DeviceUse
 
 _RACE_CODES = ("stream-race", "host-race", "use-after-free")
 _MAX_FINDINGS = 20
@@ -56,7 +56,7 @@ class VirtualDeviceChecks(DeviceErrors):
 
     def finish(self) -> None:
         uses = {index: locate(route, self._reporter.rank) for index, route in self._first_uses.items()}
-        placement = Placement(_numbering(), state.kind, self._own_device(), uses)
+        placement = DeviceUse(_numbering(), state.kind, self._own_device(), uses)
         self._reporter.publish(msgspec.msgpack.encode(placement))
 
     def stop(self) -> None:

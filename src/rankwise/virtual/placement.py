@@ -9,7 +9,7 @@ from rankwise.records.finding import Finding, Location, name_ranks
 from rankwise.records.run import Attachment
 
 
-class Placement(msgspec.Struct, frozen=True):
+class DeviceUse(msgspec.Struct, frozen=True):
     """What one rank says when its code has ended."""
 
     machine: str
@@ -22,10 +22,10 @@ class Placement(msgspec.Struct, frozen=True):
 class PlacementWatcher:
     def __init__(self, size: int) -> None:
         self._running = set(range(size))
-        self._placements: dict[int, Placement] = {}
+        self._placements: dict[int, DeviceUse] = {}
 
     def receive(self, rank: int, events: Sequence[bytes]) -> None:
-        self._placements[rank] = msgspec.msgpack.decode(events[-1], type=Placement)
+        self._placements[rank] = msgspec.msgpack.decode(events[-1], type=DeviceUse)
 
     def rank_ended(self, rank: int, *, cleanly: bool) -> None:
         self._running.discard(rank)
@@ -51,7 +51,7 @@ class PlacementWatcher:
         return Checked()
 
 
-def _trespass(placements: dict[int, Placement], owner: int, machine: str, device: int) -> Finding | None:
+def _trespass(placements: dict[int, DeviceUse], owner: int, machine: str, device: int) -> Finding | None:
     guests = {
         rank: placement.first_uses[device]
         for rank, placement in placements.items()

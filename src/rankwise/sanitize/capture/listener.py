@@ -34,7 +34,7 @@ class _Handle(weakref.ref[Any]):
 
 
 class CallListener:
-    """Implements `comm_hooks.Listener`. A fault of ours is reported, and the program's call still runs."""
+    """Implements `hooks.Listener`. A fault of ours is reported, and the program's call still runs."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder

@@ -16,15 +16,15 @@ from rankwise.session.terms import socket_address
 
 _PIPE_BYTES = 2**20
 
-_latest: "Line | None" = None
+_latest: "OverseerLine | None" = None
 
 
-def own_line() -> "Line | None":
+def own_line() -> "OverseerLine | None":
     """None unless this very process is watched."""
     return _latest if _latest is not None and _latest.is_open else None
 
 
-class Line:
+class OverseerLine:
     """A `Sink`. A fork gets a line of its own, but only if it has something to say. Most are data loaders."""
 
     def __init__(self, folder: Path, rank: int, size: int) -> None:

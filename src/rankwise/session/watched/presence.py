@@ -12,7 +12,7 @@ from rankwise.instruments.scope import Scope
 from rankwise.records.finding import Finding, locate
 from rankwise.session import event_log
 from rankwise.session.messages import Failure
-from rankwise.session.watched.line import Line
+from rankwise.session.watched.line import OverseerLine
 from rankwise.support.frames import calling_line
 
 
@@ -23,7 +23,7 @@ class Presence:
         """`jobs_port` is the store's of the job from whose rank this process descends."""
         self._jobs_port = jobs_port
         rank = _variable("RANK", 0)
-        self.line = Line(folder, rank, _variable("WORLD_SIZE", 1))
+        self.line = OverseerLine(folder, rank, _variable("WORLD_SIZE", 1))
         self.host = Host(self.line, Seat(rank, 1, _device_of(scope, rank)))
         self._scope = scope
         self._pid = os.getpid()
