@@ -87,6 +87,19 @@ def test_a_silent_change_is_caught_by_the_canary_alone(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_lost_check_that_is_ignored_is_listed_for_a_plain_tests_children(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[tool.rankwise]\nignore = ["instrument-crashed"]')
+    (tmp_path / "child.py").write_text(
+        "import torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        "dist.barrier()"
+    )
+    source = "import subprocess\ndef test_it(): subprocess.run([sys.executable, 'child.py'], check=True)"
+    run = run_suite(tmp_path, source, environment=with_changed_torch(tmp_path, BACKWARD_TAKES_ANOTHER_WAY))
+    assert (run.status, "lost-gradient (lost on this torch)" in run.output) == (0, True), run
+
+
+@pytest.mark.slow
 def test_the_canary_names_the_check_that_is_lost_when_collectives_move(tmp_path):
     status, report = run_script(tmp_path, SCRIPT, with_changed_torch(tmp_path, COLLECTIVES_MOVE))
     messages = "\n".join(finding["message"] for finding in report["findings"])

@@ -95,9 +95,10 @@ class ChildWatch:
 
         # Ranks that failed as the test expected had no chance to do more.
         checked = Checked() if tidings.casualties else tidings.checked
-        tidings.findings, _ = conclude_watched(
+        tidings.findings, proven = conclude_watched(
             self._scope, fold(tidings.findings), checked, strict=self._strict, is_device_named=True
         )
+        tidings.checked += Checked(not_checked=proven.not_checked)
 
     def _is_in_charge(self) -> bool:
         """A rank is a fork of pytest, with its plugins. Its children are its supervisor's business."""
