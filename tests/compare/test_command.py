@@ -57,6 +57,7 @@ def test_an_endless_unseeded_script_is_stopped_and_its_fault_is_found(folder):
     assert "2.00 times the reference, which is the world size" in finding["message"]
     assert finding["locations"][0]["source"] == "optimizer.step()"
     assert "[4/4] the run, on 2 ranks of cpu" in ran.stderr
+    assert ran.stderr.splitlines()[-1].startswith("rankwise: checked 2 ranks")
     (outcome,) = read_record(folder / "run.jsonl").outcomes
     (gaps,) = [attachment for attachment in outcome.attachments if isinstance(attachment, Gaps)]
     assert [point.name for point in gaps.points if point.gap > point.limit][:2] == ["bias", "weight"]
@@ -79,6 +80,32 @@ def test_a_reference_that_fails_is_no_pass(folder):
     assert (folder / "saved").read_text() == "an earlier reference"
     assert ran.returncode == 1
     assert [finding["code"] for finding in document["findings"]] == ["rank-failed", "not-compared"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "options", "code"),
+    [
+        (
+            "x = torch.ones(4); work = dist.all_reduce(x, async_op=True); x.add_(1); work.wait()",
+            ["--reference-ranks", 2],
+            "buffer-race",
+        ),
+        (
+            "from torch.distributed.tensor import DTensor, Replicate, init_device_mesh\n"
+            "    DTensor.from_local(torch.full([4], rank), init_device_mesh('cpu', (size,)), [Replicate()])",
+            ["--strict", "--reference-ranks", 2],
+            "replica-divergence",
+        ),
+    ],
+    ids=["error", "strict"],
+)
+def test_a_reference_with_a_fault_is_no_pass_though_it_was_recorded(folder, fault, options, code):
+    faulty = SCRIPT.replace("model = ", f"if 'fault' in sys.argv:\n    {fault}\nmodel = ")
+    (folder / "train.py").write_text(faulty)
+    ran, document = compare("--steps", 1, "--reference-args", "fault", *options, "train.py")
+    assert ran.returncode == 1, ran.stderr
+    assert {finding["code"] for finding in document["findings"]} == {code, "not-compared"}
 
 
 def refusal(capsys, *arguments):

@@ -134,9 +134,9 @@ def command(
     status = int(outcome.status != "passed")
     for finding in outcome.findings:
         output.show(finding, on_stderr=True)
-    output.show_checked(verdict.checked)
     for line in comparison.account():
         click.echo(f"rankwise: {as_plain_text(line)}", err=True)
+    output.show_checked(verdict.checked)
     output.write_json(
         outcome.findings,
         status=outcome.status,

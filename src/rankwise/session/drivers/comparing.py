@@ -15,8 +15,9 @@ from rankwise.compare.analysis.verdict import RunComparison, compare
 from rankwise.compare.capture.observer import weights_of
 from rankwise.compare.recording import REPEATS, RankRecording, RunConditions
 from rankwise.compare.reference import Reference
+from rankwise.instruments.evidence import enforce
 from rankwise.records.codes import code_names
-from rankwise.records.finding import Finding
+from rankwise.records.finding import Finding, has_error
 from rankwise.records.ignoring import is_ignored
 from rankwise.session.job import Job
 from rankwise.session.rank.observed import ObservedTask
@@ -85,7 +86,9 @@ def run_against(reference: Reference, job: Job, run: Runner) -> Compared:
 
 def _record_reference(job: Job, purpose: RunPurpose, run: Runner, task: ObservedTask) -> list[RankRecording]:
     result, recordings = _record(job, purpose, run, task)
-    if recordings is None:
+    # A checker's finding need not keep the recording from being written.
+    findings = enforce(judge(result).findings, strict=job.strict)
+    if recordings is None or (purpose is RunPurpose.REFERENCE and has_error(findings)):
         raise ReferenceFailed(job, result, purpose)
     return recordings
 
