@@ -31,6 +31,24 @@ def test_skips(world):
     dist.all_reduce(total)
     total.item()
 """
+ON_REUSED_RANKS = f"""
+import time, pytest, torch, torch.distributed as dist
+
+pytestmark = pytest.mark.ranks(3, reuse=True, timeout=60)
+
+@pytest.fixture(scope="module")
+def connected():
+    dist.barrier()
+
+@pytest.mark.parametrize("delay", [0, {LONGER_THAN_A_PROOF}])
+def test_batch(world, connected, delay):
+    message = torch.ones(1, device=world.device)
+    if world.rank < 2:
+        time.sleep(delay * world.rank)
+        transfer = dist.P2POp(dist.isend if world.rank else dist.irecv, message, 1 - world.rank)
+        dist.batch_isend_irecv([transfer]).pop().wait()
+        message.item()
+"""
 
 
 def ones(world):
@@ -279,3 +297,10 @@ def test_the_peer_of_a_rank_that_skips_is_not_left_waiting(tmp_path):
     command = [sys.executable, "-m", "pytest", "--rankwise-device=virtual"]
     done = subprocess.run(command, cwd=tmp_path, env=outside_environment(), capture_output=True, text=True)
     assert (done.returncode, "1 skipped" in done.stdout) == (0, True), done.stdout
+
+
+def test_a_communicator_of_an_earlier_test_need_not_be_made_again(tmp_path):
+    (tmp_path / "test_reused.py").write_text(ON_REUSED_RANKS)
+    command = [sys.executable, "-m", "pytest", "--rankwise-device=virtual"]
+    done = subprocess.run(command, cwd=tmp_path, env=outside_environment(), capture_output=True, text=True)
+    assert (done.returncode, "2 passed" in done.stdout) == (0, True), done.stdout

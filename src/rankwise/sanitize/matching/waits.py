@@ -85,7 +85,9 @@ class WaitGraph:
 
     def _blocked(self, rank: int, wait: Wait) -> Blocked | None:
         for call_id in wait.calls:
-            if call := self._open_calls.connections.find(rank, call_id):
+            call = self._open_calls.connections.find(rank, call_id)
+            # A batch that has returned needs only its peers. On reused ranks, its communicator may be old.
+            if call and (wait.connecting or not call.is_transfer):
                 return Blocked(call, self._connection_need(call), wait.line, call, is_connecting=True)
             if wait.connecting:
                 continue
