@@ -4,6 +4,7 @@ Rank 1 answers only after rank 0 has passed a barrier on gloo, so a host that bl
 """
 
 import contextlib
+import os
 from datetime import timedelta
 
 import pytest
@@ -50,6 +51,30 @@ def test_operators_wait_in_the_queue_and_give_the_same_numbers():
     assert both[0] == both[1]
     assert copies[2][:2, 0].tolist() == [2, 4]
     assert copies[0].abs().sum() > 0
+
+
+@passes_on(2)
+def test_running_statistics_are_read_only_after_a_batch_norm_that_was_put_off():
+    norm, batch = torch.nn.BatchNorm1d(1).to(DEVICE), torch.ones(3, 1, device=DEVICE)
+    with rank_0_ahead():
+        dist.all_reduce(batch)
+        norm(batch)
+        mean = norm.running_mean.clone()
+    assert mean.item() == pytest.approx(0.2)
+
+
+@passes_on(2)
+def test_a_fork_does_not_wait_for_its_parents_queue():
+    total = torch.ones(1, device=DEVICE)
+    with rank_0_ahead():
+        dist.all_reduce(total)
+        if os.fork() == 0:
+            with contextlib.suppress(BaseException):
+                with pytest.raises(RuntimeError, match="forked subprocess"):
+                    total.item()
+                os._exit(0)
+            os._exit(1)
+        assert os.wait()[1] == 0
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
@@ -139,3 +164,29 @@ def test_a_script_that_ends_with_a_call_queued_still_serves_a_slow_peer():
         device="virtual",
     )
     assert ran.codes == [], ran
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [
+        ("dist.all_reduce(position); rank or torch.ones(2, device='virtual')[position]", "rank-failed"),
+        ("rank or dist.all_reduce(position)", "missing-rank"),
+        ("rank or dist.all_reduce(position); dist.destroy_process_group()", "missing-rank"),
+    ],
+    ids=["an operator", "a call", "a call in a group that is destroyed"],
+)
+def test_a_script_fails_with_an_error_in_the_queue_that_nothing_waited_for(ending, code):
+    ran = run_script(
+        f"""
+        import os, time, torch, torch.distributed as dist, rankwise
+        rank = int(os.environ["RANK"])
+        torch.accelerator.set_device_index(rank)
+        dist.init_process_group("vccl", device_id=rank)
+        position = torch.tensor([1], device="virtual")
+        time.sleep(rank)
+        with rankwise.ignore("missing-rank"):
+            {ending}
+        """,
+        device="virtual",
+    )
+    assert ran.codes == [code], ran

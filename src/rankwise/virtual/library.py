@@ -61,6 +61,7 @@ def load(profile: Profile) -> ctypes.CDLL:
     for name, arguments in _ARGUMENTS.items():
         getattr(library, name).argtypes = arguments
     library.rankwise_snapshot.restype = library.rankwise_read_frame.restype = ctypes.c_void_p
+    library.rankwise_finish_backlog.restype = ctypes.c_char_p
     _hand_over(profile, library)
     checked = device_checked_operators()
     library.rankwise_set_device_checked_operators(_c_strings(checked), len(checked))

@@ -1,7 +1,9 @@
 """How many virtual devices this process has, and whether it has started to use them."""
 
 import atexit
+import os
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -52,8 +54,23 @@ def start() -> None:
 
 def _finish_queued_calls() -> None:
     """A slower peer still needs them. They run in this process, and would end with it."""
-    if not (has_failed or hasattr(sys, "last_value") or is_bad_fork()):
-        native().rankwise_finish_backlog()
+    if has_failed or hasattr(sys, "last_value") or is_bad_fork():
+        return
+    if (message := native().rankwise_finish_backlog()) is not None:
+        fail_at_exit(RuntimeError(f"queued work on the device failed: {message.decode(errors='replace')}"))
+
+
+def _exit_with(error: Exception) -> None:
+    """An exit handler has no other way to change the status."""
+    try:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+    finally:
+        os._exit(1)
+
+
+fail_at_exit: Callable[[Exception], None] = _exit_with
+"""Takes an error of queued work that the program never waited for."""
 
 
 def index_of(device: DeviceLike) -> int:

@@ -193,6 +193,10 @@ class Rank:
         boot.reach_descendants()
         endings.follow(None)
         worlds.listen(self._notice_world)
+        if job.device.is_virtual:
+            from rankwise.virtual import state  # Slow to import, and other devices do not need it.
+
+            state.fail_at_exit = self._fail_at_exit
         if self._is_first:
             install(job.device, int(environment["LOCAL_WORLD_SIZE"]))
             reseed_unless_seeded()
@@ -217,6 +221,11 @@ class Rank:
             torch.accelerator.synchronize()
             if job.init:  # The test may have left another device selected.
                 torch.accelerator.synchronize(self.world.device)
+
+    def _fail_at_exit(self, error: Exception) -> None:
+        """Only for a script: a test has waited for its device, or has ended early."""
+        if self.job.is_script and not self.has_concluded:
+            self.fail(error)
 
     def _notice_world(self, world: worlds.NewWorld) -> None:
         """A lone rank may start peers and join them, as Lightning does. A fork is never the job's rank."""

@@ -21,6 +21,7 @@ constexpr size_t kMostChoreBytes = size_t{1} << 30;
 struct Failure {
   Moment moment;
   std::exception_ptr error;
+  bool is_counted_on;
 };
 
 struct Hold {
@@ -124,8 +125,20 @@ void serve_chores() {
     Lock lock;
     ++idle_workers;
     if (chore->has_ended) continue;  // Abandoned.
-    if (error) chore_failures.push_back({chore->moment, error});
+    if (error) chore_failures.push_back({chore->moment, error, chore->is_counted_on});
     end_chore(*chore, error, ended, lock);
+  }
+}
+
+std::string message_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error& raised) {
+    return raised.what_without_backtrace();
+  } catch (const std::exception& raised) {
+    return raised.what();
+  } catch (...) {
+    return "unknown error";
   }
 }
 
@@ -153,6 +166,7 @@ void add_to_backlog(const ChorePtr& chore, c10::Stream stream) {
   Lock lock;
   chore->follows = timeline_of(stream, lock).clock;
   chores.push_back(chore);
+  for (const auto& [region, writes] : chore->footprint) chore->bytes += region.bytes();
   chore_bytes += chore->bytes;
   note_backlog_change(lock);
   start_ready_chores(lock);
@@ -169,6 +183,7 @@ bool is_in_backlog(const Clock& clock, const Footprint& footprint) {
 }
 
 bool await_footprint(const Clock& clock, const Footprint& footprint) {
+  check_usable();  // A fork has the chores, but not their threads.
   Lock lock;
   while (any_clashes(clock, footprint, lock)) {
     if (is_standing_still) return false;
@@ -178,6 +193,7 @@ bool await_footprint(const Clock& clock, const Footprint& footprint) {
 }
 
 void await_backlog(const Clock& clock) {
+  check_usable();
   Lock lock;
   chore_ended.wait(state_mutex, [&] { return !any_before(clock, lock); });
 }
@@ -253,12 +269,17 @@ c10::Storage lease(const c10::Storage& storage) {
 }
 
 // For a process that is about to exit, whose peers may still need what it has queued.
-RANKWISE_EXPORT void rankwise_finish_backlog() {
-  if (!has_backlog()) return;
+// Returns the message of an error that no wait has raised, or null.
+RANKWISE_EXPORT const char* rankwise_finish_backlog() {
+  if (!has_backlog()) return nullptr;
   gpu_trace::host_waits_for_device();
   auto is_needed = [](const ChorePtr& chore) { return chore->is_counted_on.load(); };
   Lock lock;
   chore_ended.wait(state_mutex, [&] { return std::none_of(chores.begin(), chores.end(), is_needed); });
+  for (const Failure& failure : chore_failures) {
+    if (failure.is_counted_on) return (immortal<std::string>() = message_of(failure.error)).c_str();
+  }
+  return nullptr;
 }
 
 }  // namespace rankwise

@@ -21,7 +21,6 @@ using Footprint = std::vector<std::pair<Region, bool>>;
 struct Chore {
   std::function<void()> run;
   Footprint footprint;
-  size_t bytes = 0;  // The host memory that an operator keeps alive.
   bool is_transfer = false;
   // False for a receive that nothing waits for, which may be listening for a message that never comes.
   std::atomic<bool> is_counted_on = true;
@@ -29,6 +28,7 @@ struct Chore {
 
   // The backlog's own, under the state lock.
   Clock follows;
+  size_t bytes = 0;  // The host memory that it keeps alive, though the program may have freed it.
   bool has_started = false;
   bool has_ended = false;
   std::exception_ptr error;

@@ -68,6 +68,12 @@ bool Region::has_same_bytes(const Region& other) const {
   return begin_ == other.begin_ && run_ == other.run_ && repeats_ == other.repeats_;
 }
 
+size_t Region::bytes() const {
+  size_t bytes = run_;
+  for (const auto& [stride, count] : repeats_) bytes *= count;
+  return bytes;
+}
+
 bool Region::operator<(const Region& other) const {
   return std::tie(begin_, run_, extent_, repeats_) <
          std::tie(other.begin_, other.run_, other.extent_, other.repeats_);

@@ -21,6 +21,7 @@ class Region {
   bool contains(const Region& other) const;
   // The first stretch without gaps.
   std::string_view first_run() const { return {reinterpret_cast<const char*>(begin_), run_}; }
+  size_t bytes() const;
   bool operator<(const Region& other) const;
 
  private:

@@ -287,7 +287,7 @@ void Communicators::close() {
     Clock end;
     end.include(chore->moment);
     await_backlog(end);
-    forget_failure(error_of(*chore));
+    if (!chore->is_counted_on) forget_failure(error_of(*chore));
   }
   for (c10::Stream stream : streams) {
     synchronize(clock_of(stream));

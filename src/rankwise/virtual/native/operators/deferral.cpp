@@ -25,9 +25,10 @@ template <class Predicate>
 Footprint footprint_of(const Plan& plan, c10::ArrayRef<c10::IValue> arguments, Predicate counts) {
   Footprint footprint;
   for (size_t index = 0; index < arguments.size(); ++index) {
+    bool may_write = plan.arguments[index].is_written || plan.arguments[index].is_running_statistic;
     for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
       if (has_memory(tensor) && counts(tensor))
-        footprint.emplace_back(Region(*tensor.unsafeGetTensorImpl()), plan.arguments[index].is_written);
+        footprint.emplace_back(Region(*tensor.unsafeGetTensorImpl()), may_write);
     });
   }
   return footprint;
@@ -167,7 +168,6 @@ void Deferral::queue(c10::ArrayRef<c10::IValue> results, Moment moment) {
   for (const at::Tensor& result : tensors_in(results)) {
     targets.push_back(relabel(result, lease(result.storage()), c10::DispatchKey::CPU));
     if (has_memory(result)) chore_->footprint.emplace_back(Region(*result.unsafeGetTensorImpl()), true);
-    chore_->bytes += result.nbytes();
   }
   chore_->moment = moment;
   chore_->run = [op = op_, key = key_, stack = std::move(later_), targets]() mutable {
@@ -177,6 +177,8 @@ void Deferral::queue(c10::ArrayRef<c10::IValue> results, Moment moment) {
     std::vector<at::Tensor> values = tensors_in(stack);
     TORCH_CHECK(values.size() == targets.size(), op.schema().name(), " gave other results when it ran again");
     for (size_t index = 0; index < values.size(); ++index) {
+      TORCH_CHECK(values[index].sizes() == targets[index].sizes(), op.schema().name(),
+                  " gave a result of another size when it ran again");
       if (values[index].const_data_ptr() != targets[index].const_data_ptr())
         targets[index].copy_(values[index]);
     }

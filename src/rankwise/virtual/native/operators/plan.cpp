@@ -37,6 +37,7 @@ Plan make_plan(const c10::OperatorHandle& op) {
     bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
     plan.arguments.push_back({
         .is_written = is_written,
+        .is_running_statistic = is_among(argument.name(), {"running_mean", "running_var"}),
         .is_generator = (is_optional ? type->containedType(0) : type)->kind() == c10::TypeKind::GeneratorType,
         .may_be_on_host = may_be_on_host(plan.name, argument.name()),
         // CUDA's check passes over arguments that are given only by keyword.

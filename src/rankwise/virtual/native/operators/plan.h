@@ -9,6 +9,7 @@ namespace rankwise {
 struct Plan {
   struct Argument {
     bool is_written = false;
+    bool is_running_statistic = false;  // Batch norm writes these, though its schemas do not say so.
     bool is_generator = false;
     bool may_be_on_host = false;
     bool may_be_host_scalar = false;
