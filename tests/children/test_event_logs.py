@@ -102,6 +102,14 @@ def test_a_file_that_cannot_be_read_is_refused(tmp_path, change, cause):
         read_event_logs(tmp_path)
 
 
+@pytest.mark.slow
+def test_a_command_that_fails_after_its_worlds_is_not_a_pass(tmp_path):
+    (tmp_path / "train.py").write_text(program("join(start_world(agree)); raise SystemExit(3)"))
+    run_command("exec", "--device=cpu", "--events=events", "--", sys.executable, "train.py", cwd=tmp_path)
+    outcomes = read_event_logs(tmp_path / "events").outcomes
+    assert [[finding.code for finding in one.findings] for one in outcomes] == [[], ["command-failed"]]
+
+
 def is_waiting(path):
     frames = [frame for batch in StoredLog(path).batches() for frame in batch]
     return any(frame[0] == 0 and isinstance(comm.decode(frame[1:]), comm.Stalled) for frame in frames)

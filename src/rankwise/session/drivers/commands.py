@@ -4,6 +4,7 @@ import contextlib
 import os
 import shlex
 import signal
+import socket
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -17,12 +18,14 @@ from rankwise.instruments.scope import Scope
 from rankwise.launch import WATCH_VARIABLE
 from rankwise.launch.guardian import GuardedCommand
 from rankwise.records.finding import Finding, has_error
+from rankwise.session import event_log
 from rankwise.session.drivers import canary
 from rankwise.session.drivers.conclusion import conclude_watched
 from rankwise.session.drivers.ending import SIGNAL_STATUS, Ending
 from rankwise.session.drivers.signals import forwarding_signals
 from rankwise.session.supervisor.blame import describe_status, fold, timeout_finding
 from rankwise.session.supervisor.outcomes import outcome_of_findings
+from rankwise.session.supervisor.overseer.archive import Archive
 from rankwise.session.supervisor.overseer.live import Overseer
 from rankwise.session.supervisor.overseer.worlds import Member, Tidings
 from rankwise.session.terms import Terms
@@ -63,6 +66,8 @@ def execute(execution: Execution, choose_scope: Callable[[], Scope]) -> Ending:
             overseer.begin(Terms(scope))
             watch.until_the_end()
     findings = watch.findings(is_interrupted=bool(received))
+    if execution.events is not None:
+        _store_commands_end(execution.events, execution, scope, command.guardian, findings)
     checked, supervised = watch.tidings.checked, watch.tidings.supervised
     has_no_ranks = checked.ranks + supervised.ranks == 0
     if has_no_ranks and not has_error(findings) and NOTHING_CHECKED not in scope.ignored:
@@ -153,6 +158,16 @@ class _Watch:
             message=f"{self._execution.arguments[0]} {describe_status(status)}",
             hint="no watched process raised an error or died, so the reason is in the command's own output.",
         )
+
+
+def _store_commands_end(
+    folder: Path, execution: Execution, scope: Scope, guardian: int, findings: list[Finding]
+) -> None:
+    """No rank's log need show that the command failed, and `triage` would then pass the job."""
+    program = shlex.join(execution.arguments)
+    hello = event_log.Hello(pid=guardian, machine=socket.gethostname(), program=program, rank=0)
+    own = [finding for finding in findings if finding.code in ("command-failed", "timeout")]
+    Archive(folder, scope, hello).add([event_log.encode(event_log.Found(finding)) for finding in own])
 
 
 def _nothing_ran(processes: int) -> Finding:
