@@ -37,6 +37,21 @@ def test_a_deadlock_is_proved_and_ended():
     assert ranks_at(ran, "# stuck") == [0, 1]
 
 
+def test_a_rank_is_signalled_by_its_pid_here_whatever_pid_it_tells():
+    """As one in a container tells another. This one is beyond Linux's limit, so it is nobody's."""
+    ran = run(
+        """
+        from rankwise.session import event_log
+        hello = event_log.Hello
+        event_log.Hello = lambda **told: hello(**{**told, "pid": 2**22 + 1})
+        sys.exit(join(start_world(both_receive)))
+    """,
+        timeout=30,
+    )
+    assert ran.codes == ["deadlock"]
+    assert ran.result.ranks[0].failures
+
+
 def test_ignore_reaches_the_children():
     assert run("sys.exit(join(start_world(mix_dtypes)))", ignore=frozenset({"dtype-mismatch"})).codes == []
 

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+import struct
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -30,7 +31,8 @@ _STRANDED_SECONDS = 10
 
 
 class _Followed:
-    def __init__(self, events: int, stacks: int) -> None:
+    def __init__(self, pid: int, events: int, stacks: int) -> None:
+        self.pid = pid
         self.events, self.stacks = events, stacks
         self.splitter = FrameSplitter()
         self.member: Member | None = None
@@ -59,8 +61,8 @@ class _Followed:
         return ""
 
     def signal(self, number: int) -> None:
-        if self.member is not None:
-            send_signal(self.member.hello.pid, number)
+        if self.member is not None and self.pid > 0:
+            send_signal(self.pid, number)
 
     def close(self) -> None:
         os.close(self.events)
@@ -157,7 +159,7 @@ class Overseer:
                 connection.settimeout(_HANDOVER_SECONDS)
                 _, descriptors, _, _ = socket.recv_fds(connection, 1, 2)
                 if len(descriptors) == 2:
-                    self._followed.append(_Followed(*descriptors))
+                    self._followed.append(_Followed(_peer_of(connection), *descriptors))
 
     def _read(self, worlds: Worlds) -> None:
         """Every log is read before any death is judged, since a peer's failure may be what explains it."""
@@ -195,6 +197,15 @@ class Overseer:
             self._stranded_since.pop(world, None)
             return False
         return now > self._stranded_since.setdefault(world, now) + _STRANDED_SECONDS
+
+
+def _peer_of(connection: socket.socket) -> int:
+    """Its pid as it is here, or 0. In a container, the one that it tells is some other process's."""
+    credentials = struct.Struct("iII")
+    pid, _, _ = credentials.unpack(
+        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    )
+    return int(pid)
 
 
 def _stacks_of(chosen: Sequence[_Followed]) -> list[Stack]:
