@@ -112,7 +112,10 @@ def test_a_command_that_fails_after_its_worlds_is_not_a_pass(tmp_path):
 
 def is_waiting(path):
     frames = [frame for batch in StoredLog(path).batches() for frame in batch]
-    return any(frame[0] == 0 and isinstance(comm.decode(frame[1:]), comm.Stalled) for frame in frames)
+    events = [comm.decode(frame[1:]) for frame in frames if frame[0] == 0]
+    receives = {event.id for event in events if isinstance(event, comm.CommEvent) and event.op == "recv"}
+    waits = [wait for event in events if isinstance(event, comm.Stalled) for wait in event.waits]
+    return any(receives.intersection(wait.calls) for wait in waits)
 
 
 @pytest.mark.slow

@@ -206,7 +206,7 @@ def test_a_pickle_in_the_rendezvous_is_refused(tmp_path):
         (["--nnodes=2", "--rdzv_endpoint=127.0.0.1:http"], "HOST:PORT"),
         (["--nnodes=2", "--master-addr=127.0.0.1", "--node-rank=2"], "from 0 to 1"),
         (["--nnodes=2", "--rdzv-endpoint=127.0.0.1", "--rdzv-backend=etcd"], "c10d or static"),
-        (["--max-restarts=3"], "does not restart"),
+        (["--max-restarts=-1"], "--max-restarts"),
     ],
 )
 def test_bad_flags(options, cause):
