@@ -2,6 +2,10 @@
 
 import pytest
 
+from rankwise.config.settings import Settings
+from rankwise.session.device_choice import choose
+from rankwise.session.drivers.conclusion import conclude
+from rankwise.session.job import Job
 from tests.children.programs import program
 from tests.support import is_running, run_script
 
@@ -197,3 +201,12 @@ def test_a_block_that_ignores_a_code_covers_the_children_started_in_it():
         device="virtual",
     )
     assert ran.codes == []
+
+
+@pytest.mark.slow
+def test_a_rank_and_its_one_child_are_not_expected_to_communicate():
+    work = "import torch; torch.ones(2, device='virtual').sum()"
+    ran = run(f"subprocess.run([sys.executable, '-c', {work!r}], check=True)", device="virtual")
+    job = Job(None, choose("virtual", 1, Settings()).device, 1, is_device_named=True)
+    verdict = conclude(job, ran.result)
+    assert (verdict.checked.ranks, verdict.findings) == (2, [])

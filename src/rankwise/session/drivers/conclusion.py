@@ -32,8 +32,10 @@ def conclude(
     is_measured = with_budget or job.track_memory
     # Ranks that ended early had no chance to do more, and those that are killed on purpose tell no counts.
     if not verdict.failed and verdict.skip is None and not proof.findings and not job.may_crash:
+        # A rank and the one child that it starts are not two ranks that should have met.
+        peers = replace(result.checked, ranks=max(job.size, result.checked.ranks - job.size))
         findings += nothing_checked(
-            result.checked, job.scope, is_device_named=job.is_device_named, is_measured=is_measured
+            peers, job.scope, is_device_named=job.is_device_named, is_measured=is_measured
         )
     verdict = dataclasses.replace(
         verdict, findings=enforce(findings, strict=job.strict), checked=verdict.checked + proof.checked
