@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rankwise.records.comm import TensorInfo
 from rankwise.sanitize.capture.regions import Region, is_dense
-from rankwise.sanitize.matching.tensors import difference
+from rankwise.sanitize.matching.tensors import Difference, difference
 
 layouts = st.lists(st.tuples(st.integers(0, 4), st.integers(0, 13)), max_size=4).map(
     lambda dims: (tuple(size for size, _ in dims), tuple(stride for _, stride in dims))
@@ -53,4 +53,4 @@ def test_layouts_differ_exactly_when_elements_would_move(data):
     one = data.draw(dense_layouts())
     other = data.draw(dense_layouts(one[0])) if one[0] else one
     found = difference(TensorInfo("float32", *one), TensorInfo("float32", *other))
-    assert found == (None if offsets(*one) == offsets(*other) else "layout")
+    assert found == (None if offsets(*one) == offsets(*other) else Difference.LAYOUT)

@@ -2,14 +2,12 @@
 
 import _thread
 import os
-import shutil
-import tempfile
 import threading
-from pathlib import Path
 
 from rankwise.instruments.host import crash_finding
 from rankwise.instruments.scope import Scope
 from rankwise.launch import WATCH_VARIABLE
+from rankwise.launch.scratch import ScratchFolder
 from rankwise.session.supervisor.overseer.live import Overseer
 from rankwise.session.supervisor.overseer.worlds import Tidings
 from rankwise.session.terms import Terms
@@ -22,8 +20,8 @@ _TICK_SECONDS = 0.05
 class BackgroundOverseer:
     def __init__(self, scope: Scope) -> None:
         """Children are watched from now on, but their logs are read only after `start`."""
-        self._folder = Path(tempfile.mkdtemp(prefix="rankwise-"))
-        self._overseer = Overseer(self._folder)
+        self._scratch = ScratchFolder()
+        self._overseer = Overseer(self._scratch.path)
         self._overseer.begin(Terms(scope))
         self._tidings = Tidings()
         self._lock = threading.Lock()
@@ -53,7 +51,7 @@ class BackgroundOverseer:
         with self._lock:
             self._is_over = True
             self._overseer.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._scratch.remove()
         os.environ.pop(WATCH_VARIABLE, None)
         if self._variable_before is not None:
             os.environ[WATCH_VARIABLE] = self._variable_before
@@ -61,7 +59,7 @@ class BackgroundOverseer:
     def _watch_forks(self, scope: Scope) -> None:
         from rankwise.session.watched import attaching
 
-        attaching.watch_forks(self._folder, scope)
+        attaching.watch_forks(self._scratch.path, scope)
 
     def _run(self) -> None:
         pause = threading.Event()  # Never set. Tests patch `time.sleep`.
