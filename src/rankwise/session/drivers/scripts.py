@@ -72,9 +72,10 @@ class ScriptRun:
         survived: list[Finding] = []
         for attempt in itertools.count():
             result, received = self._try_once(whole, cluster, attempt)
+            if attempt == self._options.max_restarts or received:
+                break
             errors = [finding for finding in judge(result).findings if finding.severity == "error"]
-            can_restart = attempt < self._options.max_restarts and not received
-            if not errors or not can_restart or any(error.code not in _WORTH_A_RESTART for error in errors):
+            if not errors or any(error.code not in _WORTH_A_RESTART for error in errors):
                 break
             hint = f"the ranks were started again after this, in attempt {attempt + 1}."
             survived += [replace(error, severity="warning", hint=hint) for error in errors]

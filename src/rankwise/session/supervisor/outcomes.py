@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from rankwise.records.finding import Finding
 from rankwise.records.run import Attachment, Outcome
 from rankwise.session.job import Job
@@ -10,32 +12,20 @@ from rankwise.session.supervisor.result import Result
 
 
 def to_outcome(test: str, job: Job, result: Result, verdict: Verdict) -> Outcome:
-    errors = [finding for finding in verdict.findings if finding.severity == "error"]
-    message = verdict.skip.reason if verdict.skip else ""
-    if errors:
-        cause = errors[0]
-        is_of_a_rank = cause.code == "rank-failed" and not result.child_casualties
-        message = verdict.ranks[cause.ranks[0]].error if is_of_a_rank else ""
-        message = message or cause.headline
-    return Outcome(
-        test=test,
-        status="failed" if errors else "skipped" if verdict.skip else "passed",
-        duration=result.duration,
-        device=job.device.name,
-        ranks=verdict.ranks,
-        message=message,
-        location=next((at for finding in errors for at in finding.locations), None),
-        traceback="\n\n".join(map(str, errors)),
-        output=result.transcript.text("stdout") + result.transcript.text("stderr"),
-        findings=tuple(verdict.findings),
-        attachments=tuple(result.attachments),
-    )
+    outcome = outcome_of_findings(test, job.device.name, verdict.findings, result.attachments)
+    cause = next((finding for finding in verdict.findings if finding.severity == "error"), None)
+    if cause is None and verdict.skip:
+        outcome = replace(outcome, status="skipped", message=verdict.skip.reason)
+    elif cause is not None and cause.code == "rank-failed" and not result.child_casualties:
+        outcome = replace(outcome, message=verdict.ranks[cause.ranks[0]].error or cause.headline)
+    output = result.transcript.text("stdout") + result.transcript.text("stderr")
+    return replace(outcome, duration=result.duration, ranks=verdict.ranks, output=output)
 
 
 def outcome_of_findings(
     test: str, device: str, findings: Sequence[Finding], attachments: Sequence[Attachment]
 ) -> Outcome:
-    """For processes that were no job of ours."""
+    """What findings alone tell, which is all there is for processes that were no job of ours."""
     errors = [finding for finding in findings if finding.severity == "error"]
     return Outcome(
         test=test,
