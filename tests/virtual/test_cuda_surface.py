@@ -26,7 +26,7 @@ UNSUPPORTED = "is not supported on the virtual device"
 # Each has a test of its results, here or with attention and training.
 SERVED_OPERATORS = re.compile(
     r"(add|b|baddb)?mm\.dtype(_out)?|batch_norm_(stats|elemt|gather_\w+|backward_\w+)|record_stream|"
-    r"_thnn_fused_(lstm|gru)_cell|_scaled_dot_product_cudnn_attention(_backward)?"
+    r"_thnn_fused_(lstm|gru)_cell|_scaled_dot_product_(cudnn|flash|efficient)_attention(_backward)?"
 )
 SUBMODULES = ("memory", "random", "graphs", "nvtx", "profiler", "nccl", "gds", "tunable")
 

@@ -17,7 +17,7 @@ _libraries: list[torch.library.Library] = []
 
 def register(profile: Profile) -> None:
     key = profile.dispatch_key
-    kernels = {"native_dropout": _dropout, **attention.KERNELS, **batch_norm.KERNELS}
+    kernels = {"native_dropout": _dropout, **batch_norm.KERNELS}
     if key == "CUDA":
         kernels |= _softmax_kernels()
     kernels["_lazy_clone"] = torch.clone  # Copy-on-write cannot share this allocator's blocks.
@@ -28,6 +28,7 @@ def register(profile: Profile) -> None:
         for name, kernel in kernels.items():
             aten.impl(name, kernel, key, allow_override=True)
         wide_kernels.register(aten, key)
+    attention.trim_sums_in_context_parallelism()
     aten.impl("_sparse_mm_reduce_impl", _refuse_sparse_reduction, f"SparseCsr{key}")
     # Above autograd too, which then differentiates their parts.
     for level in (key, f"Autograd{key}"):

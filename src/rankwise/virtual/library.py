@@ -42,7 +42,7 @@ def build_library(profile: Profile) -> Path:
     gather_single = f"-DRANKWISE_HAS_GATHER_SINGLE={int(_backend_declares('gather_single'))}"
     units = [
         Unit(_sources("core"), ["-O2", *flags]),
-        Unit(_sources("operators"), ["-O2", "-DAT_PER_OPERATOR_HEADERS", *flags]),
+        Unit(_sources("operators") + _sources("attention"), ["-O2", "-DAT_PER_OPERATOR_HEADERS", *flags]),
         # Its time goes on the network, and optimising it would double the time to build.
         Unit(_sources("distributed"), ["-O0", gather_single, *flags]),
     ]

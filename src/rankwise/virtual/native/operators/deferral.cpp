@@ -146,7 +146,7 @@ bool Deferral::rehearse(torch::jit::Stack* stack) {
     only_fills &= stand_in.sizes() == real.sizes() && stand_in.strides() == real.strides();
   }
   for (c10::IValue& result : trial) {
-    only_fills &= result.isTensor() || result.isTensorList();
+    only_fills &= result.isTensor() || result.isTensorList() || plan.is_attention;
     if (!only_fills) return false;
     map_tensors(result, [&](const at::Tensor& tensor) {
       for (const auto& [stand_in, real] : stand_ins) {

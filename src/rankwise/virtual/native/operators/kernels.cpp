@@ -1,8 +1,8 @@
 // The few operators that the device runs itself, and the routing of all the others.
 #include <ATen/EmptyTensor.h>
-#include <ATen/native/transformers/attention.h>
 #include <c10/core/DeviceGuard.h>
 
+#include "../attention/fused.h"
 #include "../core/allocator.h"
 #include "aliases.h"
 #include "fallback.h"
@@ -83,48 +83,6 @@ void run_set_empty(const c10::OperatorHandle&, torch::jit::Stack* stack) {
 void refuse_quantized(const c10::OperatorHandle& op, torch::jit::Stack*) {
   TORCH_CHECK_NOT_IMPLEMENTED(false, display_name(op.schema().name()), " on a quantized tensor",
                               kUnsupported);
-}
-
-constexpr int64_t kMathAttention = 0;
-constexpr int64_t kFlashAttention = 1;
-constexpr int64_t kCudnnAttention = 3;
-
-int64_t cpu_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                      const Maybe<at::Tensor>& mask, double dropout, bool is_causal, Maybe<double> scale,
-                      bool gqa) {
-  torch::jit::Stack stack;
-  for (const at::Tensor& tensor : {query, key, value, mask.value_or(at::Tensor())}) {
-    // Fake, traced and other wrapped tensors have no memory to alias, so the choice is made on a stand-in.
-    if (!tensor.defined()) {
-      stack.emplace_back();
-      continue;
-    }
-    if (tensor.is_nested() || tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides())
-      return kMathAttention;
-    auto shape = c10::make_intrusive<c10::TensorImpl>(c10::DispatchKeySet(c10::DispatchKey::CPU),
-                                                      tensor.dtype(), c10::kCPU);
-    shape->set_sizes_and_strides(tensor.sizes(), tensor.strides());
-    if (tensor.requires_grad()) shape->set_requires_grad(true);
-    stack.emplace_back(at::Tensor(std::move(shape)));
-  }
-  torch::jit::push(stack, dropout, is_causal, scale, gqa);
-  static const auto choice = c10::Dispatcher::singleton().findSchemaOrThrow("aten::_fused_sdp_choice", "");
-  choice.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-  return stack[0].toInt();
-}
-
-int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                         const Maybe<at::Tensor>& mask, double dropout, bool is_causal, Maybe<double> scale,
-                         bool gqa) {
-  bool is_subclass = query.key_set().has(c10::DispatchKey::Python);
-  // For "cuda", flash attention would lead torch to a kernel that only CUDA has.
-  if (kDeviceType == c10::kCUDA && !is_subclass) return kMathAttention;
-  // A GPU has fused kernels for these, so a program that allows no others must still run.
-  if (dropout > 0 || !at::globalContext().userEnabledFlashSDP()) return kMathAttention;
-  int64_t choice = cpu_attention(query, key, value, mask, dropout, is_causal, scale, gqa);
-  if (!is_subclass || choice != kFlashAttention) return choice;
-  // DTensor shards cuDNN's operator, unless it has a mask. See attention.py.
-  return mask && mask->defined() ? kMathAttention : kCudnnAttention;
 }
 
 void get_default_generator(const c10::OperatorHandle&, torch::jit::Stack* stack) {
@@ -251,17 +209,14 @@ void register_aten() {
         {"_nested_tensor_size", "_nested_tensor_strides", "_nested_tensor_storage_offsets", "_to_copy",
          "copy_", "detach", "alias", "is_same_size", "empty_like", "ones_like", "zeros_like"});
   library("_", on_device(Key::Quantized)).fallback(boxed<refuse_quantized>());
+  register_fused_attention();
+  register_attention_choice();
 }
 
 }  // namespace
 
 RANKWISE_EXPORT void rankwise_register_operators() {
   register_aten();
-#ifdef RANKWISE_AS_CUDA
-  at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
-#else
-  at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(choose_attention);
-#endif
   register_host_observer();
   define_for_python<get_default_generator>("default_generator(int device) -> Generator");
   define_for_python<run_resize_storage>("resize_storage(Storage storage, int size) -> ()");

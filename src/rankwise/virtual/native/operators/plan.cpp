@@ -46,8 +46,10 @@ Plan make_plan(const c10::OperatorHandle& op) {
     });
   }
   plan.wait_rule = wait_rule_of(op, plan.name);
+  plan.is_attention = std::string_view(plan.name).starts_with("_scaled_dot_product_");
   // GPUs have kernels for these that need none of the CPU's copies.
   plan.counts_temporaries =
+      !plan.is_attention &&
       !is_among(plan.name, {"_chunk_cat", "convolution", "_convolution", "convolution_backward"});
   return plan;
 }

@@ -22,6 +22,7 @@ struct Plan {
   size_t result_count;
   WaitRule wait_rule = nullptr;
   bool counts_temporaries = true;
+  bool is_attention = false;  // Its results include lengths, which depend on shapes alone.
 };
 
 const Plan& plan_for(const c10::OperatorHandle& op);
