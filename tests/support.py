@@ -51,13 +51,14 @@ class Ran:
 
 
 def _run(task, ranks, device, options):
-    job = Job(task, choose(device, ranks, Settings()).device, ranks, **{"timeout": 120, **options})
+    settings = options.pop("settings", Settings())
+    job = Job(task, choose(device, ranks, settings).device, ranks, **{"timeout": 120, **options})
     result = run_on_fresh_ranks(job)
     return Ran(result, judge(result))
 
 
 def run_on_ranks(function, *arguments, ranks=2, device="cpu", **options):
-    """Like `rankwise.spawn`, but gives the findings. `options` are those of `Job`."""
+    """Like `rankwise.spawn`, but gives the findings. `options` are `settings` and those of `Job`."""
     return _run(FunctionTask.of(function, *arguments), ranks, device, options)
 
 

@@ -96,7 +96,7 @@ OPTIONS = {
 
 SETTINGS = (
     "device timeout reuse sanitize strict ignore packages warm_start virtual_devices virtual_memory "
-    "known_failures lint"
+    "virtual_xpu_float64 vendors known_failures lint"
 )
 
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from rankwise._torch.device.cuda_disguise import built_for
+from rankwise._torch.device.disguise import built_for
 from rankwise.config.settings import Settings
 from rankwise.devices.profile import CUDA
 from rankwise.session.device_choice import DeviceUnavailable, choose
@@ -93,5 +93,5 @@ def test_a_rocm_wheel_is_refused(monkeypatch):
 def test_a_build_that_fails_the_self_test_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(disguise, "_SELF_TEST", "import os; os.abort()")
     with pytest.raises(ValueError, match=r"failed its self-test .*exit status -6.*install the CPU wheel"):
-        disguise.check_self_test(tmp_path / "library.so")
+        disguise.check_self_test(tmp_path / "library.so", CUDA)
     assert not list(tmp_path.iterdir())

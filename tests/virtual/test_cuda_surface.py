@@ -31,18 +31,19 @@ SERVED_OPERATORS = re.compile(
 SUBMODULES = ("memory", "random", "graphs", "nvtx", "profiler", "nccl", "gds", "tunable")
 
 
-def sample_arguments(function):
+def sample_arguments(function, kind="cuda"):
     """Something for each parameter that needs a value, by its name."""
+    module = torch.get_device_module(kind)
     samples = {
         "debug_mode": 0,
         "device": 0,
         "fraction": 1.0,
         "msg": "step",
-        "new_state": torch.cuda.get_rng_state(),
-        "new_states": torch.cuda.get_rng_state_all(),
-        "obj": torch.ones(1, device="cuda"),
+        "new_state": module.get_rng_state(),
+        "new_states": module.get_rng_state_all(),
+        "obj": torch.ones(1, device=kind),
         "peer_device": 1,
-        "stream": torch.cuda.current_stream(),
+        "stream": module.current_stream(),
     }
     try:
         parameters = inspect.signature(function).parameters.values()

@@ -22,7 +22,8 @@ Command = Callable[..., int]
 
 _OPTIONS = (
     click.option(
-        "--device", help="cpu, virtual, virtual-cuda, or an accelerator such as cuda. [default: auto]"
+        "--device",
+        help="cpu, virtual, virtual-cuda, virtual-xpu, or an accelerator such as cuda. [default: auto]",
     ),
     click.option("--timeout", type=click.FloatRange(min=0), default=0, help="Stop after this many seconds."),
     click.option("--sanitize/--no-sanitize", default=None, help="Check communication. [default: on]"),

@@ -30,6 +30,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     warm_start: bool = True
     virtual_devices: Annotated[int, msgspec.Meta(ge=1, le=MAX_WORLD_SIZE)] = 2
     virtual_memory: str | int = "16GiB"
+    virtual_xpu_float64: bool = True
+    """Without it, `virtual-xpu` is a card that cannot compute in float64."""
+    vendors: tuple[str, ...] = ()
+    """Files that each describe one more virtual device. `load_project` makes the paths absolute."""
     known_failures: str = "known-failures.toml"
     lint: dict[str, Any] = {}
     """`[tool.rankwise.lint]`, which the linter checks itself."""
@@ -55,7 +59,9 @@ def load_project(start: Path) -> Project:
         if path.is_file():
             nearest = nearest or folder
             if (table := _our_table(path)) is not None:
-                return Project(folder, convert_table(table, Settings, f"{path}: [tool.rankwise]"))
+                settings = convert_table(table, Settings, f"{path}: [tool.rankwise]")
+                vendors = tuple(str(folder / name) for name in settings.vendors)
+                return Project(folder, msgspec.structs.replace(settings, vendors=vendors))
         if (folder / ".git").exists():
             return Project(nearest or folder, Settings())
     return Project(nearest or start, Settings())

@@ -17,10 +17,12 @@ class Device:
     is_real: bool = False
     memory: str | int = 0
     """The capacity of each virtual device."""
+    rules: Profile | None = None
+    """For a virtual device whose profile comes from the user's settings."""
 
     @property
     def profile(self) -> Profile:
-        return profile_of_kind(self.kind)
+        return self.rules or profile_of_kind(self.kind)
 
     @property
     def is_virtual(self) -> bool:

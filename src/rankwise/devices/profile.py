@@ -11,6 +11,11 @@ _FLOAT8_WITHOUT_NEGATIVE_ZERO = frozenset({"float8_e4m3fnuz", "float8_e5m2fnuz"}
 _INTEGERS = frozenset({"int64", "int32", "int8", "uint8", "bool"})
 _ARITHMETIC = frozenset({"sum", "avg", "product", "min", "max"})
 
+CALLS = (
+    *("all_gather", "all_reduce", "all_to_all", "barrier", "broadcast", "gather"),
+    *("recv", "reduce", "reduce_scatter", "scatter", "send"),
+)
+
 
 @dataclass(frozen=True)
 class Profile:
@@ -27,11 +32,17 @@ class Profile:
     """The names and values that leave a process with none of the devices."""
     uses_level_zero: bool = False
     """Whether Intel's driver pins memory in place, and numbers the devices for the visibility variable."""
+    pins_in_place: bool = True
+    """Whether the device's module can pin host memory that exists already."""
+    missing_dtypes: frozenset[str] = frozenset()
+    """Those that no kernel of the device computes in."""
 
     sent_dtypes: frozenset[str] = _FLOATS | _INTEGERS | _FLOAT8 | _FLOAT8_WITHOUT_NEGATIVE_ZERO
     """What any call of the backend takes. A complex dtype counts as that of its parts."""
     reduced_dtypes: frozenset[str] = _FLOATS | _INTEGERS | _FLOAT8
     reductions: frozenset[str] = _ARITHMETIC | {"premul_sum"}
+    missing_calls: frozenset[str] = frozenset()
+    """Of `CALLS`. Each name stands for all forms of that call."""
     has_tags: bool = False
     """Without tags, sends and receives are paired by their order alone."""
     queues_on_streams: bool = True
@@ -40,6 +51,15 @@ class Profile:
     """Under `device_id=`, such a backend also makes its communicator early and uses it for every call."""
     traces_host_waits: bool = False
     """Whether torch's GPU trace reports each wait of the host before it begins."""
+    has_watchdog: bool = True
+    """Without one, a call that a peer never joins outlasts the group's time-out."""
+    blocking_wait_variable: str = "TORCH_NCCL_BLOCKING_WAIT"
+    checks_scatter_layouts: bool = True
+    """Whether `reduce_scatter_tensor`, and `scatter` for its output, refuse a non-contiguous tensor."""
+    premultiplies_in_place: bool = False
+    """Whether `reduce_scatter_tensor` with `PREMUL_SUM` leaves the caller's input multiplied."""
+    records_streams: bool = False
+    """Whether `all_to_all_single`'s output and `scatter`'s inputs get `record_stream`."""
 
     @property
     def is_out_of_tree(self) -> bool:
@@ -78,7 +98,13 @@ XPU = Profile(
     hiding_variables=(("ONEAPI_DEVICE_SELECTOR", "!level_zero:*"),),
     uses_level_zero=True,
     reduced_dtypes=_FLOATS | _INTEGERS,
+    pins_in_place=False,
     splits_groups=False,
+    has_watchdog=False,
+    blocking_wait_variable="TORCH_XCCL_BLOCKING_WAIT",
+    checks_scatter_layouts=False,
+    premultiplies_in_place=True,
+    records_streams=True,
 )
 NPU = Profile("npu", "hccl", visibility_variables=("ASCEND_RT_VISIBLE_DEVICES",))
 VIRTUAL = Profile("virtual", "vccl", traces_host_waits=True)
@@ -91,12 +117,19 @@ def virtual_name(profile: Profile) -> str:
     return "virtual" if profile == VIRTUAL else f"virtual-{profile.kind}"
 
 
-VIRTUAL_DEVICES = {virtual_name(profile): profile for profile in (VIRTUAL, CUDA)}
+VIRTUAL_DEVICES = {virtual_name(profile): profile for profile in (VIRTUAL, CUDA, XPU)}
+
+_adopted: list[Profile] = []
+
+
+def adopt(profile: Profile) -> None:
+    """This process's virtual device follows these rules, which may be a user's own."""
+    _adopted[:] = [profile]
 
 
 def profile_of_kind(kind: str) -> Profile:
     """An unknown vendor gets the default rules, and no backend's name."""
-    for profile in PROFILES:
+    for profile in (*_adopted, *PROFILES):
         if profile.kind == kind:
             return profile
     return Profile(kind, backend="")
@@ -104,7 +137,7 @@ def profile_of_kind(kind: str) -> Profile:
 
 def profile_of_backend(backend: str) -> Profile:
     """An unknown backend gets the default rules, and no device's name."""
-    for profile in PROFILES:
+    for profile in (*_adopted, *PROFILES):
         if profile.backend == backend:
             return profile
     return Profile(kind="", backend=backend)

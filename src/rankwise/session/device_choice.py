@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from rankwise.config.settings import Settings
 from rankwise.devices.device import Device
-from rankwise.devices.profile import VIRTUAL_DEVICES, Profile
+from rankwise.devices.profile import VIRTUAL, VIRTUAL_DEVICES, XPU, Profile, virtual_name
+from rankwise.devices.vendor_file import read_vendor_file
 from rankwise.support.errors import UsageError
 from rankwise.support.suggest import unknown_name
 from rankwise.virtual.availability import is_installed
@@ -14,7 +17,6 @@ from rankwise.virtual.availability import is_installed
 AUTO = "auto"
 
 _MAX_VIRTUAL_DEVICES = 127
-_COMMON_NAMES = (AUTO, "cpu", *VIRTUAL_DEVICES, "cuda", "xpu")
 
 
 class DeviceUnavailable(UsageError):
@@ -49,11 +51,12 @@ def one_device_name(names: str | Iterable[str]) -> str:
 
 def choose(name: str, size: int, settings: Settings) -> Choice:
     """A device that is asked for by name is never swapped for another."""
-    if name in VIRTUAL_DEVICES and name != "virtual":
-        device = _find_with_room(name, size, settings)
-        return Choice(device, f"the virtual device posing as {device.kind.upper()}, not a GPU")
     if name != AUTO:
-        return Choice(_find_with_room(name, size, settings))
+        device = _find_with_room(name, size, settings)
+        if device.is_virtual and device.profile != VIRTUAL:
+            lacks = "".join(f" with no {dtype}" for dtype in sorted(device.profile.missing_dtypes))
+            return Choice(device, f"the virtual device posing as {device.kind.upper()}{lacks}, not a GPU")
+        return Choice(device)
     real = _real_kind()
     try:
         if real is None:
@@ -80,13 +83,13 @@ def check_room(device: Device, size: int) -> None:
 def find(name: str, settings: Settings) -> Device:
     if name == "cpu":
         return Device(name, name, "gloo", settings.virtual_devices)
-    if profile := VIRTUAL_DEVICES.get(name):
+    if profile := _virtual_profiles(settings).get(name):
         if reason := _why_no_virtual_device(profile):
             raise DeviceUnavailable(reason)
-        return Device(
-            name, profile.kind, profile.backend, settings.virtual_devices, memory=settings.virtual_memory
-        )
-    return _find_real(name)
+        rules = None if profile == VIRTUAL_DEVICES.get(name) else profile
+        count, memory = settings.virtual_devices, settings.virtual_memory
+        return Device(name, profile.kind, profile.backend, count, memory=memory, rules=rules)
+    return _find_real(name, settings)
 
 
 def install(device: Device, size: int = 0) -> None:
@@ -112,7 +115,28 @@ def _virtual_name() -> str:
         return "virtual"
     from rankwise.virtual import state
 
-    return next(name for name, profile in VIRTUAL_DEVICES.items() if profile == state.profile)
+    return virtual_name(state.profile)
+
+
+def _virtual_profiles(settings: Settings) -> dict[str, Profile]:
+    profiles = dict(VIRTUAL_DEVICES)
+    if not settings.virtual_xpu_float64:
+        profiles[virtual_name(XPU)] = replace(XPU, missing_dtypes=frozenset({"float64"}))
+    for path in settings.vendors:
+        profile = _vendor_in(path)
+        if virtual_name(profile) in profiles:
+            raise UsageError(f"{path} describes {profile.kind}, as an earlier file under `vendors` does")
+        profiles[virtual_name(profile)] = profile
+    if is_installed():  # Perhaps under other settings than these, by whoever started this process.
+        from rankwise.virtual import state
+
+        profiles[virtual_name(state.profile)] = state.profile
+    return profiles
+
+
+@functools.cache
+def _vendor_in(path: str) -> Profile:
+    return read_vendor_file(Path(path))
 
 
 def _find_with_room(name: str, size: int, settings: Settings) -> Device:
@@ -144,11 +168,11 @@ def _real_kind() -> str | None:
     return None if is_installed() else registered_kind()
 
 
-def _find_real(name: str) -> Device:
+def _find_real(name: str, settings: Settings) -> Device:
     from rankwise.devices.accelerator import backend_for, count_devices, is_device_kind
 
     if not is_device_kind(name):
-        raise unknown_name("device", name, _COMMON_NAMES)
+        raise unknown_name("device", name, (AUTO, "cpu", *_virtual_profiles(settings), "cuda", "xpu"))
     count = 0 if is_installed() else count_devices(name)
     if count == 0:
         raise DeviceUnavailable(f"this machine has no {name} device")

@@ -14,7 +14,9 @@ def _words(*patterns: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z0-9])(?:{'|'.join(patterns)})(?![a-z0-9])")
 
 
-_DEVICE = _words("virtual-cuda", "cpu", "cuda", "xpu", "hpu", "npu", "mps", "mtia", "xla", "virtual")
+_DEVICE = _words(
+    "virtual-[xn]pu", "virtual-cuda", "cpu", "cuda", "xpu", "hpu", "npu", "mps", "mtia", "xla", "virtual"
+)
 _DTYPE = _words(
     r"b?float(?:16|32|64)",
     r"float8(?:_e\dm\d[a-z]*)?",

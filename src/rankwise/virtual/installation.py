@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 from rankwise._torch.comm import custom_backend, device_trace
 from rankwise._torch.device import custom_device
-from rankwise.devices.accelerator import hide_real_devices
-from rankwise.devices.profile import Profile, virtual_name
+from rankwise.devices.accelerator import hide_real_devices, registered_kind
+from rankwise.devices.profile import Profile, adopt, virtual_name
 from rankwise.support.errors import UsageError
 from rankwise.support.frames import after_owners_change, owner_of
 from rankwise.support.units import parse_size
@@ -20,6 +20,7 @@ from rankwise.virtual.module import device_module
 
 MAX_DEVICES = 127
 MAX_MEMORY = 2**62
+_NEVER = timedelta(days=20)  # More would not fit 32 bits of milliseconds.
 
 
 def install(profile: Profile, devices: int, memory: int | str, *, check: bool = True) -> None:
@@ -38,6 +39,9 @@ def install(profile: Profile, devices: int, memory: int | str, *, check: bool = 
 
 def prepare(profile: Profile) -> None:
     """All that can be done, and can fail, without changing this process."""
+    is_name_taken = hasattr(torch, profile.kind) or hasattr(torch.Tensor, profile.kind)
+    if profile.is_out_of_tree and is_name_taken and custom_device.custom_device_name() != profile.kind:
+        raise UsageError(f"a device cannot be called {profile.kind}, because torch uses that name")
     if library.is_loaded():
         if profile != state.profile:
             names = sorted(map(virtual_name, (profile, state.profile)))
@@ -48,15 +52,16 @@ def prepare(profile: Profile) -> None:
     if profile.is_out_of_tree:
         library.build_library(profile)
     else:
-        disguise.check_torch_build()
-        disguise.check_self_test(library.build_library(profile))
+        disguise.check_torch_build(profile)
+        disguise.check_self_test(library.build_library(profile), profile)
 
 
 def register(profile: Profile, devices: int, capacity: int) -> None:
     native = library.load(profile)
-    if profile.is_out_of_tree:  # A disguise takes the real device's place, and is not beside it.
+    if profile.kind != registered_kind():  # Otherwise it takes the real device's place, and is not beside it.
         hide_real_devices()
     state.profile, state.kind = profile, profile.kind
+    adopt(profile)
     state.configure(devices, capacity)
     native.rankwise_register_device()
     native.rankwise_register_hooks()
@@ -64,17 +69,19 @@ def register(profile: Profile, devices: int, capacity: int) -> None:
     native.rankwise_register_autocast()
     native.rankwise_register_vccl()
     if profile.is_out_of_tree:
+        if not profile.pins_in_place:
+            del device_module.host_register, device_module.host_unregister
         custom_device.register_device(profile.kind, device_module)
         dist.Backend.register_backend(profile.backend, _make_backend, devices=[profile.kind])
         custom_device.make_default_in_groups(profile.kind)
         custom_backend.introduce(profile.kind, profile.backend)
         device_trace.offer_trace(device_module)
     else:
-        disguise.put_on(_make_backend)
+        disguise.put_on(profile, _make_backend)
     device_trace.offer_unobserved(native.rankwise_exchange_unobserved)
     kernels.register(profile)
     if profile.splits_groups:
-        custom_device.allow_splitting()
+        custom_device.allow_splitting(profile.backend)
     # Saving reads a storage without any operator, but first asks each tagger where the storage is.
     torch.serialization.register_package(1, _check_saved_storage, lambda storage, location: None)
     native.rankwise_set_owner_of_file(_OWNER_OF_FILE)
@@ -101,6 +108,8 @@ def _check_saved_storage(storage: object) -> None:
 
 
 def _make_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    if not state.profile.has_watchdog:
+        timeout = _NEVER
     global_rank = dist.get_rank() if dist.is_initialized() else rank
 
     def add_vccl(group: Any) -> None:

@@ -1,5 +1,6 @@
 """The private calls with which an out-of-tree accelerator and its backend join torch."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -68,20 +69,20 @@ def make_default_in_groups(device_type: str) -> None:
     wrap_method(dist.ProcessGroup, "_register_backend", registers)
 
 
-def allow_splitting() -> None:
+def allow_splitting(backend_name: str) -> None:
     """`split_group`, which a mesh uses once a device is bound, expects things that only NCCL has."""
     backend: Any = torch._C._distributed_c10d.Backend
     if not hasattr(backend, "perform_nocolor_split"):
         backend.perform_nocolor_split = lambda self, device: None
     if not hasattr(backend, "options"):
-        backend.options = property(_options_for_split)
+        backend.options = property(functools.partial(_options_for_split, backend_name))
     options: Any = dist.ProcessGroupGloo._Options  # type: ignore[attr-defined]
     if not hasattr(options, "__deepcopy__"):
         options.__deepcopy__ = _copy_gloo_options
 
 
-def _options_for_split(backend: Any) -> Any:
-    if backend.name() not in ("vccl", "nccl"):
+def _options_for_split(backend_name: str, backend: Any) -> Any:
+    if backend.name() != backend_name:
         raise AttributeError("options")
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()

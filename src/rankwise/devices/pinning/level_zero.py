@@ -39,6 +39,13 @@ class Drivers:
         _check("zexDriverReleaseImportedPointer", max(statuses))
 
 
+def use_loader(path: str) -> None:
+    """For `virtual-xpu`, whose library stands in for the loader."""
+    global LOADER
+    LOADER = path
+    load.cache_clear()
+
+
 @functools.cache
 def load() -> Drivers:
     library = ctypes.CDLL(LOADER)

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from rankwise.virtual import state
-from rankwise.virtual.library import native
 from rankwise.virtual.module import device_module, memory
 from rankwise.virtual.state import DeviceLike
 
 UNSUPPORTED = {
-    "": (
+    "torch.cuda": (
         *("CUDAGraph", "graph", "graph_pool_handle", "make_graphed_callables", "GreenContext"),
         *("CUDAPluggableAllocator", "change_current_allocator", "MemPool", "use_mem_pool"),
         *("caching_allocator_alloc", "caching_allocator_delete"),
@@ -23,13 +22,13 @@ UNSUPPORTED = {
         *("clock_rate", "memory_usage", "power_draw", "temperature", "utilization", "list_gpu_processes"),
         *("host_memory_stats", "host_memory_stats_as_nested_dict"),
     ),
-    "nccl": ("all_gather", "all_reduce", "broadcast", "init_rank", "reduce", "reduce_scatter", "unique_id"),
-    "jiterator": ("_create_jit_fn", "_create_multi_output_jit_fn"),
-    "gds": ("GdsFile", "gds_deregister_buffer", "gds_register_buffer"),
+    "torch.cuda.nccl": (
+        *("all_gather", "all_reduce", "broadcast", "init_rank", "reduce", "reduce_scatter", "unique_id"),
+    ),
+    "torch.cuda.jiterator": ("_create_jit_fn", "_create_multi_output_jit_fn"),
+    "torch.cuda.gds": ("GdsFile", "gds_deregister_buffer", "gds_register_buffer"),
 }
-"""By submodule of torch.cuda. They need real hardware, or CUDA's own allocator."""
-
-_fractions: dict[int, float] = {}
+"""By module. They need real hardware, or CUDA's own allocator."""
 
 
 class DeviceProperties(NamedTuple):
@@ -130,22 +129,16 @@ def replacements() -> dict[str, Any]:
     return {
         "caching_allocator_disabled": _without_cache,
         "caching_allocator_enable": lambda value=True: None,
-        "can_device_access_peer": _are_peers,
         "cudart": Runtime,
-        "device_memory_used": memory.memory_reserved,
         "get_allocator_backend": lambda: "native",
         "get_arch_list": lambda: ["sm_80"],
         "get_device_capability": lambda device=None: _properties(device)[2:4],
         "get_device_properties": _properties,
-        "get_per_process_memory_fraction": lambda device=None: _fractions.get(state.index_of(device), 1.0),
         "get_sync_debug_mode": lambda: 0,
         "ipc_collect": lambda: None,
-        "memory_snapshot": _memory_snapshot,
-        "memory_stats_as_nested_dict": _nested_memory_stats,
         "reset_accumulated_host_memory_stats": lambda: None,
         "reset_max_memory_allocated": memory.reset_peak_memory_stats,
         "reset_peak_host_memory_stats": lambda: None,
-        "set_per_process_memory_fraction": _set_memory_fraction,
         "set_sync_debug_mode": _set_sync_debug_mode,
     }
 
@@ -156,40 +149,10 @@ def _properties(device: DeviceLike = None) -> DeviceProperties:
     return DeviceProperties(name, total_memory, uuid=str(uuid.UUID(int=index)), pci_bus_id=index)
 
 
-def _are_peers(device: DeviceLike, peer_device: DeviceLike) -> bool:
-    return state.index_of(device) != state.index_of(peer_device)
-
-
 @contextlib.contextmanager
 def _without_cache() -> Iterator[None]:
     """The device keeps no freed memory in any case."""
     yield
-
-
-def _memory_snapshot(mempool_id: object = None, include_traces: bool = True) -> Any:
-    return memory.segments()
-
-
-def _nested_memory_stats(device: DeviceLike = None) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for key, value in memory.memory_stats(device).items():
-        *path, last = key.split(".")
-        level = nested
-        for name in path:
-            level = level.setdefault(name, {})
-        level[last] = value
-    return nested
-
-
-def _set_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
-    if not isinstance(fraction, float):
-        raise TypeError(f"the fraction of memory must be a float, not {fraction!r}")
-    if not 0 <= fraction <= 1:
-        raise ValueError(f"the fraction of memory must be from 0 to 1, not {fraction}")
-    state.start()
-    index = state.index_of(device)
-    _fractions[index] = fraction
-    native().rankwise_withhold(index, state.capacity - int(state.capacity * fraction))
 
 
 def _set_sync_debug_mode(debug_mode: int | str) -> None:

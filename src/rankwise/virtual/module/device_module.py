@@ -177,5 +177,10 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
 
 
+def _sleep(cycles: int) -> None:
+    """Tests keep a stream busy with it, to bring a race out. Here a race is found however short the work."""
+    state.start()
+
+
 def is_current_stream_capturing() -> bool:
     return False

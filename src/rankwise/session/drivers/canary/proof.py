@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from rankwise.config.settings import Settings
 from rankwise.devices.device import Device
+from rankwise.devices.profile import VIRTUAL, VIRTUAL_DEVICES, virtual_name
 from rankwise.instruments.host import INSTRUMENT_CRASHED, torch_version
 from rankwise.instruments.scope import Scope
 from rankwise.records.checked import Checked
@@ -49,8 +50,13 @@ def prove(scope: Scope, *, with_budget: bool = False) -> Proof:
 
 
 def _stand_in_for(device: Device) -> Device:
-    """The trials take no real device from the user's run, and must fit however little memory is set."""
-    return find(device.name if device.is_virtual else "cpu", Settings())
+    """The trials take no real device from the user's run, and must pass whatever the settings take away."""
+    usual = Settings()
+    if not device.is_virtual:
+        return find("cpu", usual)
+    profile = VIRTUAL_DEVICES.get(device.name, VIRTUAL)
+    count, memory = usual.virtual_devices, usual.virtual_memory
+    return Device(virtual_name(profile), profile.kind, profile.backend, count, memory=memory)
 
 
 def _name(trial: Trial, device: Device) -> str:

@@ -126,7 +126,7 @@ bool make_room(Graveyard& graveyard, size_t size, c10::DeviceIndex device, const
   notify_out_of_memory(device, size, room);
   using c10::CachingAllocator::format_size;
   TORCH_CHECK_WITH(
-      OutOfMemoryError, false, kDeviceType == c10::kCUDA ? "CUDA" : "Virtual device",
+      OutOfMemoryError, false, kDeviceType == c10::kPrivateUse1 ? "Virtual device" : c10::DeviceTypeName(kDeviceType),
       " out of memory. Tried to allocate ", format_size(size), ". ", device_at(device),
       " has a total capacity of ", format_size(device_capacity()), " of which ", format_size(room),
       " is free. ", format_size(allocated), " is allocated by PyTorch.",

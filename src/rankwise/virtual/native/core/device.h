@@ -14,6 +14,9 @@ namespace rankwise {
 #ifdef RANKWISE_AS_CUDA
 constexpr auto kDeviceType = c10::DeviceType::CUDA;
 constexpr auto kDispatchKey = c10::DispatchKey::CUDA;
+#elif defined(RANKWISE_AS_XPU)
+constexpr auto kDeviceType = c10::DeviceType::XPU;
+constexpr auto kDispatchKey = c10::DispatchKey::XPU;
 #else
 constexpr auto kDeviceType = c10::DeviceType::PrivateUse1;
 constexpr auto kDispatchKey = c10::DispatchKey::PrivateUse1;

@@ -96,6 +96,12 @@ bool is_pinned(const void* address) {
   return overlaps_pinned(reinterpret_cast<uintptr_t>(address), 1, lock);
 }
 
+bool is_from_pinned_allocator(const void* address) {
+  Lock lock;
+  auto byte = reinterpret_cast<uintptr_t>(address);
+  return overlaps_pinned(byte, 1, lock) && !std::prev(pinned_ranges.upper_bound(byte))->second.is_registered;
+}
+
 size_t pinned_pages_at(const void* address) {
   Lock lock;
   auto found = pinned_ranges.find(reinterpret_cast<uintptr_t>(address));

@@ -11,6 +11,8 @@ namespace rankwise {
 void register_host_allocators();
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* address);
+// Not so for a range that the program has registered.
+bool is_from_pinned_allocator(const void* address);
 // The size of the whole pages that the pinned allocator gave out at this address, or zero.
 size_t pinned_pages_at(const void* address);
 

@@ -1,8 +1,8 @@
 #include "profile.h"
 
 #include <algorithm>
+#include <cctype>
 #include <map>
-#include <vector>
 
 #include "device.h"
 
@@ -12,13 +12,13 @@ namespace {
 // Filled before the device is registered and only read afterwards, so it needs no lock.
 auto& fields = immortal<std::map<std::string, std::vector<std::string>, std::less<>>>();
 
+}  // namespace
+
 const std::vector<std::string>& values_of(std::string_view field) {
   auto found = fields.find(field);
   TORCH_CHECK(found != fields.end(), "the device's profile has no field ", field);
   return found->second;
 }
-
-}  // namespace
 
 const std::string& text(std::string_view field) { return values_of(field).at(0); }
 
@@ -31,6 +31,11 @@ bool lists(std::string_view field, std::string_view name) {
 
 bool lists(std::string_view field, c10::ScalarType dtype) {
   return lists(field, c10::getDtypeNames(c10::toRealValueType(dtype)).first);
+}
+
+std::string in_capitals(std::string name) {
+  for (char& letter : name) letter = static_cast<char>(std::toupper(letter));
+  return name;
 }
 
 RANKWISE_EXPORT void rankwise_set_profile_field(const char* field, const char* const* values, int count) {

@@ -66,7 +66,7 @@ void register_policy(torch::Library& aten, std::initializer_list<const char*> op
 }  // namespace
 
 RANKWISE_EXPORT void rankwise_register_autocast() {
-  if (kDeviceType == c10::kCUDA) return;  // Every build of torch has CUDA's rules.
+  if (kDeviceType != c10::kPrivateUse1) return;  // Every build of torch has CUDA's rules and XPU's.
   library("_", kAutocastKey).fallback(torch::CppFunction::makeFallthrough());
   torch::Library& aten = library("aten", kAutocastKey);
 #define RANKWISE_NAME(...) #__VA_ARGS__,

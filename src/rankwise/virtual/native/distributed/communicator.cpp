@@ -55,7 +55,8 @@ std::string machine() {
 
 // A launcher may show each rank other devices, so that all of them call their own device 0.
 std::string name_on_machine(c10::DeviceIndex device) {
-  const char* visible = std::getenv("CUDA_VISIBLE_DEVICES");
+  const std::vector<std::string>& variables = profile::values_of("visibility_variables");
+  const char* visible = std::getenv(variables.empty() ? "CUDA_VISIBLE_DEVICES" : variables[0].c_str());
   if (!visible) return std::to_string(device);
   std::istringstream names(visible);
   std::string name;
@@ -71,7 +72,7 @@ void show_in_profiler(at::RecordFunction& record, const Operation& operation) {
   const Tensors& tensors = operation.reads.empty() ? operation.writes : operation.reads;
   std::vector<c10::IValue> inputs(tensors.begin(), tensors.end());
   record._setAsync();
-  record.before(c10::str(kDeviceType == c10::kCUDA ? "nccl:" : "vccl:", operation.name),
+  record.before(c10::str(profile::text("backend"), ":", operation.name),
                 c10::ArrayRef<const c10::IValue>(inputs.data(), inputs.size()));
 }
 
@@ -103,7 +104,7 @@ Communicators::Communicators(c10::intrusive_ptr<c10d::Backend> gloo, c10::intrus
       store_(std::move(store)),
       rank_(gloo_->getRank()),
       global_rank_(global_rank),
-      waits_block_host_(c10d::getCvarBool({"TORCH_NCCL_BLOCKING_WAIT"}, false)) {}
+      waits_block_host_(c10d::getCvarBool({profile::text("blocking_wait_variable")}, false)) {}
 
 Communicators::Communicator& Communicators::communicator_for(int peer) {
   std::lock_guard guard(mutex_);
@@ -172,6 +173,8 @@ void Communicators::add_call(Bundle& bundle, const Operation& operation, Start s
   bundle.calls.emplace_back(std::move(start), std::move(turn));
   bundle.is_async = operation.is_async;
   bundle.only_receives &= operation.type == c10d::OpType::RECV;
+  for (const at::Tensor& tensor : operation.recorded)
+    record_stream(tensor.storage().data_ptr(), *bundle.stream);
   if (operation.peer == rank_) bundle.unmatched_sends_to_self += operation.writes.empty() ? 1 : -1;
   for (const Tensors* tensors : {&operation.reads, &operation.writes}) {
     for (const at::Tensor& tensor : *tensors) {
@@ -198,6 +201,8 @@ void Communicators::queue(Bundle& bundle, Communicator& communicator) {
 }
 
 WorkPtr Communicators::run(const Operation& operation, Start start) {
+  TORCH_CHECK(!profile::lists("missing_calls", operation.name), "Backend ", profile::text("backend"),
+              " does not support ", operation.name);
   c10::DeviceIndex device = device_of(operation);
   std::unique_lock guard(mutex_);
   bool is_batched = batch_.has_value();

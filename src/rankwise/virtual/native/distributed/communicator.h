@@ -40,6 +40,7 @@ struct Operation {
   int peer = kWholeGroup;                       // For a send or a receive.
   std::optional<c10::DeviceIndex> device = {};  // For an operation with no tensors.
   bool is_device_guessed = false;
+  Tensors recorded = {};  // The backend calls record_stream on these, as on those of any send or receive.
 };
 
 class Communicators {

@@ -93,8 +93,9 @@ Reduction::Reduction(const Op& op, at::ScalarType dtype, int group_size)
       group_size_(group_size) {
   const std::string& backend = profile::text("backend");
   bool is_bitwise = op.op_ == Op::BAND || op.op_ == Op::BOR || op.op_ == Op::BXOR;
-  TORCH_CHECK_VALUE(profile::lists("reductions", reduction_name(op)), "Cannot use the ",
-                    is_bitwise ? "bitwise " : "", "reduction ", reduction_name(op), " with ", backend);
+  TORCH_CHECK_VALUE(profile::lists("reductions", reduction_name(op)), "Cannot use ReduceOp.",
+                    profile::in_capitals(reduction_name(op)), " with ", profile::in_capitals(backend),
+                    is_bitwise ? ", which has no such bitwise reduction" : "");
   TORCH_CHECK_TYPE(profile::lists("reduced_dtypes", dtype), "Input tensor data type is not supported for ",
                    backend, " in a reduction: ", dtype);
   TORCH_CHECK_TYPE(dtype != at::kBool || op.op_ != Op::AVG, "Cannot use ReduceOp.AVG with boolean inputs");

@@ -16,11 +16,49 @@ T& only(std::vector<T>& items) {
   return items[0];
 }
 
-void check_gathered_size(const at::Tensor& whole, const at::Tensor& part, int ranks) {
-  check_contiguous({whole, part});
-  check_same_dtype({whole}, {part});
-  TORCH_CHECK_VALUE(whole.numel() == part.numel() * ranks, "a tensor of ", whole.numel(),
-                    " elements must be equal to world_size times one of ", part.numel());
+// The first words of these errors are NCCL's and XCCL's, which tests match.
+void check_gathered_size(const at::Tensor& output, const at::Tensor& input, int ranks) {
+  check_contiguous({output, input});
+  check_same_dtype({output}, {input});
+  TORCH_CHECK_VALUE(output.numel() == input.numel() * ranks,
+                    "output tensor size must be equal to world_size times input tensor size, but they have ",
+                    output.numel(), " and ", input.numel(), " elements");
+}
+
+void check_scattered_size(const at::Tensor& output, const at::Tensor& input, int ranks) {
+  TORCH_CHECK_TYPE(input.dtype() == output.dtype(),
+                   "input tensor must be the same type as the output tensor. They are ", input.dtype(),
+                   " and ", output.dtype());
+  TORCH_CHECK_VALUE(input.numel() == output.numel() * ranks,
+                    "input tensor must be the same size as output size times world size, but they have ",
+                    input.numel(), " and ", output.numel(), " elements");
+}
+
+// A backend that does not look at the strides takes the memory from the first element on.
+Tensors as_scatter_buffers(const Tensors& tensors) {
+  Tensors buffers = tensors;
+  if (!profile::flag("checks_scatter_layouts")) {
+    for (at::Tensor& buffer : buffers) {
+      if (!buffer.is_contiguous()) buffer = buffer.as_strided({buffer.numel()}, {1});
+    }
+  }
+  check_contiguous(buffers);
+  return buffers;
+}
+
+void multiply_by_factor(const at::Tensor& tensor, const c10d::ReduceOp& op) {
+  auto* factor = static_cast<c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  TORCH_CHECK_VALUE(factor, "PreMulSum needs a factor");
+  if (factor->tensor_factor.defined()) {
+    tensor.mul_(factor->tensor_factor);
+  } else {
+    tensor.mul_(factor->double_factor);
+  }
+}
+
+Operation with_record_stream(Operation operation, const Tensors& tensors) {
+  if (profile::flag("records_streams")) operation.recorded = tensors;
+  return operation;
 }
 
 void check_same_size(const Tensors& tensors, const at::Tensor& expected) {
@@ -38,6 +76,31 @@ void add_vccl_to_group(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   c10::intrusive_ptr<c10d::Backend> backend =
       c10::make_intrusive<Vccl>(group->getBackend(c10::kCPU), group->getStore(), global_rank);
   group->setBackend(kDeviceType, c10d::ProcessGroup::CUSTOM, backend);
+}
+
+// torch has c10d's kernels for CUDA and for an out-of-tree device, and leaves XPU's to Intel's library.
+// Each only hands its arguments to the group's backend for its device, so the out-of-tree one can serve.
+void run_as_out_of_tree(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  c10::IValue& argument =
+      *(stack->end() - schema.arguments().size() + schema.argumentIndexWithName("process_group").value());
+  auto group = argument.toCustomClass<c10d::ProcessGroup>();
+  auto carrier = c10::make_intrusive<c10d::ProcessGroup>(group->getRank(), group->getSize());
+  carrier->setBoundDeviceId(group->getBoundDeviceId());
+  carrier->setBackend(c10::kPrivateUse1, c10d::ProcessGroup::CUSTOM, group->getBackend(kDeviceType));
+  argument = carrier;
+  op.callBoxedForDispatchKey(c10::DispatchKey::PrivateUse1, *stack);
+}
+
+void add_missing_kernels() {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    auto op = name.name.starts_with("c10d::") ? dispatcher.findSchema(name) : std::nullopt;
+    if (op && op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) &&
+        !op->hasKernelForDispatchKey(kDispatchKey)) {
+      library("c10d").impl(c10::toString(name).c_str(), boxed<run_as_out_of_tree>());
+    }
+  }
 }
 
 }  // namespace
@@ -69,9 +132,13 @@ void Vccl::check_rank(int64_t rank) const {
   TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "invalid rank ", rank, " in a group of ", size_);
 }
 
+void Vccl::check_root(int64_t rank) const {
+  TORCH_CHECK_VALUE(rank >= 0 && rank < size_, "invalid root rank: ", rank, " in a group of ", size_);
+}
+
 WorkPtr Vccl::broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) {
   check_contiguous({only(tensors)});
-  check_rank(options.rootRank);
+  check_root(options.rootRank);
   Tensors written = options.rootRank == rank_ ? Tensors{} : tensors;
   return run({"broadcast", OpType::BROADCAST, tensors, written, options.asyncOp},
              [=, this](const Turn& turn) {
@@ -109,7 +176,7 @@ WorkPtr Vccl::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalesc
 
 WorkPtr Vccl::reduce(Tensors& tensors, const c10d::ReduceOptions& options) {
   check_contiguous({only(tensors)});
-  check_rank(options.rootRank);
+  check_root(options.rootRank);
   Reduction reduction(options.reduceOp, tensors[0].scalar_type(), size_);
   Tensors written = options.rootRank == rank_ ? tensors : Tensors{};
   return run({"reduce", OpType::REDUCE, tensors, written, options.asyncOp}, [=, this](const Turn& turn) {
@@ -188,7 +255,7 @@ WorkPtr Vccl::gather_to_root(const Tensors& outputs, const at::Tensor& input,
 
 WorkPtr Vccl::gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions& options) {
   check_contiguous({only(inputs)});
-  check_rank(options.rootRank);
+  check_root(options.rootRank);
   if (options.rootRank != rank_) return gather_to_root({}, inputs[0], options);
   check_one_for_each_rank(only(outputs));
   check_same_size(outputs[0], inputs[0]);
@@ -199,7 +266,7 @@ WorkPtr Vccl::gather(Lists& outputs, Tensors& inputs, const c10d::GatherOptions&
 #if RANKWISE_HAS_GATHER_SINGLE
 WorkPtr Vccl::gather_single(at::Tensor& output, at::Tensor& input, const c10d::GatherOptions& options) {
   check_contiguous({input});
-  check_rank(options.rootRank);
+  check_root(options.rootRank);
   if (options.rootRank != rank_) return gather_to_root({}, input, options);
   check_gathered_size(output, input, size_);
   return gather_to_root({output}, input, options);
@@ -207,13 +274,14 @@ WorkPtr Vccl::gather_single(at::Tensor& output, at::Tensor& input, const c10d::G
 #endif
 
 WorkPtr Vccl::scatter(Tensors& outputs, Lists& inputs, const c10d::ScatterOptions& options) {
-  check_contiguous({only(outputs)});
-  check_rank(options.rootRank);
+  Tensors buffers = as_scatter_buffers({only(outputs)});
+  check_root(options.rootRank);
   Tensors parts = options.rootRank == rank_ ? only(inputs) : Tensors{};
   if (options.rootRank == rank_) check_one_for_each_rank(parts);
   check_same_size(parts, outputs[0]);
   for (const at::Tensor& part : parts) check_dense_for_p2p(part);
-  return run({"scatter", OpType::SCATTER, parts, outputs, options.asyncOp}, [=, this](const Turn& turn) {
+  Operation operation{"scatter", OpType::SCATTER, parts, buffers, options.asyncOp};
+  return run(with_record_stream(operation, parts), [=, this](const Turn& turn) {
     Tensors received{byte_buffer(total_bytes(turn.writes))};
     Lists rows;
     if (options.rootRank == rank_)
@@ -253,10 +321,15 @@ WorkPtr Vccl::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
                                               const c10d::ReduceScatterOptions& options) {
   TORCH_CHECK_VALUE(!inputs.empty() && outputs.size() == inputs.size(), "Expected as many outputs as inputs");
   for (size_t index = 0; index < inputs.size(); ++index)
-    check_gathered_size(inputs[index], outputs[index], size_);
+    check_scattered_size(outputs[index], inputs[index], size_);
   check_same_dtype(inputs, {inputs[0]});
   Reduction reduction(options.reduceOp, inputs[0].scalar_type(), size_);
-  return run({"reduce_scatter", OpType::_REDUCE_SCATTER_BASE, inputs, outputs, options.asyncOp},
+  Tensors reads = as_scatter_buffers(inputs), writes = as_scatter_buffers(outputs);
+  if (options.reduceOp == c10d::ReduceOp::PREMUL_SUM && profile::flag("premultiplies_in_place")) {
+    for (const at::Tensor& input : inputs) multiply_by_factor(input, options.reduceOp);
+    reduction = Reduction(c10d::ReduceOp::SUM, inputs[0].scalar_type(), size_);
+  }
+  return run({"reduce_scatter", OpType::_REDUCE_SCATTER_BASE, reads, writes, options.asyncOp},
              [=, this](const Turn& turn) {
                at::Tensor numbers = reduction.prepare(pack(turn.reads));
                Started started = start_allreduce(numbers, reduction, options.timeout);
@@ -285,11 +358,11 @@ WorkPtr Vccl::alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<i
   check_same_dtype({output}, {input});
   std::vector<int64_t> sent_sizes = split_bytes(input, input_splits),
                        output_sizes = split_bytes(output, output_splits);
-  return run({"all_to_all", OpType::ALLTOALL_BASE, {input}, {output}, options.asyncOp},
-             [=, this](const Turn& turn) {
-               return start_exchange(pack(turn.reads), sent_sizes, turn.writes, output_sizes,
-                                     Walk::kMemoryOrder, options.timeout);
-             });
+  Operation operation{"all_to_all", OpType::ALLTOALL_BASE, {input}, {output}, options.asyncOp};
+  return run(with_record_stream(operation, {output}), [=, this](const Turn& turn) {
+    return start_exchange(pack(turn.reads), sent_sizes, turn.writes, output_sizes, Walk::kMemoryOrder,
+                          options.timeout);
+  });
 }
 
 WorkPtr Vccl::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& options) {
@@ -349,6 +422,7 @@ WorkPtr Vccl::barrier(const c10d::BarrierOptions& options) {
 }
 
 RANKWISE_EXPORT void rankwise_register_vccl() {
+  add_missing_kernels();
   define_for_python<add_vccl_to_group>(
       "add_vccl_to_group(__torch__.torch.classes.c10d.ProcessGroup group, int global_rank) -> ()");
 }

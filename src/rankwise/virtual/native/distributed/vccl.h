@@ -5,6 +5,7 @@
 
 #include <deque>
 
+#include "../core/profile.h"
 #include "communicator.h"
 #include "packing.h"
 
@@ -19,17 +20,21 @@ class Vccl final : public c10d::Backend {
         gloo_(std::move(gloo)),
         communicators_(gloo_, std::move(store), global_rank) {}
 
-  const std::string getBackendName() const override { return kDeviceType == c10::kCUDA ? "nccl" : "vccl"; }
+  const std::string getBackendName() const override { return profile::text("backend"); }
   c10::intrusive_ptr<Options> getBackendOptions() override { return gloo_->getBackendOptions(); }
-  void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
+  void setTimeout(std::chrono::milliseconds timeout) override {
+    if (profile::flag("has_watchdog")) gloo_->setTimeout(timeout);
+  }
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return gloo_->getSequenceNumberForGroup(); }
   bool supportsCoalescing() const override { return true; }
-  void eagerConnectSingleDevice(at::Device) override { communicators_.connect_early(); }
+  void eagerConnectSingleDevice(at::Device) override {
+    if (supportsSplitting()) communicators_.connect_early();
+  }
   void startCoalescing() override { communicators_.start_batch(); }
   WorkPtr endCoalescing() override { return communicators_.end_batch(); }
   void shutdown() override { communicators_.close(); }
-  bool supportsSplitting() const override { return true; }
+  bool supportsSplitting() const override { return profile::flag("splits_groups"); }
   c10::intrusive_ptr<Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
                                     const std::vector<int>& ranks,
                                     const c10::intrusive_ptr<Options>& options) override;
@@ -72,6 +77,7 @@ class Vccl final : public c10d::Backend {
   std::vector<int64_t> split_bytes(const at::Tensor& tensor, const std::vector<int64_t>& splits) const;
   void check_one_for_each_rank(const Tensors& tensors) const;
   void check_rank(int64_t rank) const;
+  void check_root(int64_t rank) const;
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
   Communicators communicators_;

@@ -3,6 +3,7 @@
 #include "../core/host_checker.h"
 #include "aliases.h"
 #include "deferral.h"
+#include "dtypes.h"
 #include "generator.h"
 #include "plan.h"
 
@@ -71,6 +72,7 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
   size_t first = stack->size() - plan.arguments.size();
   Arguments arguments = Arguments(*stack).slice(first);
   c10::DeviceIndex device = device_of_call(plan, arguments);
+  check_dtypes(op, plan, arguments);
   Wait wait = plan.wait_rule(arguments);
   c10::Stream stream = current_stream(device);
   if (wait == Wait::kBefore) synchronize(stream);
@@ -98,6 +100,7 @@ void run_on_host(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch:
 void run_copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::IValue* arguments = &*(stack->end() - 3);
   at::Tensor target = arguments[0].toTensor(), source = arguments[1].toTensor();
+  check_dtypes_of_copy(target, source);
   bool reads_device = is_on_device(source), writes_device = is_on_device(target);
   c10::Stream stream = current_stream((reads_device ? source : target).device().index());
   std::optional<c10::Stream> peer;

@@ -60,6 +60,19 @@ void install_hooks() {
   static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
 }
+#elif defined(RANKWISE_AS_XPU)
+struct Hooks final : CommonHooks<at::XPUHooksInterface> {
+  bool hasXPU() const override { return true; }
+  // torch asks SYCL, which knows nothing of a range that was imported into the driver.
+  bool isPinnedPtr(const void* address) const override { return is_from_pinned_allocator(address); }
+};
+
+void install_hooks() {
+  static_assert(sizeof(Hooks) == sizeof(at::XPUHooksInterface));
+  new (const_cast<at::XPUHooksInterface*>(&at::detail::getXPUHooks())) Hooks;
+  // torch allows one accelerator, so a build for CUDA gets the hooks of a build without.
+  new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) at::CUDAHooksInterface;
+}
 #else
 struct Hooks final : CommonHooks<at::PrivateUse1HooksInterface> {
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {

@@ -1,0 +1,1 @@
+"""What `virtual-xpu` adds to the device, because programs expect it of XPU alone."""
