@@ -15,8 +15,6 @@ def test_a_triton_kernel_is_refused_by_name():
             NotImplementedError, match="a Triton kernel is not supported on the virtual device"
         ):
             LigerRMSNorm(8).cuda()(torch.ones(2, 8, device="cuda"))
-        with pytest.raises(Exception, match="Inductor is not supported on the virtual device"):
-            torch.compile(lambda values: values.sin() + 1)(torch.ones(2, device="cuda"))
 
     ran = run_on_ranks(program, ranks=1, device="virtual-cuda")
     assert not ran.findings, ran

@@ -237,12 +237,3 @@ def test_the_fake_backend_serves_the_device(device):
 
     ran = run_on_ranks(program, ranks=1, device=device, init=False)
     assert not ran.findings, ran
-
-
-@pytest.mark.slow
-def test_inductor_is_refused_by_name():
-    def program():
-        with pytest.raises(Exception, match=f"Inductor {UNSUPPORTED}"):
-            torch.compile(lambda values: values.sin() + 1)(torch.ones(2, device="cuda"))
-
-    passes(program, ranks=1)

@@ -282,7 +282,6 @@ def test_a_custom_operator_runs_its_cpu_kernel():
     [
         (lambda values: torch.quantize_per_tensor(values, 0.1, 0, torch.qint8), "quantized"),
         (lambda values: torch.cudnn_affine_grid_generator(values, 1, 1, 1, 1), "cudnn_affine_grid_generator"),
-        (lambda values: torch.compile(lambda x: x.sin() + 1)(values), "Inductor"),
         (lambda values: torch.sparse.mm(values[0].to_sparse_csr(), values[0].t(), "amax"), "sparse.mm"),
         (lambda values: torch.virtual.graph, "torch.virtual.graph"),
         (lambda values: torch.distributed.recv(values), "any source"),

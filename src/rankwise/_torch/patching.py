@@ -39,6 +39,16 @@ def replace(owner: object, name: str, wrap: Wrap, *, optional: bool = False) -> 
     setattr(owner, name, wrap(required(owner, name)))
 
 
+def overrides(base: type) -> Callable[[_Function], _Function]:
+    """For a method of a subclass, which would silently never be called if torch's class lost it."""
+
+    def checked(method: _Function) -> _Function:
+        required(base, method.__name__)
+        return method
+
+    return checked
+
+
 def wrap_method(owner: type, name: str, wrap: Wrap, *, optional: bool = False) -> None:
     """`replace` for a method of a C++ class, in a way that neither torch.compile nor pybind11 notices."""
 

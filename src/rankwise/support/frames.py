@@ -16,6 +16,8 @@ from importlib.util import find_spec
 from types import FrameType
 from typing import NamedTuple
 
+from rankwise.support.generated import is_generated, origin_of
+
 Line = tuple[str, int]
 """A file name and a line number."""
 
@@ -53,7 +55,7 @@ class Owner(enum.Enum):
     LIBRARY = 1
     """An installed package. Its line is shown beside the user's line that led to it."""
     MACHINERY = 2
-    """Python, torch, Rankwise, and what starts a test or a command. Never shown as a location."""
+    """Python, torch and the code it generates, Rankwise, and what starts a test or a command. Never shown."""
 
 
 class Route(NamedTuple):
@@ -96,6 +98,8 @@ def _set_own_packages(packages: frozenset[str]) -> None:
 @functools.lru_cache(maxsize=8192)
 def owner_of(filename: str) -> Owner:
     module = module_of(filename)
+    if is_generated(filename):
+        return Owner.MACHINERY
     if is_in_package(module, _TORCH_TESTS):
         return Owner.LIBRARY
     if top_package(module) in MACHINERY_PACKAGES or _TEST_MACHINERY.search(filename.replace("\\", "/")):
@@ -160,7 +164,7 @@ def user_line(innermost_first: Iterable[Line]) -> Line | None:
 def route_of(innermost_first: Iterable[Line]) -> Route | None:
     by_library: dict[str, Line] = {}
     fallback = None
-    for line in innermost_first:
+    for line in with_origins(innermost_first):
         owner = owner_of(line[0])
         if owner is Owner.USER:
             nearest = list(by_library.values())[:_MOST_LIBRARY_LINES]
@@ -170,6 +174,15 @@ def route_of(innermost_first: Iterable[Line]) -> Route | None:
             if module := module_of(line[0]):  # Generated code has no line that anyone could read.
                 by_library.setdefault(top_package(module), line)
     return fallback
+
+
+def with_origins(innermost_first: Iterable[Line]) -> Iterator[Line]:
+    """The stack as it would be in eager code: a line that Inductor wrote gives way to those it came from."""
+    for line in innermost_first:
+        if is_generated(line[0]):
+            yield from origin_of(*line)
+        else:
+            yield line
 
 
 def library_at(route: Route | None) -> str:

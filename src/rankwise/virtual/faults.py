@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from rankwise.records.finding import Finding, Location, locate, name_ranks
 from rankwise.records.ignoring import is_ignored
-from rankwise.support.frames import Route, module_of
+from rankwise.support.frames import Route, module_of, route_of
+from rankwise.support.generated import is_generated
 from rankwise.virtual import responsibility, state
 from rankwise.virtual.library import FaultHandler, native
 
@@ -61,6 +62,8 @@ class Side(ctypes.Structure):
             return None
         line = (os.fsdecode(self.file), self.line)
         library_file = os.fsdecode(self.library_file or b"")
+        if is_generated(line[0]) or is_generated(library_file):
+            return route_of([(library_file, self.library_line), line] if library_file else [line])
         if not module_of(library_file):
             return Route(line)
         return Route(line, ((library_file, self.library_line),))

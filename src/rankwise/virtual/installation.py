@@ -14,13 +14,16 @@ from rankwise.devices.accelerator import hide_real_devices, registered_kind
 from rankwise.devices.profile import Profile, adopt, virtual_name
 from rankwise.support.errors import UsageError
 from rankwise.support.frames import after_owners_change, owner_of
+from rankwise.support.generated import is_generated
 from rankwise.support.units import parse_size
 from rankwise.virtual import disguise, faults, kernels, library, state
+from rankwise.virtual.compiling import backend as compiling
 from rankwise.virtual.module import device_module
 
 MAX_DEVICES = 127
 MAX_MEMORY = 2**62
 _NEVER = timedelta(days=20)  # More would not fit 32 bits of milliseconds.
+_COMPILED = 3  # As `Owner` in native/core/python_stack.h.
 
 
 def install(profile: Profile, devices: int, memory: int | str, *, check: bool = True) -> None:
@@ -80,6 +83,7 @@ def register(profile: Profile, devices: int, capacity: int) -> None:
         disguise.put_on(profile, _make_backend)
     device_trace.offer_unobserved(native.rankwise_exchange_unobserved)
     kernels.register(profile)
+    compiling.register()
     if profile.splits_groups:
         custom_device.allow_splitting(profile.backend)
     # Saving reads a storage without any operator, but first asks each tagger where the storage is.
@@ -96,7 +100,8 @@ def _stop_calling_python() -> None:
 
 
 def _owner_of_file(filename: bytes) -> int:
-    return owner_of(os.fsdecode(filename)).value
+    path = os.fsdecode(filename)
+    return _COMPILED if is_generated(path) else owner_of(path).value
 
 
 _OWNER_OF_FILE = library.OwnerOfFile(_owner_of_file)

@@ -18,6 +18,8 @@ profile = VIRTUAL
 kind = profile.kind
 count = 0
 capacity = 0
+fuses = True
+"""Whether `torch.compile` writes C++ kernels."""
 has_started = False
 has_failed = False
 """The program has ended with an error, so its peers may never answer its queued calls."""

@@ -12,7 +12,7 @@ from rankwise._torch.comm.replica_hooks import is_sharded_module_frame
 from rankwise.records.comm import Origin
 from rankwise.sanitize.guesses.source import CallSource, find_call
 from rankwise.sanitize.guesses.subjects import Subject, subject_of
-from rankwise.support.frames import Owner, owner_of, route_of
+from rankwise.support.frames import Owner, owner_of, route_of, with_origins
 
 MODEL_AVERAGING = "model averaging"
 
@@ -118,7 +118,7 @@ def _study(frames: list[FrameType]) -> CallSite:
 
 
 def _origin(frames: list[FrameType], api: str, subject: Subject) -> Origin:
-    lines = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
+    lines = list(with_origins((frame.f_code.co_filename, frame.f_lineno) for frame in frames))
     origin = Origin(api=api, subject=subject.text, subject_kind="text" if subject.text else "")
     route = route_of(lines)
     if route is None:

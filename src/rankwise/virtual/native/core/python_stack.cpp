@@ -55,7 +55,8 @@ Site own_site(const python::Gil& gil) {
     if (owner == Owner::kUser) user = {code, PyFrame_GetLineNumber(frame)};
     // Generated code, such as `<string>`, gives way to a line that can be read.
     bool wants_library = !library.code || library.code->file.starts_with('<');
-    if (owner == Owner::kLibrary && wants_library) library = {code, PyFrame_GetLineNumber(frame)};
+    bool is_shown = owner == Owner::kLibrary || owner == Owner::kCompiled;
+    if (is_shown && wants_library) library = {code, PyFrame_GetLineNumber(frame)};
     return !user.code;
   });
   if (!user.code) return library;
@@ -70,6 +71,8 @@ Site user_site() {
   if (!can_call_python()) return {};
   python::Gil gil;
   Site site = own_site(gil);
+  if (site.code && site.code->owner == Owner::kCompiled && backward_site.code)
+    return {backward_site.code, backward_site.line, site.line, site.code};
   return site.code ? site : backward_site;
 }
 

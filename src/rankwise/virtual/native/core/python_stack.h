@@ -7,8 +7,8 @@
 
 namespace rankwise {
 
-// As support.frames.Owner.
-enum class Owner { kUser, kLibrary, kMachinery };
+// As support.frames.Owner, and Inductor's code, whose lines Python can trace back to the program's.
+enum class Owner { kUser, kLibrary, kMachinery, kCompiled };
 
 struct Code {
   std::string file;
@@ -20,7 +20,7 @@ struct Code {
 struct Site {
   const Code* code = nullptr;
   int line = 0;
-  // The innermost line of a library that this line led to.
+  // The innermost line of a library, or of compiled code, that this line led to.
   int library_line = 0;
   const Code* library_code = nullptr;
   bool operator==(const Site&) const = default;

@@ -57,6 +57,9 @@ void make_each_wait(c10::Stream first, c10::Stream second) {
 }  // namespace
 
 c10::DispatchKey cpu_key_for(c10::DispatchKeySet keys) {
+  // The Python dispatcher, which torch.compile switches on, hands over keys from above the backend's.
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  keys = keys.remove(c10::DispatchKey::PythonDispatcher);
   return c10::toRuntimePerBackendFunctionalityKey(keys.highestFunctionalityKey(),
                                                   c10::BackendComponent::CPUBit);
 }

@@ -5,6 +5,7 @@
 #include "../attention/fused.h"
 #include "../core/allocator.h"
 #include "aliases.h"
+#include "compiled.h"
 #include "fallback.h"
 #include "generator.h"
 #include "host_observer.h"
@@ -218,6 +219,7 @@ void register_aten() {
 RANKWISE_EXPORT void rankwise_register_operators() {
   register_aten();
   register_host_observer();
+  register_compiled_kernels();
   define_for_python<get_default_generator>("default_generator(int device) -> Generator");
   define_for_python<run_resize_storage>("resize_storage(Storage storage, int size) -> ()");
 }

@@ -1,0 +1,1 @@
+"""Dynamo and Inductor. Nothing here imports them before the program does."""

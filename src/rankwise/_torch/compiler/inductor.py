@@ -1,0 +1,195 @@
+"""Makes Inductor plan for a device as for a GPU, and write C++ kernels for it where a GPU has Triton's."""
+
+import functools
+import hashlib
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+
+from rankwise._torch.compiler import origins
+from rankwise._torch.patching import TorchChangedError, patch_on_import, replace, required
+
+Options = dict[str, Any]
+"""Inductor's settings by name, as in `torch.compile(options=...)`."""
+
+_DEFAULTS: Options = {
+    # A device that Inductor does not know is given CUDA's, and with it Triton's rules for dtypes.
+    "cuda_backend": "cpp",
+    "xpu_backend": "cpp",
+    "loop_ordering_after_fusion": False,
+    "shape_padding": False,  # It is decided by timing.
+}
+_GPU_ONLY = {
+    "device graphs": ("triton.cudagraphs",),
+    "autotuning": (
+        *("max_autotune", "max_autotune_gemm", "max_autotune_pointwise", "coordinate_descent_tuning"),
+        *("benchmark_fusion", "benchmark_kernel", "triton.autotune_at_compile_time"),
+    ),
+    "combined Triton kernels": ("combo_kernels",),
+}
+
+
+@dataclass(frozen=True)
+class Backend:
+    kind: str
+    wants_fusion: Callable[[], bool]
+    """If not, every operator is left to its eager kernel, and no C++ is written."""
+    on_left_out: Callable[[str], None]
+    """Is told of each feature that the program asks for and only a GPU has."""
+    unsupported: Callable[[str], str]
+    graph_passes: Sequence[Callable[[torch.fx.GraphModule], None]] = ()
+    """They change each graph that uses the device, forward or backward, just before it is lowered."""
+    on_import: Sequence[Callable[[], None]] = ()
+    """Called once Inductor is imported, as to register lowerings."""
+
+
+def introduce(backend: Backend) -> None:
+    origins.install()
+    # Its pool of processes serves Triton alone, and would start before the device is looked at.
+    patch_on_import("torch._inductor.config", lambda config: _set_defaults(config, {"compile_threads": 1}))
+    patch_on_import("torch._inductor.utils", lambda utils: _count_as_gpu(utils, backend.kind))
+    patch_on_import("torch._inductor.compile_fx", lambda entry: _register(entry, backend))
+
+
+def _set_defaults(config: ModuleType, defaults: Options) -> None:
+    """A setting that is merely assigned holds for one thread, and backward is compiled on another."""
+    entries = required(config, "_config")
+    for name, value in defaults.items():
+        if name not in entries:
+            raise TorchChangedError(f"setting {name} in Inductor")
+        entries[name].default = value
+
+
+def _count_as_gpu(utils: ModuleType, kind: str) -> None:
+    """Only a GPU gets a device guard, streams and pinned copies."""
+    kinds = required(utils, "GPU_TYPES")
+    if kind not in kinds:
+        kinds.append(kind)
+    required(utils, "get_gpu_type").cache_clear()
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"torch._inductor.{name}")
+
+
+def _register(entry: ModuleType, backend: Backend) -> None:
+    from rankwise._torch.compiler import codegen
+
+    kind, common = backend.kind, _module("codegen.common")
+    _set_defaults(_module("config"), _DEFAULTS)
+    in_cpp = codegen.refusing_wrapper(backend.unsupported("Inductor's C++ wrapper, which AOTInductor needs,"))
+    in_fx = codegen.refusing_wrapper(backend.unsupported("Inductor's FX wrapper"))
+    required(common, "register_backend_for_device")(kind, codegen.Scheduling, codegen.Wrapper, in_cpp, in_fx)
+    required(common, "get_device_op_overrides")("cpu")  # Torch's own are registered now, and not over ours.
+    required(common, "register_device_op_overrides")(kind, codegen.DeviceCalls(kind))
+    _schedule_as_on_cpu(_module("scheduler"), kind)
+    _keep_logical_indices(_module("lowering"), kind)
+    _add_version_to_key(_module("codecache"))
+    replace(entry, "compile_fx", functools.partial(_with_our_options, backend))
+    replace(entry, "_recursive_post_grad_passes", functools.partial(_with_our_passes, backend))
+    for call in backend.on_import:
+        call()
+
+
+def _schedule_as_on_cpu(scheduler: ModuleType, kind: str) -> None:
+    """The scheduler takes whatever is not the CPU for Triton."""
+
+    def counting_ours(is_cpu: Any) -> Any:
+        return lambda node: is_cpu(node) or getattr(node.get_device(), "type", "") == kind
+
+    def needing_no_triton(create_backend: Any) -> Any:
+        def method(self: Any, device: torch.device) -> Any:
+            with mock.patch.object(scheduler, "has_triton", return_value=True):
+                return create_backend(self, device)
+
+        return method
+
+    required(scheduler, "has_triton")
+    replace(required(scheduler, "BaseSchedulerNode"), "is_cpu", counting_ours)
+    replace(required(scheduler, "Scheduler"), "create_backend", needing_no_triton)
+
+
+def _keep_logical_indices(lowering: ModuleType, kind: str) -> None:
+    """Unless it is for Triton or the CPU, `argmax` of a transposed tensor counts in the order of memory."""
+    is_triton = required(lowering, "is_triton")
+
+    def as_for_triton(make_reduction: Any) -> Any:
+        def function(x: Any, **options: Any) -> Any:
+            with mock.patch.object(
+                lowering, "is_triton", lambda x: x.get_device().type == kind or is_triton(x)
+            ):
+                return make_reduction(x, **options)
+
+        return function
+
+    replace(lowering, "_make_reduction_inner", as_for_triton)
+
+
+def _add_version_to_key(codecache: ModuleType) -> None:
+    """Code from another Rankwise, or for the real device that this one stands in for, must not be loaded."""
+    package = Path(__file__).parents[2]
+    sources = sorted([*package.glob("_torch/compiler/**/*.py"), *package.glob("virtual/compiling/**/*.py")])
+    version = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+    def with_version(initialise: Any) -> Any:
+        def method(self: Any, *arguments: Any, **options: Any) -> None:
+            initialise(self, *arguments, **options)
+            self.rankwise_version = version
+
+        return method
+
+    replace(required(codecache, "FxGraphHashDetails"), "__init__", with_version)
+
+
+def _uses(graph: object, kind: str) -> bool:
+    for node in origins.nodes_of(graph):
+        value = node.meta.get("val", node.meta.get("example_value"))
+        if isinstance(value, torch.Tensor) and value.device.type == kind:
+            return True
+    return False
+
+
+def _with_our_options(backend: Backend, compile_fx: Any) -> Any:
+    config = _module("config")
+
+    @functools.wraps(compile_fx)
+    def function(graph: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_ours = any(isinstance(each, torch.Tensor) and each.device.type == backend.kind for each in inputs)
+        if is_ours or _uses(graph, backend.kind):
+            asked = keywords.get("config_patches") or {}
+            # It calls itself again under these options, when there is nothing more to change.
+            if changes := _changes_to(config.get_config_copy() | asked, backend):
+                keywords["config_patches"] = asked | changes
+        return compile_fx(graph, inputs, *arguments, **keywords)
+
+    return function
+
+
+def _changes_to(options: Options, backend: Backend) -> Options:
+    changes = {}
+    for feature, names in _GPU_ONLY.items():
+        for name in filter(options.get, names):
+            changes[name] = False
+            backend.on_left_out(feature)
+    if not backend.wants_fusion() and not options["fallback_by_default"]:
+        changes["fallback_by_default"] = True
+    return changes
+
+
+def _with_our_passes(backend: Backend, run_passes: Any) -> Any:
+    """It calls itself for each subgraph."""
+
+    def function(graph: torch.fx.GraphModule, *arguments: Any, **options: Any) -> None:
+        run_passes(graph, *arguments, **options)
+        if backend.graph_passes and _uses(graph, backend.kind):
+            for change in backend.graph_passes:
+                change(graph)
+            graph.recompile()
+
+    return function

@@ -1,0 +1,1 @@
+"""`torch.compile` on the virtual device. See docs/compiled-code.md."""

@@ -1,0 +1,32 @@
+"""Joins the device to Dynamo and Inductor, if and when the program imports them."""
+
+import functools
+import sys
+from collections.abc import Callable
+
+import torch
+
+from rankwise._torch.compiler import dynamo, inductor
+from rankwise.virtual import state
+
+GRAPH_PASSES: tuple[Callable[[torch.fx.GraphModule], None], ...] = ()
+ON_IMPORT: tuple[Callable[[], None], ...] = ()
+
+
+def register() -> None:
+    dynamo.introduce(state.kind, state.index_of)
+    backend = inductor.Backend(
+        kind=state.kind,
+        wants_fusion=lambda: state.fuses,
+        on_left_out=_say_left_out,
+        unsupported=state.unsupported,
+        graph_passes=GRAPH_PASSES,
+        on_import=ON_IMPORT,
+    )
+    inductor.introduce(backend)
+
+
+@functools.cache
+def _say_left_out(feature: str) -> None:
+    """Not a warning, which a project may have made an error."""
+    print(f"rankwise: torch.compile runs without {feature} on the virtual device", file=sys.stderr)
