@@ -86,6 +86,5 @@ def put_on(profile: Profile, make_backend: MakeBackend) -> None:
     for module, names in vendor.UNSUPPORTED.items():
         disguise.refuse(module, names, state.unsupported)
     disguise.refuse_missing_bindings(vendor.BINDINGS, state.unsupported)
-    disguise.refuse_code_generation(profile.kind, device_module.NO_INDUCTOR)
     vendor.add_the_rest(make_backend)
     triton.keep_from_launching()

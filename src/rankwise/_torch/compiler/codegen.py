@@ -102,7 +102,7 @@ class DeviceCalls(DeviceOpOverrides):
         return f"{self._module}.synchronize()"
 
     def device_guard(self, device_idx: int) -> str:
-        return f"{self._module}.device({device_idx})"
+        return f"{self._module}._DeviceGuard({device_idx})"
 
     def current_stream(self) -> str:
         return f"{self._module}.current_stream()"

@@ -57,11 +57,6 @@ def _introduce(dynamo: ModuleType, kind: str, index_of: Callable[[Any], int]) ->
 
 
 def _register_interface(interfaces: ModuleType, kind: str, module: ModuleType) -> None:
-    def exchange_device(index: int) -> int:
-        previous: int = module.current_device() if index >= 0 else -1
-        module.set_device(index)
-        return previous
-
     def set_stream_by_id(stream_id: int, device_index: int, device_type: int) -> None:
         stream = module.Stream(stream_id=stream_id, device_index=device_index, device_type=device_type)
         module.set_stream(stream)
@@ -72,8 +67,8 @@ def _register_interface(interfaces: ModuleType, kind: str, module: ModuleType) -
 
     worker: dict[str, Any] = {"get_device_properties": properties, "current_device": module.current_device}
     members = {name: getattr(module, name) for name in _INTERFACE} | {
-        "exchange_device": exchange_device,
-        "maybe_exchange_device": exchange_device,
+        "exchange_device": module._exchange_device,
+        "maybe_exchange_device": module._maybe_exchange_device,
         "_set_stream_by_id": set_stream_by_id,
         "get_raw_stream": lambda index: module.current_stream(index).stream_id,
         "get_device_properties": properties,
@@ -90,6 +85,7 @@ def _register_interface(interfaces: ModuleType, kind: str, module: ModuleType) -
     # Others hold the class of the device that we stand in for, which may have copied the real functions.
     for name in (*_INTERFACE, "exchange_device", "maybe_exchange_device", "get_raw_stream"):
         setattr(stock, name, members[name])
+    stock.get_device_properties = staticmethod(module.get_device_properties)
 
 
 def _copy_rules(rules: ModuleType, kind: str, module: ModuleType) -> None:

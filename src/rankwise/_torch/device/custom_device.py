@@ -14,7 +14,6 @@ import torch.distributed as dist
 from rankwise._torch.patching import patch_on_import, wrap_method
 
 UNCLAIMED = "privateuseone"
-INDUCTOR_ASKS_FOR = ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen")
 
 MakeBackend = Callable[[dist.Store, int, int, timedelta], Any]
 
@@ -98,28 +97,6 @@ def _copy_gloo_options(options: Any, memo: object) -> Any:
     for name in ("_devices", "_threads", "_timeout", "global_ranks_in_group", "group_name"):
         setattr(copy, name, getattr(options, name))
     return copy
-
-
-def refuse_inductor(device: str, message: str) -> type:
-    """A code generator that raises, for the device module to offer when Inductor asks for one."""
-    from torch._inductor.codegen.common import DeviceOpOverrides, register_device_op_overrides
-
-    register_device_op_overrides(device, DeviceOpOverrides())
-    return refusing_generator(message)
-
-
-def refusing_generator(message: str) -> type:
-    class Refusal:
-        supports_caching = False
-
-        def __init__(self, *arguments: object) -> None:
-            raise NotImplementedError(message)
-
-        @classmethod
-        def create(cls, *arguments: object) -> "Refusal":
-            return cls()
-
-    return Refusal
 
 
 def wrap_gloo(

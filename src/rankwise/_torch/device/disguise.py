@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from rankwise._torch.device.custom_device import forget_accelerator, refusing_generator
-from rankwise._torch.patching import patch_on_import
+from rankwise._torch.device.custom_device import forget_accelerator
 
 _MEMORY_HISTORY = ("_record_memory_history", "_snapshot", "_dump_snapshot")
 _SUBMODULES = ("memory", "random", "streams", "graphs")
@@ -32,13 +31,11 @@ def replace_module(kind: str, module: ModuleType, extras: dict[str, Any]) -> Non
     names |= {"_DeviceGuard": module.device, "_lazy_call": _call_now}
     # Otherwise extensions would be built with the vendor's compiler.
     names["_is_compiled"] = lambda: False
-    for name in ("_exchange_device", "_maybe_exchange_device"):
-        names[name] = functools.partial(_exchange_device, module)
+    names |= {name: getattr(module, name) for name in ("_exchange_device", "_maybe_exchange_device")}
     vendor = getattr(torch, kind)
     for part in (vendor, *(getattr(vendor, name) for name in _SUBMODULES if hasattr(vendor, name))):
         vars(part).update({name: value for name, value in names.items() if name in vars(part)})
     _ask_for_variables(vendor, module)
-    _update_dynamo(kind, names)
     forget_accelerator()
 
 
@@ -87,35 +84,8 @@ def refuse_missing_bindings(prefixes: tuple[str, ...], unsupported: Callable[[st
     vars(torch._C)["__getattr__"] = missing
 
 
-def refuse_code_generation(kind: str, message: str) -> None:
-    """Inductor would write Triton kernels for the vendor, and ask a driver to run them."""
-
-    def register(backends: ModuleType) -> None:
-        refusal = refusing_generator(message)
-        backends.register_backend_for_device(kind, refusal, refusal)
-
-    patch_on_import("torch._inductor.codegen.common", register)
-    # It would start a pool of processes for those kernels before it asks.
-    patch_on_import("torch._inductor.config", lambda config: setattr(config, "compile_threads", 1))
-
-
-def _exchange_device(module: ModuleType, index: int) -> int:
-    previous: int = module.current_device() if index >= 0 else -1
-    module.set_device(index)
-    return previous
-
-
 def _call_now(function: Callable[[], object], **options: object) -> None:
     function()
-
-
-def _update_dynamo(kind: str, names: dict[str, Any]) -> None:
-    """It copies the vendor's functions when it is imported."""
-    if interfaces := sys.modules.get("torch._dynamo.device_interface"):
-        interface = getattr(interfaces, f"{kind.capitalize()}Interface")
-        for name in names.keys() & vars(interface).keys():
-            value = names[name]
-            setattr(interface, name, value if isinstance(value, type) else staticmethod(value))
 
 
 def replace_storages(kind: str, resize: Callable[[torch.UntypedStorage, int], None]) -> None:

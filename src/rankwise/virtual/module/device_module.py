@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from rankwise._torch.device import custom_device
 from rankwise.virtual import state
 from rankwise.virtual.module import memory
 from rankwise.virtual.module.memory import (
@@ -88,11 +87,6 @@ __all__ = [
     "synchronize",
 ]
 
-NO_INDUCTOR = (
-    "Inductor is not supported on the virtual device; "
-    'give torch.compile backend="aot_eager", or run this with --device cpu'
-)
-
 # torch calls these two by name.
 _lazy_init = init = state.start
 _is_in_bad_fork = state.is_bad_fork
@@ -108,8 +102,6 @@ def __getattr__(name: str) -> Any:
         return state.has_started
     if name == "default_generators":
         return tuple(map(_generator_of, range(state.count)))
-    if name in custom_device.INDUCTOR_ASKS_FOR:
-        return custom_device.refuse_inductor(state.kind, NO_INDUCTOR)
     raise AttributeError(state.unsupported(f"torch.{state.kind}.{name}"))
 
 
@@ -153,6 +145,20 @@ class device:
 
     def __exit__(self, *error: object) -> None:
         set_device(self.prev_idx)
+
+
+_DeviceGuard = device
+
+
+def _exchange_device(index: int) -> int:
+    previous = current_device() if index >= 0 else -1
+    set_device(index)
+    return previous
+
+
+def _maybe_exchange_device(index: int) -> int:
+    """Dynamo tells the two apart by their identity."""
+    return _exchange_device(index)
 
 
 class device_of(device):
