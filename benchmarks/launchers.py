@@ -13,7 +13,8 @@ import subprocess
 import sys
 import time
 
-EXEC = [sys.executable, "-m", "rankwise", "exec", "--ignore=nothing-checked"]
+# The plain processes run beneath `exec` too, and are unwatched on purpose.
+EXEC = [sys.executable, "-m", "rankwise", "exec", "--ignore=nothing-checked", "--ignore=unwatched"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 RANK = "import torch.distributed as dist; dist.init_process_group('gloo'); dist.barrier()"
 ALONE = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

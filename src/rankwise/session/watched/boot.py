@@ -112,7 +112,17 @@ def _extend_popen(subprocess: ModuleType) -> None:
 
 
 def _attach(_torch: ModuleType) -> None:
+    import gc
+
     folder = os.environ.get(WATCH_VARIABLE)
-    if folder:
+    if not folder:
+        return
+    # Our imports would set off a collection of all that torch has just made, which takes as long as they do.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
         # By name, since the rest of this package imports this module.
         __import__("rankwise.session.watched.attaching", fromlist=["attach"]).attach(folder)
+    finally:
+        if was_collecting:
+            gc.enable()
