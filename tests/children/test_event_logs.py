@@ -46,6 +46,16 @@ def errors(folder):
     return [finding.code for finding in outcome.findings if finding.severity == "error"]
 
 
+@pytest.mark.parametrize(("calls", "codes"), [(0, ["nothing-checked"]), (1, [])])
+def test_a_world_that_never_communicated_is_no_evidence(tmp_path, calls, codes):
+    for rank in range(2):
+        store(tmp_path, rank, [call(0, "all_reduce", 1)] * calls)
+    for flags, status in (([], 0), (["--strict"], len(codes))):
+        done = run_command("triage", "--json=-", *flags, tmp_path)
+        assert [finding["code"] for finding in json.loads(done.stdout)["findings"]] == codes
+        assert done.returncode == status
+
+
 @settings(max_examples=15)
 @given(
     steps=st.lists(st.sampled_from(["all_reduce", 0, 1]), min_size=40, max_size=80),

@@ -10,7 +10,7 @@ import pytest
 
 from tests.children.programs import program
 from tests.runner.suite import write_suite
-from tests.support import is_running, outside_environment, run_command, wait_until
+from tests.support import is_running, outside_environment, run_command, run_script, wait_until
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
 
@@ -132,3 +132,42 @@ def test_pytest_beneath_it_keeps_the_device_and_its_warm_start(tmp_path):
     assert json.loads(done.stdout)["checked"]["ranks"] == 2
     assert "1 passed" in done.stderr
     assert "imports the tests itself" not in done.stderr
+
+
+def test_a_group_that_is_destroyed_is_freed_at_once():
+    """Otherwise its threads would live on into the interpreter's end, where they can abort the process."""
+    source = """
+        import gc, weakref, torch.distributed as dist
+        gc.disable()
+        dist.init_process_group("gloo")
+        group = weakref.ref(dist.group.WORLD)
+        dist.barrier()
+        dist.destroy_process_group()
+        assert group() is None
+    """
+    assert run_script(source).codes == []
+
+
+@pytest.mark.slow
+def test_gloos_threads_that_lag_behind_do_not_abort_a_rank_as_it_exits(tmp_path):
+    """They are held back as on a busy machine. Without Rankwise, about one such process in three aborts."""
+    source = """
+        from pathlib import Path
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        time.sleep(0.5)  # The threads name themselves.
+        threads = Path("/proc/self/task").iterdir()
+        workers = [int(one.name) for one in threads if "pt_gloo_runloop" in (one / "comm").read_text()]
+        assert workers
+        for worker in workers:
+            os.sched_setscheduler(worker, os.SCHED_IDLE, os.sched_param(0))
+        sys.setswitchinterval(60)
+        for _ in range(2):
+            dist.all_reduce(torch.ones(2))
+        end = time.monotonic() + 0.5
+        while time.monotonic() < end:
+            pass
+    """
+    line = " && ".join([f"{sys.executable} {write(tmp_path, source)}"] * 3)
+    done = execute(tmp_path, "sh", "-c", line)
+    assert (done.returncode, done.codes) == (0, []), done.stderr

@@ -1,6 +1,9 @@
 """The matcher on events written out by hand, for orders of arrival that ranks do not give on demand."""
 
 import gc
+import itertools
+
+import pytest
 
 from rankwise.records import comm
 from rankwise.sanitize.matching import Matcher
@@ -99,3 +102,12 @@ def test_on_nccl_a_cycle_of_queued_collectives_is_a_deadlock_though_no_host_wait
     assert [finding.code for finding in findings(matcher_with(in_order, swapped))] == ["deadlock"]
     on_two_streams = [queued(0, "1"), queued(1, "0"), queued(2, "0", 1)]
     assert findings(matcher_with(in_order, on_two_streams)) == []
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
+def test_a_mistake_of_every_rank_is_shown_on_the_lowest_whichever_is_heard_first(order):
+    matcher = matcher_with([], [], [])
+    for rank in order:
+        events = [call(0, "send", peer=(rank + 1) % 3), call(1, "recv", size=3, peer=(rank - 1) % 3)]
+        matcher.receive(rank, [comm.encode(event) for event in events])
+    assert [(finding.code, finding.ranks) for finding in findings(matcher)] == [("shape-mismatch", (0, 1))]

@@ -8,7 +8,9 @@ from pathlib import Path
 import msgspec
 
 from rankwise.instruments.catalogue import is_communication
+from rankwise.instruments.evidence import nothing_checked
 from rankwise.instruments.scope import Scope
+from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding, Location, has_error, locate, name_ranks
 from rankwise.records.run import Attachment, Environment, Outcome, Run, Timeline, TimelineCall
 from rankwise.sanitize.matching.trimming import Alignment, last_stall
@@ -32,6 +34,7 @@ def read_event_logs(folder: Path) -> Run:
     for log in logs:
         by_world[log.preface.joined.world if log.preface.joined else ""].append(log)
     outcomes = []
+    checked = Checked()
     above_failures: set[tuple[str, int]] = set()
     # The processes that joined no world come last, since a launcher only repeats its ranks' failure.
     for name, members in sorted(by_world.items(), key=lambda world: not world[0]):
@@ -39,10 +42,15 @@ def read_event_logs(folder: Path) -> Run:
             members = [log for log in members if _identity(log) not in above_failures]
         if not members:
             continue
-        outcomes.append(_judge(name, members))
-        if outcomes[-1].status == "failed":
+        outcome, checked_here = _judge(name, members)
+        outcomes.append(outcome)
+        checked += checked_here
+        if outcome.status == "failed":
             above_failures.update(ancestor for log in members for ancestor in _ancestors(log))
     has_failed = any(outcome.status == "failed" for outcome in outcomes)
+    if not has_failed:
+        warnings = nothing_checked(checked, _scope_of(logs[0]), is_device_named=False)
+        outcomes[0] = msgspec.structs.replace(outcomes[0], findings=(*outcomes[0].findings, *warnings))
     return Run(environment=Environment(), outcomes=outcomes, exit_status=int(has_failed))
 
 
@@ -54,16 +62,19 @@ def _ancestors(log: StoredLog) -> list[tuple[str, int]]:
     return [(log.preface.hello.machine, pid) for pid in log.preface.hello.ancestors]
 
 
-def _judge(name: str, logs: Sequence[StoredLog]) -> Outcome:
-    first = logs[0].preface
-    scope = Scope(first.device, 1, first.ignored, packages=first.packages)
+def _scope_of(log: StoredLog) -> Scope:
+    return Scope(log.preface.device, 1, log.preface.ignored, packages=log.preface.packages)
+
+
+def _judge(name: str, logs: Sequence[StoredLog]) -> tuple[Outcome, Checked]:
+    first, scope = logs[0].preface, _scope_of(logs[0])
     try:
         with scope.in_force():
-            findings, attachments = _Replay(scope, logs).run()
+            findings, tidings = _Replay(scope, logs).run()
     except msgspec.DecodeError as error:
         raise UsageError(f"{logs[0].path.parent}: damaged event log: {error}") from error
     title = f"{first.hello.program} (world {name[:12]})" if name else first.hello.program
-    return outcome_of_findings(title, first.device.name, findings, attachments)
+    return outcome_of_findings(title, first.device.name, findings, tidings.attachments), tidings.checked
 
 
 class _Replay:
@@ -75,7 +86,7 @@ class _Replay:
         self._alignment = Alignment(dropped)
         self._ends: dict[Member, event_log.Ended] = {}
 
-    def run(self) -> tuple[list[Finding], list[Attachment]]:
+    def run(self) -> tuple[list[Finding], Tidings]:
         # In turns, so that few calls wait for their partners at any time.
         for _ in itertools.zip_longest(*(self._feed(member, log) for member, log in self._pairs())):
             pass
@@ -93,7 +104,7 @@ class _Replay:
             findings += fold(tidings.casualties)
         if not has_error(findings):
             findings += self._gaps(unfinished, tidings.attachments)
-        return sorted(findings, key=lambda finding: finding.severity != "error"), tidings.attachments
+        return sorted(findings, key=lambda finding: finding.severity != "error"), tidings
 
     def _pairs(self) -> list[tuple[Member, StoredLog]]:
         return list(zip(self._members, self._logs, strict=True))

@@ -1,5 +1,6 @@
 """Process groups and stores, where torch has no public call."""
 
+import contextlib
 import gc
 import importlib
 import inspect
@@ -7,11 +8,16 @@ import itertools
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+
+_RUNNABLE_WORKER = b"(pt_gloo_runloop) R "
+_MOST_SECONDS_FOR_WORKERS = 5
 
 _kept_until_exit: list[object] = []
 
@@ -59,6 +65,24 @@ def keep_groups_until_exit() -> None:
     """A group that is freed joins its threads while it holds the GIL, which they may be waiting for."""
     holders = (dist.ProcessGroup, dist.Reducer)
     _kept_until_exit.extend(item for item in gc.get_referents(*gc.get_objects()) if type(item) in holders)
+
+
+def let_workers_finish() -> None:
+    """Before the interpreter ends. gloo's threads drop a call's tensors only after its wait has returned.
+
+    That takes the GIL, and a thread that asks for it too late aborts the process.
+    """
+    deadline = time.monotonic() + _MOST_SECONDS_FOR_WORKERS
+    while _has_busy_worker() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _has_busy_worker() -> bool:
+    for path in Path("/proc/self/task").glob("*/stat"):
+        with contextlib.suppress(OSError):
+            if _RUNNABLE_WORKER in path.read_bytes():
+                return True
+    return False
 
 
 def clear_sharding_caches() -> None:

@@ -78,7 +78,7 @@ def command(
         torch=torch or installed_torch(),
         are_repeats=repeats,
     )
-    found = triage(_read(files), context)
+    found = triage(_read(files, strict=strict), context)
     found = replace(found, findings=tuple(_weighed(found, allow_vanished=allow_vanished, strict=strict)))
     _show(found, output, verbose=verbose)
     if issues:
@@ -89,15 +89,20 @@ def command(
     return int(found.is_red)
 
 
-def _read(paths: tuple[str, ...]) -> list[Results]:
+def _read(paths: tuple[str, ...], *, strict: bool) -> list[Results]:
     """A folder holds the event logs of `rankwise exec`."""
     folders = [path for path in paths if Path(path).is_dir()]
     inputs = read_results(path for path in paths if path not in folders)
     for folder in folders:
+        from rankwise.instruments.evidence import enforce
         from rankwise.investigate.event_logs import read_event_logs
 
-        inputs.append(Results(folder))
-        add_run(read_event_logs(Path(folder)), inputs[-1])
+        run, results = read_event_logs(Path(folder)), Results(folder)
+        add_run(run, results)
+        # A test run has shown its own warnings. These ranks are judged together only now.
+        warnings = [one for outcome in run.outcomes for one in outcome.findings if one.severity == "warning"]
+        results.findings += enforce(warnings, strict=strict)
+        inputs.append(results)
     return inputs
 
 

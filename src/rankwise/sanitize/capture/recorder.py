@@ -88,7 +88,8 @@ class Recorder:
         return call, reads, writes
 
     def record_creation(self, key: str, members: list[int], backend: str, thread: ThreadState) -> Call:
-        site, frames = self._sites.find(sys._getframe())
+        # Not from this frame: it would hold itself, and with it the callers' frames and the new group.
+        site, frames = self._sites.find(sys._getframe(1))
         origin = self.origins.origin("new_group", site, frames, thread)
         call = Call(self.outlet.next_id(), "new_group", None, backend, site, origin)
         self._publish(call, key, members=self.groups.listed(members))

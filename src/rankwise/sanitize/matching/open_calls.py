@@ -184,8 +184,20 @@ class OpenCalls:
             self.queues.matched(calls)
 
     def _note(self, found: Fault | None) -> None:
-        if found is not None and not found.ignored and len(self.faults) < _MOST_FAULTS:
+        """Of the ranks that make one mistake, the lowest are named, whichever were heard first."""
+        if found is None or found.ignored:
+            return
+        for place, other in enumerate(self.faults):
+            if _mistake(other) == _mistake(found) and found.finding.ranks < other.finding.ranks:
+                self.faults.insert(place, found)
+                break
+        else:
             self.faults.append(found)
+        del self.faults[_MOST_FAULTS:]
+
+
+def _mistake(fault: Fault) -> tuple[str, set[object]]:
+    return fault.finding.code, {call.event.origin.lines for call in fault.calls}
 
 
 def _mailbox_key(call: Posted) -> _MailboxKey:

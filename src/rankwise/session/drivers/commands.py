@@ -156,7 +156,8 @@ class _Watch:
         return Finding(
             code="command-failed",
             message=f"{self._execution.arguments[0]} {describe_status(status)}",
-            hint="no watched process raised an error or died, so the reason is in the command's own output.",
+            hint="no watched process raised an error or died before its code had ended, "
+            "so the reason is in the command's own output.",
         )
 
 

@@ -9,6 +9,7 @@ from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
 
+from rankwise._torch.comm.groups import let_workers_finish
 from rankwise.records.finding import locate
 from rankwise.session.failures import describe
 from rankwise.session.messages import Failure
@@ -44,6 +45,7 @@ def follow(presence: Presence | None) -> None:
 def _install() -> None:
     # This runs before threads are joined and before exit handlers, in either of which a failed rank can hang.
     threading._register_atexit(_note_failure)  # type: ignore[attr-defined]
+    atexit.register(let_workers_finish)
     atexit.register(_leave)
     sys.exit = _noting_requests(sys.exit)  # type: ignore[assignment]
     workers: Any = BaseProcess
