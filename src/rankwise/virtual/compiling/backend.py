@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from rankwise._torch.compiler import dynamo, inductor
+from rankwise._torch.compiler.flex import hooks as flex
 from rankwise.virtual import state
 
 GRAPH_PASSES: tuple[Callable[[torch.fx.GraphModule], None], ...] = ()
@@ -24,6 +25,7 @@ def register() -> None:
         on_import=ON_IMPORT,
     )
     inductor.introduce(backend)
+    flex.introduce(state.kind, state.profile.dispatch_key)
 
 
 @functools.cache

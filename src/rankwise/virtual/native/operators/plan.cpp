@@ -46,7 +46,8 @@ Plan make_plan(const c10::OperatorHandle& op) {
     });
   }
   plan.wait_rule = wait_rule_of(op, plan.name);
-  plan.is_attention = std::string_view(plan.name).starts_with("_scaled_dot_product_");
+  std::string_view name = plan.name;
+  plan.is_attention = name.starts_with("_scaled_dot_product_") || name.starts_with("flex_attention");
   // GPUs have kernels for these that need none of the CPU's copies.
   plan.counts_temporaries =
       !plan.is_attention &&
@@ -58,7 +59,9 @@ Plan make_plan(const c10::OperatorHandle& op) {
 
 const char* display_name(std::string_view qualified_name) {
   static auto& names = immortal<std::set<std::string, std::less<>>>();
-  if (qualified_name.starts_with("aten::")) qualified_name.remove_prefix(6);
+  for (std::string_view prefix : {"aten::", "rankwise_virtual::"}) {
+    if (qualified_name.starts_with(prefix)) qualified_name.remove_prefix(prefix.size());
+  }
   Lock lock;
   return names.emplace(qualified_name).first->c_str();
 }

@@ -1,0 +1,1 @@
+"""`flex_attention` as one operator in each direction, which keeps no dense scores."""
