@@ -7,6 +7,7 @@ import torch
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
 import rankwise
+from tests.runner.suite import run_suite
 from tests.support import run_on_ranks, run_script
 
 
@@ -90,6 +91,29 @@ def test_autocast_for_xpu_is_named_and_can_be_ignored():
 
     (finding,) = run_on_ranks(program, ranks=1, device="virtual").findings
     assert finding.message == 'autocast("xpu") does nothing on virtual'
+
+
+def test_what_a_module_makes_on_import_is_named_in_the_tests_that_use_it(tmp_path):
+    source = """
+    SCALER = torch.amp.GradScaler()
+    SWITCHED_OFF = torch.amp.GradScaler(enabled=False)
+
+    @torch.autocast("cuda")
+    def square(values):
+        return values @ values
+
+    @pytest.mark.ranks(1)
+    def test_uses_both(world):
+        SCALER.scale(square(torch.ones(2, 2, device=world.device)))
+
+    @pytest.mark.ranks(1)
+    def test_uses_neither(world):
+        SWITCHED_OFF.scale(torch.ones(2, 2, device=world.device))
+    """
+    run = run_suite(tmp_path, source, device=None)
+    sources = [finding.locations[0].source for finding in run["test_uses_both"].findings]
+    assert sources == ['@torch.autocast("cuda")', "SCALER = torch.amp.GradScaler()"], run
+    assert not run["test_uses_neither"].findings
 
 
 @pytest.mark.slow

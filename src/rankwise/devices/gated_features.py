@@ -8,7 +8,7 @@ from rankwise._torch.device import feature_hooks
 from rankwise.devices.profile import CUDA, XPU
 from rankwise.records.finding import Finding, Location, locate
 from rankwise.records.instrument import Reporter
-from rankwise.support.frames import Owner, calling_route, owner_of
+from rankwise.support.frames import Owner, Route, calling_route, owner_of
 
 _CODE = "cuda-gated-feature"
 _VENDORS = (CUDA.kind, XPU.kind)
@@ -41,13 +41,14 @@ class GatedFeatures:
     def crashed(self, error: Exception) -> None:
         self._reporter.crashed(error)
 
-    def autocast_made(self, kind: str, dtype: torch.dtype) -> None:
+    def autocast_made(self, kind: str, dtype: torch.dtype, route: Route | None) -> None:
         if self._is_for_another(kind):
-            self._warn(f'autocast("{kind}") does nothing on {self._kind}', _PASS_THE_TYPE)
+            self._warn(f'autocast("{kind}") does nothing on {self._kind}', _PASS_THE_TYPE, route)
         elif kind == self._kind != CUDA.kind and dtype == torch.float32:
             self._warn(
                 f"autocast to float32 works only on CUDA; on {kind} it casts nothing",
                 "use autocast(device.type, enabled=False), and convert the inputs with .float().",
+                route,
             )
 
     def autocast_suspended(self, kind: str, caller: FrameType) -> None:
@@ -57,23 +58,24 @@ class GatedFeatures:
                 f'autocast("{kind}", enabled=False) leaves autocast on for {self._kind}', _PASS_THE_TYPE
             )
 
-    def scaler_made(self, kind: str) -> None:
+    def scaler_made(self, kind: str, route: Route | None) -> None:
         if kind == CUDA.kind != self._kind:
             self._warn(
                 f"this GradScaler is for CUDA and switches itself off on {self._kind}, "
                 "so small float16 gradients become zero",
                 "use torch.amp.GradScaler(device.type).",
+                route,
             )
 
     def custom_forward_called(self, kind: str, function: CodeType | None) -> None:
         if not (self._is_for_another(kind) and torch.is_autocast_enabled(self._kind)):
             return
-        decorated = None if function is None else (function.co_filename, function.co_firstlineno)
+        decorated = None if function is None else Route((function.co_filename, function.co_firstlineno))
         self._warn(
             f"custom_fwd for {kind} does not see the autocast on {self._kind}, so it casts no input, "
             "and backward runs without autocast",
             _PASS_THE_TYPE,
-            locate(decorated, self._reporter.rank),
+            decorated,
         )
 
     def pinning_dropped(self) -> None:
@@ -85,9 +87,9 @@ class GatedFeatures:
     def _is_for_another(self, kind: str) -> bool:
         return kind in _VENDORS and kind != self._kind
 
-    def _warn(self, message: str, hint: str, locations: tuple[Location, ...] = ()) -> None:
+    def _warn(self, message: str, hint: str, route: Route | None = None) -> None:
         rank = self._reporter.rank
-        locations = locations or locate(calling_route(), rank)
+        locations = locate(route or calling_route(), rank)
         # Only the innermost line counts, so a helper that many lines call is reported once.
         key = (message, locations[-1:])
         if key not in self._told and self._reporter.wants(_CODE):

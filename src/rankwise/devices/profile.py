@@ -119,6 +119,12 @@ def virtual_name(profile: Profile) -> str:
 
 VIRTUAL_DEVICES = {virtual_name(profile): profile for profile in (VIRTUAL, CUDA, XPU)}
 
+
+def is_porting_target(name: str) -> bool:
+    """Whether a device's name is `virtual-xpu` or a further vendor's, to which CUDA code is ported."""
+    return name.startswith("virtual-") and name != virtual_name(CUDA)
+
+
 _adopted: list[Profile] = []
 
 

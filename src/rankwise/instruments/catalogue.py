@@ -21,6 +21,7 @@ class Checker(NamedTuple):
     """Work that a process needs only once, which a template does for all its ranks."""
 
 
+_FEATURES = Checker("feature", 4, features.instrument)
 CHECKERS = [
     # First, because the first instrument that explains an error keeps the others from hearing of it.
     Checker("usage", 3, usage.instrument, usage.watcher),
@@ -33,8 +34,10 @@ CHECKERS = [
     ),
     Checker("device", 1, device.instrument, device.watcher, device.preload),
     Checker("memory", 2, memory.instrument),
-    Checker("feature", 4, features.instrument),
+    _FEATURES,
 ]
+IN_PLAIN_TESTS = [Checker("device", 1, device.explainer), _FEATURES]
+"""For a test that runs in pytest's own process."""
 
 
 def is_communication(frame: bytes) -> bool:

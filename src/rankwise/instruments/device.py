@@ -18,5 +18,11 @@ def instrument(scope: Scope) -> Instrument:
     return VirtualDeviceChecks() if scope.device.is_virtual else DeviceErrors()
 
 
+def explainer(scope: Scope) -> Instrument:
+    from rankwise.virtual.instrument import DeviceErrors
+
+    return DeviceErrors()
+
+
 def watcher(scope: Scope) -> Watcher | None:
     return PlacementWatcher(scope.size) if scope.device.is_virtual else None

@@ -75,8 +75,8 @@ class Host:
         self.seat = seat
         self._slots: list[_Slot] = []
 
-    def start(self, scope: Scope) -> None:
-        for checker in CHECKERS:
+    def start(self, scope: Scope, checkers: Iterable[Checker] = CHECKERS) -> None:
+        for checker in checkers:
             slot = _Slot(self, checker)
             with slot.guard():
                 slot.instrument = checker.instrument(scope)

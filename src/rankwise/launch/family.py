@@ -4,18 +4,27 @@ import contextlib
 import ctypes
 import os
 import signal
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 10
+
+_libc = ctypes.CDLL(None)
 
 
 def adopt_orphans() -> None:
     """Descendants whose parents die become this process's children, and so cannot slip away."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def end_with_parent() -> None:
+    if sys.platform == "linux":
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def ancestors(pid: int) -> tuple[int, ...]:

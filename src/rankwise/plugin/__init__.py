@@ -7,6 +7,7 @@ from types import ModuleType
 
 import pytest
 
+from rankwise.devices.profile import is_porting_target
 from rankwise.launch.forking import python_threads
 from rankwise.plugin import extensions, options
 from rankwise.plugin.marker import DESCRIPTION
@@ -14,7 +15,7 @@ from rankwise.plugin.parent import same_as
 from rankwise.plugin.parent.closing_line import ClosingLine
 from rankwise.plugin.parent.recorder import RunRecorder
 from rankwise.plugin.parent.runner import RankRunner
-from rankwise.plugin.state import IN_RANK, THREADS_AT_START, uncaptured
+from rankwise.plugin.state import IN_RANK, THREADS_AT_START, is_reporter, uncaptured
 from rankwise.plugin.variants import Expander
 from rankwise.records.ignoring import under_settings
 from rankwise.session.device_choice import AUTO, find, install_for_collection
@@ -47,10 +48,15 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     early_config.stash[THREADS_AT_START] = python_threads()
     with _as_pytest_usage_error():
         chosen = options.read_options(early_config)
-    if len(chosen.devices) == 1 and chosen.devices[0].startswith("virtual"):
+    are_virtual = all(name.startswith("virtual") for name in chosen.devices)
+    if are_virtual and (len(chosen.devices) == 1 or chosen.starts_legs):
         # If it cannot be had, that is an error for the tests that need it, and is reported there.
         with uncaptured(early_config), contextlib.suppress(UsageError):
-            install_for_collection(chosen.devices[0], chosen.settings)
+            for name in chosen.devices[1:]:
+                find(name, chosen.settings)  # While it still can be: a process has room for only one.
+            # A test that passed on the real device would say nothing about a porting target.
+            hides_real = any(map(is_porting_target, chosen.all_devices))
+            install_for_collection(chosen.devices[0], chosen.settings, hides_real=hides_real)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -69,7 +75,7 @@ def pytest_configure(config: pytest.Config) -> None:
             if name != AUTO:
                 find(name, chosen.settings)
         config.pluginmanager.register(RankRunner(config, chosen), "rankwise-runner")
-        if not hasattr(config, "workerinput") and not (chosen.torchrun and chosen.torchrun.machine):
+        if is_reporter(config) and not (chosen.torchrun and chosen.torchrun.machine):
             config.pluginmanager.register(RunRecorder(config), "rankwise-recorder")
             config.pluginmanager.register(ClosingLine(config), "rankwise-closing-line")
 

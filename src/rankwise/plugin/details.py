@@ -23,10 +23,10 @@ class Details(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Lines for the end of the run, each shown once."""
 
 
-def set_details(report: pytest.TestReport, details: Details) -> None:
+def set_details(report: pytest.TestReport | pytest.CollectReport, details: Details) -> None:
     setattr(report, _ATTRIBUTE, msgspec.to_builtins(details))
 
 
-def get_details(report: pytest.TestReport) -> Details | None:
+def get_details(report: pytest.TestReport | pytest.CollectReport) -> Details | None:
     fields = getattr(report, _ATTRIBUTE, None)
     return None if fields is None else msgspec.convert(fields, Details)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import os
 import sys
 import threading
@@ -122,9 +123,14 @@ def is_subtest(report: pytest.TestReport) -> bool:
     return plugin is not None and isinstance(report, plugin.SubTestReport)
 
 
-def restore_subtest_arguments(report: Any, serialized: dict[str, Any]) -> None:
-    """pytest takes their repr once more when it reads a report, which turns `i=1` into `i='1'`."""
-    object.__setattr__(report.context, "kwargs", serialized["_subtest.context"]["kwargs"])
+def restore_report(report: Any, serialized: dict[str, Any]) -> None:
+    """Undoes what the way from another process has done to a report."""
+    for name in ("longrepr", "location"):
+        if isinstance(vars(report).get(name), list):
+            setattr(report, name, tuple(getattr(report, name)))
+    if is_subtest(report):
+        # pytest takes their repr once more when it reads a report, which turns `i=1` into `i='1'`.
+        object.__setattr__(report.context, "kwargs", serialized["_subtest.context"]["kwargs"])
 
 
 def register_fixture(name: str, function: Callable[..., object], node: pytest.Collector) -> None:
@@ -208,6 +214,13 @@ def switch_off_junit(config: pytest.Config) -> None:
     if (writer := config.stash.get(junitxml.xml_key, None)) is not None:
         del config.stash[junitxml.xml_key]
         config.pluginmanager.unregister(writer)
+
+
+def silence_terminal(config: pytest.Config) -> None:
+    """pytest's own lines go nowhere. What tests print under `-s` still shows."""
+    reporter: Any = config.pluginmanager.getplugin("terminalreporter")
+    if reporter is not None:
+        reporter._tw._file = io.StringIO()
 
 
 def base_temp(config: pytest.Config) -> Path:

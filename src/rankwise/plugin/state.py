@@ -17,10 +17,13 @@ IN_RANK: "pytest.StashKey[Rank]" = pytest.StashKey()
 """On the config, only inside a rank."""
 
 RUN = pytest.StashKey[Run]()
-"""On the config of the reporting process, only when `wants_outcomes`. Whole at `pytest_unconfigure`."""
+"""On the config of the reporting process, if there are outputs or several devices. Whole at the end."""
 
 CHECKED = pytest.StashKey[Checked]()
 """On the config of the reporting process, once a test has asked for ranks."""
+
+COLLECTED_IN_LEGS = pytest.StashKey[list[str]]()
+"""On the config of a process that has started legs: the tests that they have collected so far."""
 
 MAY_BE_EXCUSED = pytest.StashKey[bool]()
 """On a test that a known failure names."""
@@ -40,6 +43,12 @@ def project(config: pytest.Config) -> Project:
 def harmless_threads(config: pytest.Config) -> frozenset[int]:
     """Those that a fork may lose."""
     return config.stash[THREADS_AT_START] | threads_of_plugins(config)
+
+
+def is_reporter(config: pytest.Config) -> bool:
+    """Not so in a rank, a leg or a worker of xdist, whose reports go to another process."""
+    is_helper = IN_RANK in config.stash or hasattr(config, "workerinput")
+    return not is_helper and not config.getoption("rankwise_leg")
 
 
 def wants_outcomes(config: pytest.Config) -> bool:

@@ -25,6 +25,8 @@ class Variant(NamedTuple):
 
 
 VARIANT = pytest.StashKey[Variant]()
+LEG = pytest.StashKey[str]()
+"""In a run with legs, the device whose leg runs the test."""
 
 
 class Expander:
@@ -56,19 +58,34 @@ class Expander:
             with contextlib.suppress(UsageError):  # It is reported when the test's turn comes.
                 marker = read_marker(node)
         if marker is None:
-            return []
+            return self._for_each_leg(node)
         items: list[pytest.Item] = []
-        for (size_id, sizes), (device_id, device) in itertools.product(_sizes(marker), self._devices(marker)):
+        devices = self._devices(marker)
+        if LEG in node.stash:  # A conftest has added the marker to a test that has its device already.
+            leg = node.stash[LEG]
+            devices = [("", leg if leg in (marker.devices or (leg,)) else devices[0][1])]
+        for (size_id, sizes), (device_id, device) in itertools.product(_sizes(marker), devices):
             name = "-".join(filter(None, (device_id, size_id)))
             item = with_parameter_id(node, name) if name and isinstance(node, pytest.Function) else node
             item.stash[VARIANT] = Variant(sizes, device, _key(item, seen))
+            item.stash[LEG] = node.stash.get(LEG, device)
             items.append(item)
             if item is node:  # A doctest, say, cannot be copied.
                 break
         return items
 
+    def _for_each_leg(self, test: pytest.Item) -> list[pytest.Item]:
+        """Every leg has all the variants at first, so that an id on the command line is found in each."""
+        if not self._options.has_legs or not isinstance(test, pytest.Function) or LEG in test.stash:
+            return []
+        items: list[pytest.Item] = []
+        for device in self._options.all_devices:
+            items.append(with_parameter_id(test, device))
+            items[-1].stash[LEG] = device
+        return items
+
     def _devices(self, marker: RanksMarker) -> list[tuple[str, str]]:
-        devices = marker.devices or self._options.devices
+        devices = marker.devices or self._options.all_devices
         return [(name if len(devices) > 1 else "", name) for name in devices]
 
 

@@ -59,6 +59,20 @@ class Skips(msgspec.Struct, frozen=True, kw_only=True):
     is_device_limit: bool = False
 
 
+class Difference(msgspec.Struct, frozen=True, kw_only=True):
+    """The tests whose verdicts differ between devices in one way, and for one cause."""
+
+    cause: str
+    """From the device with the worst verdict."""
+    verdicts: dict[str, str]
+    """By device: a status, or `not run`."""
+    tests: tuple[str, ...]
+    """Without the device in their ids."""
+    location: Location | None = None
+    evidence: tuple[str, ...] = ()
+    """The warnings that only that device gave."""
+
+
 class Triage(msgspec.Struct, frozen=True, kw_only=True):
     groups: tuple[Group, ...]
     """Largest first."""
@@ -68,6 +82,8 @@ class Triage(msgspec.Struct, frozen=True, kw_only=True):
     """The number of tests with each status."""
     skips: tuple[Skips, ...] = ()
     """Largest first."""
+    differences: tuple[Difference, ...] = ()
+    """Failures first, and then largest first."""
 
     @property
     def is_red(self) -> bool:

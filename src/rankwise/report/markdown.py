@@ -4,8 +4,15 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from rankwise.records.finding import name_ranks
-from rankwise.records.group import Group, Triage
-from rankwise.report.words import DEVICE_LIMITS, in_reading_order, skips_line, verdict_of
+from rankwise.records.group import Difference, Group, Triage
+from rankwise.report.words import (
+    DEVICE_LIMITS,
+    differences_heading,
+    in_reading_order,
+    skips_line,
+    verdict_of,
+    verdicts_by_device,
+)
 from rankwise.support.text import as_plain_text, count_of
 
 _MAX_GROUPS = 50
@@ -33,10 +40,13 @@ def summary(triage: Triage) -> str:
         parts.append(
             ", ".join(f"{count:,} {status}" for status, count in sorted(triage.counts.items())) + "."
         )
+    parts += _differences(triage.differences)
     findings = sorted(triage.findings, key=lambda finding: finding.severity != "error")
     parts += [block(str(finding)) for finding in findings[:_MAX_GROUPS]]
     ordered = in_reading_order(triage.groups)
     first_limit = next((group for group in ordered if group.is_device_limit), None)
+    if triage.differences and ordered:
+        parts.append("## All failures by cause")
     for group in ordered[:_MAX_GROUPS]:
         if group is first_limit:
             parts.append(f"## {DEVICE_LIMITS}")
@@ -60,6 +70,21 @@ def issue_draft(group: Group) -> str:
         parts += ["## To reproduce", block(group.reproduce, "sh")]
     parts += ["## Environment", "\n".join(_environment(group)) or "The file that was triaged does not say."]
     return "\n\n".join(parts) + "\n"
+
+
+def _differences(differences: Sequence[Difference]) -> Iterator[str]:
+    if differences:
+        yield f"## {differences_heading(differences)}"
+    for difference in differences[:_MAX_GROUPS]:
+        yield f"### {code(_cut(difference.cause, _MAX_SPAN))}"
+        facts = [code(verdicts_by_device(difference))]
+        if at := difference.location:
+            facts.append(f"Raised at {code(f'{at.path}:{at.line}')}")
+        facts += [f"Evidence: {code(_cut(remark, _MAX_SPAN))}" for remark in difference.evidence]
+        yield "\n".join(f"- {fact}" for fact in facts)
+        yield block(_cases(difference.tests, _MAX_SUMMARY_TESTS))
+    if len(differences) > _MAX_GROUPS:
+        yield f"And {count_of(len(differences) - _MAX_GROUPS, 'more cause')}."
 
 
 def _facts(group: Group) -> Iterator[str]:

@@ -11,7 +11,7 @@ from rankwise.records.run import Environment, MemoryCurve, Outcome, Status, Time
 from rankwise.report import run_charts
 from rankwise.report.gap_chart import GapChart, plot_gaps
 from rankwise.report.pages import render_page
-from rankwise.report.words import DEVICE_LIMITS, in_reading_order, skips_line, verdict_of
+from rankwise.report.words import DEVICE_LIMITS, differences_heading, in_reading_order, skips_line, verdict_of
 from rankwise.support.text import count_of, cut_middle
 
 MAX_ROWS = 5000
@@ -54,6 +54,8 @@ def render_run(triage: Triage, outcomes: Sequence[Outcome], environment: Environ
         "run",
         title=verdict[0].upper() + verdict[1:],
         triage=triage,
+        differences=triage.differences[:MAX_GROUPS],
+        differences_heading=differences_heading(triage.differences),
         groups=groups[:MAX_GROUPS],
         device_limits=DEVICE_LIMITS,
         skips=[skips_line(skips) for skips in triage.skips[:MAX_GROUPS]],
@@ -63,7 +65,9 @@ def render_run(triage: Triage, outcomes: Sequence[Outcome], environment: Environ
         rows=list(rows.items())[:MAX_ROWS],
         details=details,
         links={detail.name: detail.anchor for detail in reversed(details)},
+        row_links={_row_name(detail.outcome): detail.anchor for detail in reversed(details)},
         left_out={
+            "differences": len(triage.differences) - MAX_GROUPS,
             "groups": len(groups) - MAX_GROUPS,
             "skips": len(triage.skips) - MAX_GROUPS,
             "rows": len(rows) - MAX_ROWS,

@@ -1,13 +1,14 @@
 """A triage in plain words, for the terminal and for headings."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from rankwise.records.finding import name_ranks, short_path
-from rankwise.records.group import Group, Skips, Triage
+from rankwise.records.finding import Location, name_ranks, short_path
+from rankwise.records.group import Difference, Group, Skips, Triage
 from rankwise.support.text import count_of
 
 _MAX_TESTS = 5
+_MAX_DIFFERENCES = 50
 _MAX_CAUSE = 300
 _DEVICE_LIMIT = "beyond the virtual device"
 
@@ -47,18 +48,53 @@ def skips_line(skips: Skips) -> str:
 
 
 def group_lines(group: Group, *, all_tests: bool) -> Iterator[str]:
-    cause = group.cause if len(group.cause) <= _MAX_CAUSE else f"{group.cause[:_MAX_CAUSE]}..."
-    yield f"{group.status}: {cause}"
-    if at := group.location:
-        yield f"  at {short_path(at.path)}:{at.line}  {at.source}".rstrip()
+    yield from _cause_lines(group.status, group.cause, group.location)
     if group.ranks:
         yield f"  at fault: {name_ranks(group.ranks)}"
     yield f"  labels: {', '.join(group.labels.words)}"
     yield from (f"  issue: {issue}" for issue in group.issues)
     yield from (f"  evidence: {remark}" for remark in group.evidence)
     yield from (f"  compare {duplicate.issue}: {duplicate.reason}" for duplicate in group.duplicates)
-    shown = group.tests if all_tests else group.tests[:_MAX_TESTS]
-    yield f"  {count_of(len(group.tests), 'test')}:" if shown else "  outside any test"
+    yield from _test_lines(group.tests, all_tests=all_tests)
+
+
+def differences_heading(differences: Sequence[Difference]) -> str:
+    """Holds none of the user's text."""
+    tests = count_of(sum(len(difference.tests) for difference in differences), "test")
+    return f"Verdicts differ between devices in {tests}, for {count_of(len(differences), 'cause')}"
+
+
+def verdicts_by_device(difference: Difference) -> str:
+    return ", ".join(f"{status} on {device}" for device, status in difference.verdicts.items())
+
+
+def difference_paragraphs(differences: Sequence[Difference], *, everything: bool) -> Iterator[str]:
+    shown = differences if everything else differences[:_MAX_DIFFERENCES]
+    for difference in shown:
+        lines = [
+            *_cause_lines(verdicts_by_device(difference), difference.cause, difference.location),
+            *(f"  evidence: {remark}" for remark in difference.evidence),
+            *_test_lines(difference.tests, all_tests=everything),
+        ]
+        yield paragraph(lines)
+    if len(shown) < len(differences):
+        yield f"and {count_of(len(differences) - len(shown), 'more cause')}; -v lists them\n"
+
+
+def paragraph(lines: Iterable[str]) -> str:
+    """One line each, so that a test's name cannot pose as a line of ours or as a CI command."""
+    return "\n".join(" ".join(line.splitlines()) for line in lines) + "\n"
+
+
+def _cause_lines(label: str, cause: str, at: Location | None) -> Iterator[str]:
+    yield f"{label}: {cause if len(cause) <= _MAX_CAUSE else f'{cause[:_MAX_CAUSE]}...'}"
+    if at is not None:
+        yield f"  at {short_path(at.path)}:{at.line}  {at.source}".rstrip()
+
+
+def _test_lines(tests: Sequence[str], *, all_tests: bool) -> Iterator[str]:
+    shown = tests if all_tests else tests[:_MAX_TESTS]
+    yield f"  {count_of(len(tests), 'test')}:" if shown else "  outside any test"
     yield from (f"    {test}" for test in shown)
-    if len(shown) < len(group.tests):
-        yield f"    and {len(group.tests) - len(shown):,} more"
+    if len(shown) < len(tests):
+        yield f"    and {len(tests) - len(shown):,} more"

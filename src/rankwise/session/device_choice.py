@@ -100,12 +100,12 @@ def install(device: Device, size: int = 0) -> None:
         installation.install(device.profile, max(device.count, size), device.memory)
 
 
-def install_for_collection(name: str, settings: Settings) -> None:
+def install_for_collection(name: str, settings: Settings, *, hides_real: bool = False) -> None:
     """A virtual device, in pytest's own process. Not beside a real one, which ordinary tests may be using."""
     from rankwise.devices.accelerator import count_devices
 
     real = _real_kind()
-    if real is None or count_devices(real) == 0:
+    if real is None or hides_real or count_devices(real) == 0:
         install(find(name, settings))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from rankwise.records.finding import Finding
 from rankwise.records.group import Triage
 from rankwise.records.run import Outcome, Run
+from rankwise.triage.differences import find_differences
 from rankwise.triage.gate import check_runs
 from rankwise.triage.grouping import describe, gather
 from rankwise.triage.judging import Context, Judge
@@ -20,6 +21,7 @@ def triage(inputs: Sequence[Results], context: Context) -> Triage:
         findings=tuple(dict.fromkeys(check_runs(inputs, context))),
         counts=dict(sum((results.counts for results in inputs), Counter[str]())),
         skips=tuple(gather_skips(inputs)),
+        differences=tuple(find_differences(inputs)),
     )
 
 
@@ -36,6 +38,10 @@ def findings_of(found: Triage) -> Iterator[Finding]:
             locations = (group.location,) if group.location else ()
             yield Finding(code="new-failure", message=group.cause, ranks=group.ranks, locations=locations)
     yield from found.findings
+
+
+def json_fields_of(found: Triage) -> dict[str, object]:
+    return {name: getattr(found, name) for name in ("differences", "groups", "counts", "skips")}
 
 
 def outcomes_of(results: Results) -> list[Outcome]:

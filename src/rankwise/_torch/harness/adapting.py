@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, Protocol
 
-from rankwise._torch.harness.names import DISTRIBUTED, UTILITIES, WITH_A_DEVICE, Patch
+from rankwise._torch.harness.names import DISTRIBUTED, PLATFORM, UTILITIES, WITH_A_DEVICE, Patch
 from rankwise.support.importing import ImportWatch, when_imported
 
 if TYPE_CHECKING:
@@ -18,6 +18,9 @@ class ShownDevice(Protocol):
 
     @property
     def backend(self) -> str: ...
+
+    @property
+    def is_virtual(self) -> bool: ...
 
 
 _watches: list[ImportWatch] = []
@@ -40,15 +43,20 @@ def adapt_on_import(
 
         if module.__name__ == DISTRIBUTED and start_ranks is not None:
             replace_launchers(module, patch, start_ranks)
-        if module.__name__ in WITH_A_DEVICE and (chosen := device()) is not None:
-            DeviceView(chosen.kind, chosen.backend, patch, patch_optional=assign).show_to(module)
+        if (chosen := device()) is None:
+            return
+        view = DeviceView(chosen.kind, chosen.backend, patch, patch_optional=assign)
+        if module.__name__ in WITH_A_DEVICE:
+            view.show_to(module)
+        elif chosen.is_virtual:
+            view.show_virtual_features(module)
 
     def stop() -> None:
         for watch in watches:
             watch.stop()
             _watches.remove(watch)
 
-    watches = [when_imported(name, adapt, before=device) for name in (UTILITIES, *WITH_A_DEVICE)]
+    watches = [when_imported(name, adapt, before=device) for name in (UTILITIES, PLATFORM, *WITH_A_DEVICE)]
     _watches.extend(watches)
     return stop
 

@@ -17,6 +17,7 @@ from rankwise._torch.patching import required
 Test = Callable[..., object]
 
 _FLAGS = {"cuda": "TEST_CUDA", "hpu": "TEST_HPU", "xpu": "TEST_XPU"}
+_CYCLES_PER_MILLISECOND = 1e6
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,21 @@ class DeviceView:
             adapters[module.__name__](module)
         elif module.__name__ == DTENSOR and self.kind == "cpu":
             self._hide_accelerator(module)  # It alone knows PrivateUse1.
+
+    def show_virtual_features(self, module: Any) -> None:
+        """The harness grants `_sleep` and fused attention by a vendor's name. This device has both."""
+        if self.kind in _FLAGS:
+            return
+        if module.__name__ == UTILITIES:
+            measure = required(module, "get_cycles_per_ms")  # It times CUDA's `_sleep`, or the CPU's.
+
+            def get_cycles_per_ms(device: str = "cuda") -> object:
+                return measure(device) if device == "cpu" else _CYCLES_PER_MILLISECOND
+
+            self.patch(module, "get_cycles_per_ms", get_cycles_per_ms)
+        else:
+            for kernel in ("FLASH", "MEM_EFF"):
+                self.patch(module, f"PLATFORM_SUPPORTS_{kernel}_ATTENTION", True)
 
     def _count(self) -> int:
         return 0 if self.kind == "cpu" else torch.accelerator.device_count()

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 
 UTILITIES = "torch.testing._internal.common_utils"
+PLATFORM = "torch.testing._internal.common_cuda"
 DISTRIBUTED = "torch.testing._internal.common_distributed"
 DEVICE_TYPES = "torch.testing._internal.common_device_type"
 FSDP = "torch.testing._internal.common_fsdp"

@@ -18,7 +18,7 @@ from rankwise.report.words import verdict_of
 from rankwise.support.files import write_atomically
 from rankwise.triage.judging import Context
 from rankwise.triage.readers import read_results
-from rankwise.triage.summary import findings_of, outcomes_of, triage
+from rankwise.triage.summary import findings_of, json_fields_of, outcomes_of, triage
 
 _DEFAULT_PAGE = Path("rankwise-report.html")
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -54,5 +54,5 @@ def command(
         write_atomically(page or _DEFAULT_PAGE, render_run(found, outcomes, inputs[0].environment))
         output.say(f"wrote {page or _DEFAULT_PAGE}")
     output.say(verdict_of(found))
-    output.write_json(findings_of(found), groups=found.groups, counts=found.counts, skips=found.skips)
+    output.write_json(findings_of(found), **json_fields_of(found))
     return int(found.is_red)

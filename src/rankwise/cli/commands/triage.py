@@ -19,8 +19,11 @@ from rankwise.records.group import Triage
 from rankwise.report import markdown
 from rankwise.report.words import (
     DEVICE_LIMITS,
+    difference_paragraphs,
+    differences_heading,
     group_lines,
     in_reading_order,
+    paragraph,
     skips_line,
     verdict_of,
 )
@@ -30,7 +33,7 @@ from rankwise.triage.judging import Context
 from rankwise.triage.readers import read_results
 from rankwise.triage.readers.record import add_run
 from rankwise.triage.results import Results
-from rankwise.triage.summary import findings_of, triage
+from rankwise.triage.summary import findings_of, json_fields_of, triage
 
 _MAX_GROUPS_SHOWN = 50
 _MAX_SKIPS_SHOWN = 10
@@ -85,7 +88,7 @@ def command(
         _draft_issues(found, issues, output)
     if summary:
         write_atomically(summary, markdown.summary(found).encode())
-    output.write_json(findings_of(found), groups=found.groups, counts=found.counts, skips=found.skips)
+    output.write_json(findings_of(found), **json_fields_of(found))
     return int(found.is_red)
 
 
@@ -116,16 +119,19 @@ def _weighed(found: Triage, *, allow_vanished: bool, strict: bool) -> Iterator[F
 
 
 def _show(found: Triage, output: Output, *, verbose: bool) -> None:
+    if found.differences:
+        output.say(f"{differences_heading(found.differences)}:\n")
+        for text in difference_paragraphs(found.differences, everything=verbose):
+            output.say(text)
+        if found.groups:
+            output.say("All failures by cause:\n")
     ordered = in_reading_order(found.groups)
     shown = ordered if verbose else ordered[:_MAX_GROUPS_SHOWN]
     first_limit = next((group for group in shown if group.is_device_limit), None)
     for group in shown:
         if group is first_limit:
             output.say(f"{DEVICE_LIMITS}:\n")
-        # One line each, so that a test's name cannot pose as a line of ours or as a CI command.
-        output.say(
-            "\n".join(" ".join(line.splitlines()) for line in group_lines(group, all_tests=verbose)) + "\n"
-        )
+        output.say(paragraph(group_lines(group, all_tests=verbose)))
     if len(shown) < len(ordered):
         output.say(f"and {count_of(len(ordered) - len(shown), 'more group')}; -v lists them\n")
     skips = found.skips if verbose else found.skips[:_MAX_SKIPS_SHOWN]

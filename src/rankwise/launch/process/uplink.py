@@ -8,11 +8,11 @@ import sys
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+from rankwise.launch.family import end_with_parent
 from rankwise.launch.process import stacks
 from rankwise.launch.process.shutdown import forget_inherited_exit_handlers, leave
 from rankwise.launch.wire import FrameWriter, read_frame
 
-_PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
 
 
@@ -72,8 +72,7 @@ def become_rank(entry: Entry, descriptors: Descriptors, template: int) -> NoRetu
 
 
 def _die_with(template: int) -> None:
-    if sys.platform == "linux":
-        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     if os.getppid() != template:
         os._exit(1)
 

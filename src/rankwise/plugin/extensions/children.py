@@ -15,10 +15,10 @@ def pytest_configure(config: pytest.Config) -> None:
     options = read_options(config)
     # xdist's workers are the controller's children, and each watches its own.
     is_controller = bool(config.getoption("tx", None)) and not hasattr(config, "workerinput")
-    if IN_RANK in config.stash or is_controller or not options.names_a_device:
+    if IN_RANK in config.stash or is_controller or options.starts_legs or not options.names_a_device:
         return
     from rankwise.instruments.scope import Scope, codes_off
-    from rankwise.plugin.parent.children import ChildWatch
+    from rankwise.plugin.plain_tests.children import ChildWatch
     from rankwise.support.frames import own_packages
 
     name = options.devices[0]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from rankwise.plugin.state import IN_RANK, RUN, project
+from rankwise.plugin.state import RUN, is_reporter, project
 from rankwise.support.errors import UsageError
 from rankwise.support.files import reserve, write_atomically
 
@@ -59,5 +59,4 @@ def _write_page(config: pytest.Config) -> None:
 
 def _target(config: pytest.Config) -> Path | None:
     given = config.getoption("rankwise_html")
-    is_reporter = IN_RANK not in config.stash and not hasattr(config, "workerinput")
-    return config.invocation_params.dir / given if given and is_reporter else None
+    return config.invocation_params.dir / given if given and is_reporter(config) else None

@@ -41,7 +41,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, pytest.TestR
     report = yield
     is_telling = report.when == "call" or not report.passed
     if is_telling and wants_outcomes(item.config) and IN_RANK not in item.config.stash:
-        from rankwise.plugin.parent.plain_devices import device_of
+        from rankwise.plugin.plain_tests.devices import device_of
 
         if not item.get_closest_marker("ranks"):
             details = get_details(report) or Details()

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from rankwise.plugin import internals
 from rankwise.plugin.details import Details, get_details, set_details
-from rankwise.plugin.parent.plain_devices import device_of
-from rankwise.plugin.state import MAY_BE_EXCUSED, project
+from rankwise.plugin.plain_tests.devices import device_of
+from rankwise.plugin.state import COLLECTED_IN_LEGS, MAY_BE_EXCUSED, project
 from rankwise.records.finding import Finding, Location
 from rankwise.records.run import Outcome
 from rankwise.session.environment import describe_environment
@@ -76,6 +76,7 @@ class KnownFailures:
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         findings = list(self._ledger.expired_findings(self._today))
+        self._collected = self._config.stash.get(COLLECTED_IN_LEGS, self._collected)
         if self._collected is not None:
             files = NameSet(map(file_of, self._collected))
             unmatched = self._ledger.unmatched(self._collected)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import pytest
 
+from rankwise.plugin.state import COLLECTED_IN_LEGS
 from rankwise.records.finding import Finding
 from rankwise.records.run import FAILED_OUTSIDE_TESTS, INCOMPLETE_RUN
 
@@ -81,6 +82,7 @@ class ExitCauses:
         return self._interruption or str(self._session.shouldfail or self._session.shouldstop or "")
 
     def _gap(self) -> str:
+        self._collected.update(self._config.stash.get(COLLECTED_IN_LEGS, ()))
         missing = len(self._collected - self._judged)
         if not missing:
             return f"pytest was interrupted ({self._interruption})" if self._interruption else ""

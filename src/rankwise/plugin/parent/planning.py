@@ -70,7 +70,7 @@ def _plan(item: pytest.Item, options: Options) -> Plan | Refusal:
         sizes = SizeRange(options.ranks, options.ranks)
     if options.devices_are_from_option and not {name, AUTO} & set(options.devices):
         return Refusal(
-            f"it is for {name}, and --rankwise-device is {','.join(options.devices)}", is_skip=True
+            f"it is for {name}, and --rankwise-device is {','.join(options.all_devices)}", is_skip=True
         )
     machines = options.torchrun.machines if options.torchrun else 1
     try:

@@ -9,14 +9,17 @@ from msgspec.structs import replace
 
 from rankwise.plugin.details import Details, get_details
 from rankwise.plugin.internals import is_subtest
+from rankwise.plugin.options import read_options
 from rankwise.plugin.parent.exit_causes import ExitCauses
 from rankwise.plugin.parent.junit import add_to_junit, junit_path
 from rankwise.plugin.state import CHECKED, RUN, wants_outcomes
 from rankwise.records.checked import Checked
 from rankwise.records.finding import Finding, Location
+from rankwise.records.group import Difference
 from rankwise.records.record_file import RecordWriter
 from rankwise.records.run import INCOMPLETE_RUN, Outcome, Run, Status
 from rankwise.report.json_output import STANDARD_OUTPUT, write_json
+from rankwise.report.words import difference_paragraphs, differences_heading
 from rankwise.session.environment import describe_environment
 from rankwise.support.files import reserve
 from rankwise.support.text import as_plain_text, cut_middle
@@ -39,7 +42,7 @@ class RunRecorder:
         self._run: Run | None = None
         self._writer: RecordWriter | None = None
         self._json = self._target("rankwise_json")
-        if wants_outcomes(config):
+        if wants_outcomes(config) or len(read_options(config).devices) > 1:
             environment = describe_environment(["pytest", *config.invocation_params.args])
             self._run = config.stash[RUN] = Run(environment=environment)
             if record := self._target("rankwise_record"):
@@ -49,13 +52,14 @@ class RunRecorder:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if self._run is not None and not report.passed:
-            self._add(self._outcome(report, "error" if report.failed else "skipped", Details()))
+            details = get_details(report) or Details()
+            self._add(self._outcome(report, "error" if report.failed else "skipped", details))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if details := get_details(report):
             self._notes |= dict.fromkeys(details.notes)
             for finding in details.findings:
-                if finding.severity == "warning":
+                if finding.severity == "warning" and self._warnings[finding][-1:] != [report.nodeid]:
                     self._warnings[finding].append(report.nodeid)
         if self._run is None:
             return
@@ -69,6 +73,15 @@ class RunRecorder:
         self._unfinished[turn].append(report)
         if report.when not in ("setup", "call"):
             self._finish(turn)
+
+    # Outermost, so that the differences lead.
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
+    def pytest_terminal_summary_first(self, terminalreporter: "pytest.TerminalReporter") -> Generator[None]:
+        if differences := self._differences():
+            terminalreporter.section(differences_heading(differences).lower(), yellow=True)
+            for text in difference_paragraphs(differences, everything=self._config.getoption("verbose") > 0):
+                terminalreporter.line(as_plain_text(text))
+        yield
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         if self._warnings:
@@ -95,6 +108,14 @@ class RunRecorder:
             self._writer.close(status, findings)
         if self._json:
             self._write_json(self._json, self._run)
+
+    def _differences(self) -> list[Difference]:
+        if self._run is None or len({outcome.device for outcome in self._run.outcomes} - {""}) < 2:
+            return []
+        from rankwise.triage.differences import find_differences
+        from rankwise.triage.summary import results_of
+
+        return find_differences([results_of(self._run, "this run")])
 
     def _take_stock(self, status: int) -> list[Finding]:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
@@ -131,7 +152,12 @@ class RunRecorder:
             tests.append({name: getattr(outcome, name) for name in fields})
         checked = self._config.stash.get(CHECKED, Checked()).as_json()
         write_json(
-            target, [*findings, *run.findings], tests=tests, exit_status=run.exit_status, checked=checked
+            target,
+            [*findings, *run.findings],
+            tests=tests,
+            exit_status=run.exit_status,
+            checked=checked,
+            differences=self._differences(),
         )
 
     def _target(self, option: str) -> str | None:

@@ -14,7 +14,7 @@ import pytest
 from rankwise.launch.output import Transcript, label
 from rankwise.plugin import internals
 from rankwise.plugin.details import Details, set_details
-from rankwise.plugin.rank.protocol import REPORT, WARNING
+from rankwise.plugin.rank.protocol import REPORT, WARNING, WarningFields
 from rankwise.plugin.state import wants_outcomes
 from rankwise.records.checked import Checked
 from rankwise.records.run import Outcome
@@ -47,13 +47,18 @@ def local_report(
 def replay_warnings(item: pytest.Item, result: Result) -> None:
     """Once each, however many ranks gave them."""
     given = dict.fromkeys(tuple(warning) for state in result.ranks for warning in state.values(WARNING))
-    for text, module, name, path, line in given:
-        category = getattr(sys.modules.get(module), name, None)
-        if not (isinstance(category, type) and issubclass(category, Warning)):
-            category, text = Warning, f"{name}: {text}"
-        message = warnings.WarningMessage(as_plain_text(text), category, path, line)
-        arguments = {"warning_message": message, "nodeid": item.nodeid, "when": "runtest", "location": None}
-        item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
+    for warning in given:
+        replay_warning(item.ihook, item.nodeid, warning)
+
+
+def replay_warning(hooks: Any, test: str, warning: WarningFields) -> None:
+    text, module, name, path, line = warning
+    category = getattr(sys.modules.get(module), name, None)
+    if not (isinstance(category, type) and issubclass(category, Warning)):
+        category, text = Warning, f"{name}: {text}"
+    message = warnings.WarningMessage(as_plain_text(text), category, path, line)
+    arguments = {"warning_message": message, "nodeid": test, "when": "runtest", "location": None}
+    hooks.pytest_warning_recorded.call_historic(kwargs=arguments)
 
 
 def describe(
@@ -121,11 +126,8 @@ class MergedReports:
     def _read(self, rank: int, data: dict[str, Any]) -> RankReport:
         config = self._item.config
         report = config.hook.pytest_report_from_serializable(config=config, data=data["report"])
+        internals.restore_report(report, data["report"])
         report.location = self._item.location
-        if isinstance(report.longrepr, list):
-            report.longrepr = tuple(report.longrepr)
-        if internals.is_subtest(report):
-            internals.restore_subtest_arguments(report, data["report"])
         return RankReport(rank, report, msgspec.convert(data["failure"], Failure | None))
 
     def _passed(self, when: Phase) -> pytest.TestReport:

@@ -28,6 +28,8 @@ REPORT = "report"
 WARNING = "warning"
 EXIT = "exit"
 
+WarningFields = tuple[str, str, str, str, int]
+
 _MAX_SECTION_CHARACTERS = 64 * 1024
 _REPORTING_HOOKS = (
     "pytest_runtest_logstart",
@@ -129,11 +131,7 @@ class RankSession:
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         if self._item is not None:  # Not those that pytest replays from before this plugin.
-            category = warning_message.category
-            place = warning_message.filename, warning_message.lineno
-            self._rank.send(
-                WARNING, (str(warning_message.message), category.__module__, category.__name__, *place)
-            )
+            self._rank.send(WARNING, warning_fields(warning_message))
 
     def pytest_exception_interact(self, call: pytest.CallInfo[Any], report: pytest.TestReport) -> None:
         if not self._config.getoption("usepdb", False) or call.excinfo is None or self._item is None:
@@ -206,3 +204,8 @@ def _skip(report: pytest.TestReport) -> Skip:
         return Skip(report.wasxfail, is_expected_failure=True)
     reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
     return Skip(reason.removeprefix("Skipped: "))
+
+
+def warning_fields(warning: warnings.WarningMessage) -> WarningFields:
+    category = warning.category
+    return str(warning.message), category.__module__, category.__name__, warning.filename, warning.lineno

@@ -25,7 +25,7 @@ from rankwise.sanitize.capture.outlet import Outlet
 from rankwise.sanitize.capture.parameter_names import ParameterNames
 from rankwise.sanitize.capture.streams import StreamOrder
 from rankwise.sanitize.capture.threads import Started, Threads, ThreadState
-from rankwise.sanitize.collectives import BLOCKING_TRANSFER_FUNCTIONS, PICKLING_FUNCTIONS
+from rankwise.sanitize.collectives import BLOCKING_TRANSFER_FUNCTIONS, PICKLING_FUNCTIONS, collective_named
 from rankwise.sanitize.guesses.call_sites import CallSite, CallSites
 
 __tracebackhide__ = True
@@ -64,6 +64,8 @@ class Recorder:
         if profile is None or (operator.peer_at is not None and not 0 <= place < len(group.members)):
             return None
         op = operator.name
+        if not inputs and collective_named(op).gathers:
+            return None
         peer = place if operator.peer_at is None else group.members[place]
         site, frames = self._sites.find(caller)
         origin = self.origins.origin(op, site, frames, thread)

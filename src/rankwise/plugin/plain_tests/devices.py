@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from rankwise.devices.profile import is_porting_target
 from rankwise.plugin.details import get_details
 from rankwise.plugin.options import read_options
 from rankwise.session.device_choice import AUTO
@@ -17,7 +18,10 @@ def device_of(report: pytest.TestReport, config: pytest.Config) -> str:
     details = get_details(report)
     if details is not None and details.device:
         return details.device
-    return device_of_test(report.nodeid) or _named_device(config) or _accelerator()
+    named = _named_device(config)
+    if is_porting_target(named) or config.getoption("rankwise_leg"):
+        return named  # The process has no other, whatever the test is called.
+    return device_of_test(report.nodeid) or named or _accelerator()
 
 
 def _named_device(config: pytest.Config) -> str:

@@ -1,0 +1,1 @@
+"""What Rankwise does for a test that runs in pytest's own process."""
