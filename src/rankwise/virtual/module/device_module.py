@@ -1,5 +1,6 @@
 """`torch.virtual`: what `torch.cuda` and `torch.xpu` have in common."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -175,8 +176,8 @@ def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
     return DeviceProperties("Rankwise virtual device", state.capacity)
 
 
-def get_amp_supported_dtype() -> list[torch.dtype]:
-    return [torch.float16, torch.bfloat16]
+# Dynamo must trace this for a subclass of autocast, and traces no function of this package.
+get_amp_supported_dtype: Any = functools.partial(list, (torch.float16, torch.bfloat16))
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
