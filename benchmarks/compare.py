@@ -18,6 +18,7 @@ MIB = 2**20
 
 class Cost(NamedTuple):
     seconds: float
+    processor_seconds: float
     rank_bytes: int
     """The highest peak of resident memory among the ranks."""
 
@@ -49,19 +50,27 @@ def train(model_name: str, folder: str) -> None:
     dist.destroy_process_group()
 
 
+def processor_seconds() -> float:
+    """Of all descendants that have ended."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def measure(launcher: list[str], model_name: str) -> Cost:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", *launcher, __file__, model_name, folder]
-        started = time.perf_counter()
-        ran = subprocess.run(command, capture_output=True, text=True, check=False)
+        environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        started, used_before = time.perf_counter(), processor_seconds()
+        ran = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         seconds = time.perf_counter() - started
         if ran.returncode:
             sys.exit(ran.stderr)
-        return Cost(seconds, max(int(path.read_text()) for path in Path(folder).glob("*.peak")))
+        peak = max(int(path.read_text()) for path in Path(folder).glob("*.peak"))
+        return Cost(seconds, processor_seconds() - used_before, peak)
 
 
-def report(title: str, model_name: str) -> tuple[float, int]:
-    torchrun = ["torch.distributed.run", "--master-addr", "127.0.0.1", "--nproc-per-node"]
+def report(title: str, model_name: str) -> tuple[Cost, int]:
+    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node"]
     plain = [measure([*torchrun, str(ranks)], model_name) for ranks in (1, RANKS)]
     with tempfile.TemporaryDirectory() as folder:
         saved = Path(folder, "reference")
@@ -70,12 +79,14 @@ def report(title: str, model_name: str) -> tuple[float, int]:
         )
         size = saved.stat().st_size
     time_ratio = whole.seconds / sum(cost.seconds for cost in plain)
+    work_ratio = whole.processor_seconds / sum(cost.processor_seconds for cost in plain)
     memory_ratio = whole.rank_bytes / max(cost.rank_bytes for cost in plain)
     print(
         f"{title}: {whole.seconds:.0f} s, {time_ratio:.2f}× the two plain runs; "
+        f"{whole.processor_seconds:.0f} s of processor time, {work_ratio:.2f}×; "
         f"a rank's memory {memory_ratio:.2f}×; the saved reference {size / MIB:.1f} MiB"
     )
-    return whole.seconds, size
+    return whole, size
 
 
 def main() -> None:
@@ -83,8 +94,13 @@ def main() -> None:
 
     GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")  # So that no run pays for the download.
     report("distilgpt2", "distilbert/distilgpt2")
-    small, large = report("3 layers", "3"), report("30 layers", "30")
-    print(f"ten times the model: {large[0] / small[0]:.1f}× the time, {large[1] / small[1]:.1f}× the space")
+    small, small_size = report("3 layers", "3")
+    large, large_size = report("30 layers", "30")
+    print(
+        f"ten times the model: {large.seconds / small.seconds:.1f}× the time, "
+        f"{large.processor_seconds / small.processor_seconds:.1f}× the processor time, "
+        f"{large_size / small_size:.1f}× the space"
+    )
 
 
 if __name__ == "__main__":

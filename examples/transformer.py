@@ -76,16 +76,3 @@ def train(model, optimizer, device, steps=range(STEPS), part=0, parts=1):
         optimizer.zero_grad()
         loss_of(model(inputs), targets).backward()
         optimizer.step()
-
-
-def train_in_one_process():
-    """The weights after training that was never interrupted."""
-    model = make_model()
-    train(model, make_optimizer(model), "cpu")
-    return model.state_dict()
-
-
-def assert_same_weights(actual, expected):
-    """Sums in another order round differently, so the last digits may differ."""
-    assert actual.keys() == expected.keys()
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5, check_device=False)

@@ -1,4 +1,7 @@
-"""Write a distributed PyTorch test once, run it on any accelerator or on none, and be told why it failed."""
+"""Write a distributed PyTorch test once, run it on any accelerator or on none, and be told why it failed.
+
+PYTEST_DONT_REWRITE: beneath `rankwise exec` this is loaded before pytest, which would warn of that.
+"""
 
 # This module imports nothing, not even `typing`: it loads as every watched process and every pytest starts.
 TYPE_CHECKING = False

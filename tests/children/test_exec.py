@@ -148,6 +148,12 @@ def test_a_group_that_is_destroyed_is_freed_at_once():
     assert run_script(source).codes == []
 
 
+def test_pytest_has_no_complaint_that_we_were_loaded_first(tmp_path):
+    (tmp_path / "test_it.py").write_text("def test_it(): pass")
+    done = execute(tmp_path, sys.executable, "-m", "pytest", "-Werror::pytest.PytestAssertRewriteWarning")
+    assert done.errors == [], done.stderr
+
+
 @pytest.mark.slow
 def test_gloos_threads_that_lag_behind_do_not_abort_a_rank_as_it_exits(tmp_path):
     """They are held back as on a busy machine. Without Rankwise, about one such process in three aborts."""

@@ -286,6 +286,113 @@ def step_lost_in_bfloat16(world, fault=False):
     train(lambda inputs: wrapped(inputs).float(), batches(world), optimizer)
 
 
+def frozen_weight_trained(world, fault=False):
+    model = make_model()
+    model[0].weight.requires_grad_(fault)
+    train(DistributedDataParallel(model), batches(world, steps=1))
+
+
+def trained_weight_frozen(world, fault=False):
+    model = make_model()
+    model[0].weight.requires_grad_(not fault)
+    train(DistributedDataParallel(model), batches(world, steps=1))
+
+
+def teacher_averaged_per_rank(world, fault=False):
+    model = make_model()
+    teacher = copy.deepcopy(model).requires_grad_(False)
+    wrapped = DistributedDataParallel(model)
+    train(
+        lambda x: wrapped(x) - teacher(x), batches(world, steps=1), torch.optim.SGD(model.parameters(), 0.1)
+    )
+    for _ in range(world.size if fault else 1):
+        for own, learnt in zip(teacher.parameters(), model.parameters(), strict=True):
+            own.lerp_(learnt.detach(), 0.1)
+
+
+def last_step_skipped(world, fault=False):
+    wrapped, data = DistributedDataParallel(make_model()), batches(world)
+    optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
+    train(wrapped, data[:1], optimizer)
+    train(wrapped, data[1:], mock.Mock() if fault and world.rank == 1 else optimizer)
+
+
+def step_beyond_the_limit(world, fault=False):
+    train(DistributedDataParallel(make_model()), batches(world, steps=9)[: 8 + fault])
+
+
+def _train_through_masters(world, make_master, first_averaged):
+    """The steps are too small to show in the bfloat16 weights."""
+    model = make_model().bfloat16()
+    masters = [make_master(parameter.detach().float()) for parameter in model.parameters()]
+    optimizer = torch.optim.AdamW(masters, lr=1e-5)
+    for inputs, targets in batches(world):
+        F.mse_loss(model(inputs.bfloat16()).float(), targets).backward()
+        for parameter, master in zip(model.parameters(), masters, strict=True):
+            master.grad, parameter.grad = make_master(parameter.grad.float()), None
+        average_gradients(masters[first_averaged:], world)
+        optimizer.step()
+        for parameter, master in zip(model.parameters(), masters, strict=True):
+            parameter.data.copy_(master.view_as(parameter))
+
+
+def master_weights(world, fault=False):
+    _train_through_masters(world, torch.clone, first_averaged=int(fault))
+
+
+def masters_of_another_shape(world):
+    _train_through_masters(world, lambda values: values[None] if world.size > 1 else values, first_averaged=0)
+
+
+def labels_shifted_in_evaluation(world, fault=False):
+    torch.manual_seed(0)
+    model, loss = nn.Sequential(nn.Embedding(16, 8), nn.Linear(8, 16)), nn.CrossEntropyLoss()
+    tokens = torch.randint(16, (2, 32))
+
+    def shift(values):
+        return F.pad(values[:, 1:], (0, 1), value=-100)
+
+    def shard(values):
+        return values.chunk(world.size, dim=1)[world.rank]
+
+    with torch.no_grad():
+        loss(model(shard(tokens)).transpose(1, 2), shift(shard(tokens)) if fault else shard(shift(tokens)))
+    train(DistributedDataParallel(make_model()), batches(world, steps=1))
+
+
+def evaluation_only_alone(world):
+    model = make_model()
+    train(DistributedDataParallel(model), batches(world))
+    if world.size == 1:
+        with torch.no_grad():
+            model(batches(world)[0, 0])
+
+
+def compiled_evaluation(world, fault=False):
+    torch.compiler.reset()
+    with torch.no_grad():
+        torch.compile(make_model(), backend="eager")(batches(world)[0, 0] + fault)
+
+
+def resumed_by_state_dict(world, fault=False):
+    """torch makes an optimizer's state by a step of its own, which is none of the program's."""
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def start():
+        model = fully_shard(make_model(), mesh=world.mesh())
+        return model, torch.optim.AdamW(model.parameters(), lr=0.01)
+
+    (model, optimizer), data = start(), batches(world, steps=3)
+    train(model, data[:2], optimizer)
+    if world.size > 1:
+        weights, moments = copy.deepcopy(get_state_dict(model, optimizer))
+        for state in moments["state"].values() if fault else ():
+            state["step"].zero_()
+        model, optimizer = start()
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
+    train(model, data[2:], optimizer)
+
+
 def out_of_room(world):
     with mock.patch.object(observer, "ROOM_FOR_ACTIVATIONS", 1000):
         summed_gradients(world)

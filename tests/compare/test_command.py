@@ -67,10 +67,22 @@ def test_an_endless_unseeded_script_is_stopped_and_its_fault_is_found(folder):
 def test_a_saved_reference_serves_later_runs(folder):
     ran, document = compare("--steps", 2, "--save", "saved", "--reference-args", "'sum'", "train.py")
     assert (ran.returncode, document["first"], document["steps"]) == (0, None, 2)
+    assert document["not_compared"] == {"all that follows step 2": "the limit of steps"}
     ran, document = compare("-n", 4, "--reference", "saved", "train.py", "sum")
     assert ran.returncode == 1
     assert "4.00 times the reference" in document["findings"][0]["message"]
     assert "[1/1] the run" in ran.stderr
+
+
+@pytest.mark.slow
+def test_a_long_run_tells_how_far_it_is(folder):
+    slow = "    if size > 1 and hasattr(model, 'has_stepped'):\n        __import__('time').sleep(6)\n"
+    script = SCRIPT.replace(
+        "    optimizer.step()\n", slow + "    optimizer.step()\n    model.has_stepped = True\n"
+    )
+    (folder / "train.py").write_text(script)
+    ran, _ = compare("--steps", 1, "train.py")
+    assert "[4/4] 1 of at most 1 step" in ran.stderr
 
 
 @pytest.mark.slow

@@ -18,18 +18,26 @@ FAULTS = {
     "experts_in_a_list": (1, "gradient", "Linear#2.bias", "2.00 times the reference"),
     "same_experts_everywhere": (1, "init", "experts.1.weight", "several hold those of experts.0.weight"),
     "bare_tensors": (1, "gradient", "parameter 1", ""),
-    "flat_optimizer_shard": (1, "update", "2.weight", ""),
+    "flat_optimizer_shard": (1, "gradient", "parameter 0", ""),
     "closure": (1, "gradient", "0.weight", "one rank's share only"),
     "resumed": (3, "update", "0.weight", ""),
     "without_an_optimizer": (1, "forward", "0", ""),
     "sample_repeated_in_evaluation": (3, "input", "Sequential", "8 rows in all, and the reference has 7"),
     "step_lost_in_bfloat16": (1, "update", "2.weight", "it did not change"),
+    "frozen_weight_trained": (1, "update", "0.weight", "it changed, and in the reference it does not"),
+    "trained_weight_frozen": (1, "update", "0.weight", "it did not change"),
+    "teacher_averaged_per_rank": (1, "update", "Sequential#2.0.weight", "1.90 times the reference"),
+    "last_step_skipped": (2, "update", "optimizer", "rank 1 took 1 optimizer step, and the reference took 2"),
+    "step_beyond_the_limit": (9, "update", "optimizer", "more than 8 optimizer steps"),
+    "master_weights": (1, "gradient", "parameter 0", "one rank's share only"),
+    "labels_shifted_in_evaluation": (1, "input", "CrossEntropyLoss", "in evaluation"),
 }
 NO_PASS = {
     "no_model": ("not-compared", "nothing was compared"),
     "other_architecture": ("not-compared", "could not align 2.weight"),
     "never_the_same": ("not-compared", "from its own repeats"),
     "nan_everywhere": ("not-compared", "NaN, first in the output of 1"),
+    "masters_of_another_shape": ("not-compared", "no gradient or update could be told from rounding"),
     "fewer_steps": ("diverges", "the run took 1 optimizer step, and the reference took 2"),
     "dropout": ("diverges", "the output of 1 differs from the reference at step 1: the module draws random"),
     "drawn_after_sharding": ("diverges", "other random values of the same size"),
@@ -38,7 +46,7 @@ NO_PASS = {
 
 @pytest.fixture(scope="module")
 def compared():
-    names = [*FAULTS, *NO_PASS, "out_of_room"]
+    names = [*FAULTS, *NO_PASS, "out_of_room", "evaluation_only_alone"]
     right = [getattr(programs, name) for name in names]
     wrong = [functools.partial(program, fault=True) for program in right[: len(FAULTS)]]
     references = references_for(right)
@@ -77,6 +85,11 @@ def test_the_finding_has_the_line_the_noise_and_what_still_agreed(compared):
     assert "still agreed: the input of 2 at step 1" in finding.details
 
 
+def test_a_fault_in_a_flat_shard_is_followed_to_a_parameter_with_a_name(compared):
+    (finding,) = compared["flat_optimizer_shard with fault"].findings
+    assert "it reaches the update of 2.weight" in finding.details
+
+
 def test_a_pass_lists_what_it_could_not_confirm(compared):
     assert compared["blank_buffer"].not_compared == {
         "the initial value of 1.rank": "it differs, but what was computed from it agrees"
@@ -89,6 +102,21 @@ def test_running_out_of_room_is_a_warning_and_gradients_are_still_compared(compa
         ("not-compared", "warning")
     ]
     assert {point.phase for point in comparison.gaps.points} == {"init", "gradient", "update"}
+
+
+def test_an_evaluation_that_the_run_leaves_out_is_a_warning(compared):
+    (finding,) = compared["evaluation_only_alone"].findings
+    assert (finding.code, finding.severity) == ("not-compared", "warning")
+
+
+@pytest.mark.slow
+def test_a_compiled_evaluation_and_a_resume_by_state_dict():
+    right = [programs.compiled_evaluation, programs.resumed_by_state_dict]
+    wrong = [functools.partial(program, fault=True) for program in right]
+    compiled, resumed, shifted, restarted = compare_all(right + wrong, references_for(right) * 2)
+    assert compiled.findings == resumed.findings == []
+    assert (shifted.first.phase, shifted.first.name) == ("input", "Sequential")
+    assert (restarted.first.step, restarted.first.phase, restarted.first.name) == (3, "update", "0.weight")
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from rankwise._torch.patching import required
 
 _STAGE_FILE = os.path.join("distributed", "pipelining", "stage.py")
 _SHAPE_INFERENCE = ("_shape_inference", "_forward_metadata_inference")
+_STATE_DICT_FILE = os.path.join("distributed", "checkpoint", "state_dict.py")
 
 
 def watch_module_calls(
@@ -47,11 +48,18 @@ def watch_module_calls(
 
 def is_repeat_or_trial() -> bool:
     """Checkpointing repeats a forward pass during backward, and pipelining tries one on blank memory."""
-    if torch._C._current_graph_task_id() != -1:
-        return True
+    return torch._C._current_graph_task_id() != -1 or _is_called_from(_STAGE_FILE, _SHAPE_INFERENCE)
+
+
+def is_trial_step() -> bool:
+    """`get_state_dict` and `set_state_dict` step at a rate of zero, to have the optimizer make its state."""
+    return _is_called_from(_STATE_DICT_FILE, ("_init_optim_state",))
+
+
+def _is_called_from(file: str, functions: tuple[str, ...]) -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_name in _SHAPE_INFERENCE and frame.f_code.co_filename.endswith(_STAGE_FILE):
+        if frame.f_code.co_name in functions and frame.f_code.co_filename.endswith(file):
             return True
         frame = frame.f_back
     return False
@@ -72,6 +80,11 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
         if name in module._modules:
             return module._modules[name]
     return None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it is what `torch.compile` returns for a module."""
+    return "_orig_mod" in module._modules
 
 
 def class_name(module: nn.Module) -> str:

@@ -4,6 +4,7 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from rankwise._torch.patching import required
@@ -77,6 +78,47 @@ class FlatMember(NamedTuple):
         if self._place.in_shard:
             whole[self._span] = own.detach().flatten().cpu()
         return whole.view(self.shape)
+
+
+class Partition(NamedTuple):
+    """A parameter of which DeepSpeed's ZeRO-3 has given each rank a flat piece."""
+
+    parameter: Any
+    rank: int
+
+    @property
+    def shape(self) -> torch.Size:
+        shape: torch.Size = self.parameter.ds_shape
+        return shape
+
+    def values(self) -> torch.Tensor:
+        """On the host, in the parameter's shape, with zeros where other ranks hold it."""
+        whole = torch.zeros(self.shape, dtype=self._own.dtype, device="cpu")
+        span = self._span_of(whole)
+        span.copy_(self._own[: len(span)])
+        return whole
+
+    def fill(self, whole: torch.Tensor) -> None:
+        span = self._span_of(whole)
+        self._own[: len(span)].copy_(span)
+        if self.parameter.shape == self.shape:  # A small one stays gathered.
+            self.parameter.data.copy_(whole)
+
+    @property
+    def _own(self) -> torch.Tensor:
+        own: torch.Tensor = self.parameter.ds_tensor.data
+        return own
+
+    def _span_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """The last ranks' pieces end in padding."""
+        start = len(self._own) * self.rank
+        return whole.view(-1)[start : start + len(self._own)]
+
+
+def partition_of(tensor: Any) -> Partition | None:
+    if getattr(tensor, "ds_tensor", None) is None:
+        return None
+    return Partition(tensor, dist.get_rank(tensor.ds_process_group))
 
 
 def flat_members(wrapper: nn.Module) -> list[FlatMember]:

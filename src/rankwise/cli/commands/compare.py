@@ -5,8 +5,10 @@ import dataclasses
 import itertools
 import shlex
 import sys
+import threading
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import click
 
@@ -27,7 +29,9 @@ from rankwise.support.text import as_plain_text, count_of
 
 if TYPE_CHECKING:
     from rankwise.session.drivers.comparing import Compared
+    from rankwise.session.rank.observed import ObservedTask
 
+_PROGRESS_SECONDS = 5
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -173,6 +177,26 @@ def _load(path: Path, steps: int | None, asked: RunConditions) -> Reference:
     return reference
 
 
+@contextlib.contextmanager
+def _showing_steps(prefix: str, task: "ObservedTask") -> Iterator[None]:
+    is_over = threading.Event()
+
+    def show() -> None:
+        shown = 0
+        while not is_over.wait(_PROGRESS_SECONDS):
+            if (steps := task.steps_so_far()) > shown:
+                click.echo(f"{prefix} {steps} of at most {count_of(task.conditions.steps, 'step')}", err=True)
+                shown = steps
+
+    thread = threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
 def _compare(
     job: Job, reference: Job | Reference, conditions: RunConditions, save: Path | None, output: Output
 ) -> "Compared":
@@ -187,8 +211,10 @@ def _compare(
 
     def run(job: Job, purpose: comparing.RunPurpose) -> Result:
         where = f"{count_of(job.size, 'rank')} of {job.device.name}"
-        click.echo(f"rankwise: [{next(numbers)}/{len(jobs)}] {purpose.value}, on {where}", err=True)
-        return pool.run(job, None if purpose is comparing.RunPurpose.NOISE else output.echo_ranks)
+        prefix = f"rankwise: [{next(numbers)}/{len(jobs)}]"
+        click.echo(f"{prefix} {purpose.value}, on {where}", err=True)
+        with _showing_steps(prefix, cast("ObservedTask", job.task)):
+            return pool.run(job, None if purpose is comparing.RunPurpose.NOISE else output.echo_ranks)
 
     with contextlib.closing(Pool(Terminal(), None, jobs=len(jobs))) as pool:
         pool.fork_templates(dict.fromkeys(each.device for each in jobs), python_threads())

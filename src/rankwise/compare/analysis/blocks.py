@@ -28,6 +28,10 @@ class Block:
         rows = 1 if summary.form == "partial" else 2
         return cls(summary.shape, tuple(sums[:rows] for sums in sums_by_axis(summary)), summary.norm)
 
+    @property
+    def is_constant(self) -> bool:
+        return math.isclose(abs(self.axes[0][0].sum()), self.norm * math.sqrt(math.prod(self.shape)))
+
     def times(self, factor: float) -> "Block":
         factors = np.array([[factor], [abs(factor)]])
         axes = tuple(sums * factors[: len(sums)] for sums in self.axes)

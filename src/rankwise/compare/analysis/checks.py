@@ -28,6 +28,8 @@ class Check:
     """None if the pieces could not be aligned."""
     fits: list[tuple[Block, Block]] = field(default_factory=list)
     """The reference and the run in each layout that was tried, the closest first."""
+    is_only_plausible: bool = False
+    """A scalar that agrees only as a mean of the pieces with some unknown weights."""
 
     @property
     def agrees(self) -> bool:
@@ -111,7 +113,7 @@ class Check:
         if self.actual is None:
             return
         if self.key.is_activation and self.is_scalar and all(b.shape == (1,) for b in self.actual.blocks):
-            self.gap = _gap_between_scalars(self.expected, self.actual)
+            self._measure_scalars(self.actual)
         else:
             self._search(self._fits(self.actual), in_order)
             if self.gap is None and not self.key.is_activation:
@@ -120,6 +122,16 @@ class Check:
                 self._pair_off(self.actual)
         if self.ranks_not_finite:
             self.gap = math.inf
+
+    def _measure_scalars(self, actual: Pieces) -> None:
+        """A loss is summed or averaged over the pieces, with weights that only the program knows."""
+        expected_values, values = _scalars(self.expected), _scalars(actual)
+        pairs = itertools.product(_totals(expected_values), _totals(values))
+        unweighted = min(abs(other - total) / (abs(total) or abs(other) or 1) for total, other in pairs)
+        apart = max(0.0, min(expected_values) - max(values), min(values) - max(expected_values))
+        weighted = apart / (max(map(abs, expected_values)) or max(map(abs, values)) or 1)
+        self.gap = min(unweighted, weighted)
+        self.is_only_plausible = weighted <= self.limit < unweighted
 
     def _search(self, fits: Iterator[tuple[Block, Block]], in_order: bool) -> None:
         for fit in fits:
@@ -168,14 +180,8 @@ class Check:
                 self.gap = gap if self.gap is None else min(self.gap, gap)
 
 
-def _gap_between_scalars(expected: Pieces, actual: Pieces) -> float:
-    """A loss is summed or averaged over the pieces, with weights that only the program knows."""
-    ours, theirs = ([float(block.axes[0][0, 0]) for block in side.blocks] for side in (expected, actual))
-    apart = max(0.0, min(ours) - max(theirs), min(theirs) - max(ours))
-    gaps = [apart / (max(map(abs, ours)) or max(map(abs, theirs)) or 1)]
-    for total in _totals(ours):
-        gaps += [abs(other - total) / (abs(total) or abs(other) or 1) for other in _totals(theirs)]
-    return min(gaps)
+def _scalars(pieces: Pieces) -> list[float]:
+    return [float(block.axes[0][0, 0]) for block in pieces.blocks]
 
 
 def _totals(values: list[float]) -> list[float]:

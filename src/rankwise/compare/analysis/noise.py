@@ -8,7 +8,7 @@ from rankwise.compare.analysis.blocks import Block, gap_between
 from rankwise.compare.analysis.layouts import Piece
 from rankwise.compare.analysis.pairing import pieces_by_key
 from rankwise.compare.precision import rounding, spacing
-from rankwise.compare.recording import Key, RankRecording
+from rankwise.compare.recording import Key, RankRecording, kept_length
 
 _MARGIN = 6
 _LEAST_NOISE = 1e-14
@@ -70,7 +70,8 @@ class Noise:
 
     def limit(self, key: Key) -> float:
         """The ratio of two random gaps varies the more, the fewer numbers they are made of."""
-        count = self._elements(key)
+        shapes = (piece.entry.summary.shape for piece in self._expected[key])
+        count = max(1, *(math.prod(map(kept_length, shape)) for shape in shapes))
         return self.of(key) * _MARGIN * (1 + 4 / count**2)
 
     def _elements(self, key: Key) -> int:

@@ -101,7 +101,19 @@ def _zeros(case: _Case) -> GapPattern | None:
         return GapPattern(f"it did not change on {name_ranks(blank)}")
     return GapPattern(
         "it did not change, and no optimizer holds it",
-        "Make the optimizer after the model is sharded, and while none of its parameters is gathered.",
+        "Check that it requires gradients. Make the optimizer after the model is sharded, "
+        "and while none of its parameters is gathered.",
+    )
+
+
+def _only_here(case: _Case) -> GapPattern | None:
+    if case.check.key.phase != "update" or any(block.norm for block in case.check.expected.blocks):
+        return None
+    if not case.judge.is_parameter(case.check.key):
+        return None
+    return GapPattern(
+        "it changed, and in the reference it does not",
+        "If it is meant to be frozen, note that a new nn.Parameter of a shard requires gradients again.",
     )
 
 
@@ -224,6 +236,7 @@ _RECOGNISERS = (
     _extent,
     _settings,
     _dtype,
+    _only_here,
     _zeros,
     _dropout,
     _scale,

@@ -14,7 +14,7 @@ from rankwise.compare.analysis.noise import Noise
 from rankwise.compare.analysis.pairing import Pairing
 from rankwise.compare.analysis.suspects import Activations, without_stages
 from rankwise.compare.precision import spacing
-from rankwise.compare.recording import Key, TensorPlace
+from rankwise.compare.recording import LONGEST_AXIS, Key, TensorPlace
 
 
 @dataclass
@@ -47,6 +47,7 @@ class StepJudge:
         """Up to the one in which the runs part."""
         for number in sorted(self._keys):
             checks = [self._check(key) for key in self._in_order(number) if self._counts(key)]
+            checks = [it for it in checks if not self._is_stand_in(it.key) or self._is_paired(it.key)]
             step = Step(number, without_stages(checks, self._pairing))
             self._judge(step)
             yield step
@@ -90,13 +91,22 @@ class StepJudge:
             return key.step < self._activations_until and key.name in self._pairing.outline.modules
         if key.name not in self._pairing.outline.tensors:
             return False
-        if not self.place(key).module:
-            return not self._has_stand_ins
         if key.phase == "update" and not self.is_parameter(key):
             # Whole-number buffers count calls, which microbatches multiply.
             is_real = spacing(self._pairing.expected[key][0].entry.summary.dtype) > 0
             return is_real and key.name in self.initial and self.initial[key.name].agrees
         return True
+
+    def _is_stand_in(self, key: Key) -> bool:
+        return self._has_stand_ins and not key.is_activation and not self.place(key).module
+
+    def _is_paired(self, key: Key) -> bool:
+        """Whether a stand-in's values show that it stands for the same in both runs."""
+        initial = self.initial.get(key.name)
+        if initial is None or not initial.is_confirmed or not initial.fits or initial.fits[0][0].is_constant:
+            return False
+        # One total is too little to tell Adam's changes of sign from a fault.
+        return key.phase != "update" or max(initial.fits[0][0].shape) <= LONGEST_AXIS
 
     def _check(self, key: Key) -> Check:
         may_be_terms = key.is_activation or (key.phase == "update" and not self.is_parameter(key))
@@ -125,6 +135,9 @@ class StepJudge:
                 earlier = set(step.checks[:index])
                 step.proof = check
                 step.first = self._cause(step, check, [it for it in activations.suspects() if it in earlier])
+                if self._is_stand_in(check.key):  # It has no name that the user would know.
+                    named = (it for it in step.checks[index:] if not self._is_stand_in(it.key))
+                    step.proof = next(filter(self._is_wrong, named), check)
                 return
         self._harmless.update(map(_identity, activations.suspects()))
 
@@ -153,7 +166,7 @@ class StepJudge:
         elif sound or proof.factor is not None:
             # Experts are sent their tokens in any order, and often with padding.
             suspects = [it for it in suspects if it.differs and not it.is_reordered]
-        buffers = [it for it in self.initial.values() if it.differs]
+        buffers = [it for it in self.initial.values() if it.differs and not self.is_parameter(it.key)]
         if buffers and (suspects or key.is_activation):
             return buffers[0]
         return suspects[0] if suspects else proof
@@ -164,10 +177,11 @@ def _identity(check: Check) -> tuple[str, str, str]:
 
 
 def _has_stand_ins(pairing: Pairing) -> bool:
-    """An optimizer may hold copies or flat shards of the modules' parameters. Their updates judge it."""
+    """An optimizer may hold copies or flat shards of the modules' parameters, cut in a way of its own."""
     for side in (pairing.expected, pairing.actual):
         for key, pieces in side.items():
-            has_changed = key.phase == "update" and pieces[0].entry.base_norm and pieces[0].entry.summary.norm
-            if has_changed and not any(piece.entry.settings for piece in pieces):
+            if key.phase != "update" or any(piece.entry.settings for piece in pieces):
+                continue
+            if any(piece.entry.base_norm and piece.entry.summary.norm for piece in pieces):
                 return True
     return False

@@ -37,11 +37,15 @@ class Activations:
     def is_wrong_result(self, check: Check) -> bool:
         """Whether it is an output that differs, with no later one to vouch for it."""
         key = check.key
-        if key.phase != "forward" or not self._is_outermost(key) or not self._is_suspect(check):
+        if key.phase != "forward" or not self._is_outermost(key):
             return False
-        # Samples that go in in another order come out in it.
         inputs = self._by_call.get((key.name, "input", key.is_evaluation), [])
-        return not (check.is_reordered and any(one.is_reordered for one in inputs))
+        if check.is_only_plausible:
+            return any(one.differs and not one.is_scalar and not one.is_reordered for one in inputs)
+        # Samples that go in in another order come out in it.
+        return self._is_suspect(check) and not (
+            check.is_reordered and any(one.is_reordered for one in inputs)
+        )
 
     def _is_suspect(self, check: Check) -> bool:
         key = check.key

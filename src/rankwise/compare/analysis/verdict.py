@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from rankwise.compare.analysis.checks import Check
-from rankwise.compare.analysis.lacks import first_lack, lack
+from rankwise.compare.analysis.lacks import Lacks
 from rankwise.compare.analysis.noise import Noise
 from rankwise.compare.analysis.pairing import Pairing
 from rankwise.compare.analysis.patterns import GapPattern, pattern_of
@@ -15,7 +15,7 @@ from rankwise.compare.analysis.steps import Step, StepJudge
 from rankwise.compare.analysis.wording import describe, first_few
 from rankwise.compare.recording import Phase, RankRecording
 from rankwise.compare.reference import Reference
-from rankwise.records.finding import Finding, Location, locate
+from rankwise.records.finding import Finding, Location, locate, name_ranks
 from rankwise.records.gaps import Gap, Gaps
 from rankwise.support.text import count_of
 
@@ -55,16 +55,14 @@ def compare(reference: Reference, run: Sequence[RankRecording], device: str) -> 
     noise = Noise(dict(reference.noise), pairing.expected)
     only_devices_differ = device != reference.device and len(run) == len(reference.recordings)
     judge = StepJudge(pairing, noise, activations_until=full_at, only_devices_differ=only_devices_differ)
-    steps = [max(recording.steps for recording in side) for side in (reference.recordings, run)]
+    lengths = [max(recording.steps for recording in side) for side in (reference.recordings, run)]
     comparison = RunComparison()
-    lacking: Finding | None = None
+    lacks = Lacks(judge, has_stepped=lengths[0] > 0, full_at=full_at)
     gaps: list[Gap] = []
     last_agreed: Check | None = None
-    has_evidence = False
     for step in judge.steps():
-        lacking = lacking or first_lack(step, judge)
+        lacks.look_at(step)
         gaps += _gaps(step)
-        has_evidence |= any(_is_evidence(check, judge) for check in step.checks)
         for check in step.checks:
             if check is step.first:
                 break
@@ -74,7 +72,7 @@ def compare(reference: Reference, run: Sequence[RankRecording], device: str) -> 
             else:
                 comparison.not_compared.setdefault(describe(check.key), _why_not(check))
         if step.first is None:
-            comparison.steps = min(step.number, *steps)
+            comparison.steps = min(step.number, *lengths)
         else:
             key = step.first.key
             comparison.first = First(key.step, key.phase, key.name)
@@ -82,34 +80,48 @@ def compare(reference: Reference, run: Sequence[RankRecording], device: str) -> 
     comparison.not_compared |= dict.fromkeys(sorted(pairing.strangers), "only in the run")
     comparison.not_compared |= dict.fromkeys(pairing.unreadable, "its values cannot be read")
     comparison.gaps = Gaps(tuple(gaps[-_MOST_POINTS:]))
-    if comparison.first is None:
-        _add_other_findings(comparison, lacking, steps, full_at, has_evidence)
+    if comparison.first is not None:
+        return comparison
+    if odd := _rank_of_another_length(reference.recordings, run):
+        comparison.first = First(min(odd.steps, lengths[0]) + 1, "update", "optimizer")
+        comparison.findings.append(_other_length(odd, reference.recordings, run))
+        return comparison
+    comparison.findings += lacks.findings()
+    if any(recording.was_cut_short for recording in run):
+        comparison.not_compared[f"all that follows step {lengths[1]}"] = "the limit of steps"
     return comparison
 
 
-def _add_other_findings(
-    comparison: RunComparison, lacking: Finding | None, steps: list[int], full_at: float, has_evidence: bool
-) -> None:
-    if steps[0] != steps[1]:
-        comparison.first = First(min(steps) + 1, "update", "optimizer")
-        message = f"the run took {count_of(steps[1], 'optimizer step')}, and the reference took {steps[0]}"
-        hint = "Check how the length of an epoch and the accumulation of gradients depend on the ranks."
-        comparison.findings.append(Finding(code="diverges", message=message, hint=hint))
-    elif lacking:
-        comparison.findings.append(lacking)
-    elif not has_evidence:
-        hint = "The program must call a torch.nn.Module or step a torch.optim.Optimizer, in both runs."
-        comparison.findings.append(lack("nothing was compared", hint))
-    if full_at < math.inf:
-        message = f"inputs and outputs were not compared from step {full_at} on, for lack of room"
-        hint = "Evaluate on fewer batches, or lower --steps."
-        comparison.findings.append(
-            Finding(code="not-compared", severity="warning", message=message, hint=hint)
-        )
+def _length(recording: RankRecording) -> int:
+    """In optimizer steps. One more than was recorded stands for any number more."""
+    return recording.steps + recording.was_cut_short
 
 
-def _is_evidence(check: Check, judge: StepJudge) -> bool:
-    return check.is_confirmed and (check.key.phase == "forward" or judge.shows_training(check))
+def _rank_of_another_length(
+    reference: Sequence[RankRecording], run: Sequence[RankRecording]
+) -> RankRecording | None:
+    longest = max(run, key=_length)
+    if _length(longest) != max(map(_length, reference)):
+        return longest
+    # A rank that never steps may have no parameters. If it has some, their updates show it.
+    usual = {0, *map(_length, reference)}
+    return next((recording for recording in run if _length(recording) not in usual), None)
+
+
+def _other_length(
+    odd: RankRecording, reference: Sequence[RankRecording], run: Sequence[RankRecording]
+) -> Finding:
+    ranks = tuple(recording.rank for recording in run if _length(recording) == _length(odd))
+    who = "the run" if len(ranks) == len(run) else name_ranks(ranks)
+    longest = max(reference, key=_length)
+    taken = "more than " * odd.was_cut_short + count_of(odd.steps, "optimizer step")
+    expected = "more than " * longest.was_cut_short + str(longest.steps)
+    return Finding(
+        code="diverges",
+        message=f"{who} took {taken}, and the reference took {expected}",
+        hint="Check how the length of an epoch and the accumulation of gradients depend on the ranks.",
+        ranks=ranks,
+    )
 
 
 def _why_not(check: Check) -> str:

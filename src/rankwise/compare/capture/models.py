@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from rankwise._torch.training.calls import children_of, class_name, wrapped_module
-from rankwise._torch.training.shards import FlatMember, flat_members, own_tensors
+from rankwise._torch.training.shards import FlatMember, flat_members, own_tensors, partition_of
 from rankwise.compare.capture.state import State
 from rankwise.compare.recording import ModuleInfo, RankRecording, TensorPlace
 from rankwise.support.frames import Line, Owner, calling_line, owner_of
@@ -34,7 +34,7 @@ class Models:
 
     def info(self, module: nn.Module) -> ModuleInfo | None:
         """None for a wrapper."""
-        inner = _unwrapped(module)
+        inner = unwrapped(module)
         if id(inner) not in self._named:
             self._name_model(self._outermost(module))
         return self._named[id(module)][1] if inner is module else None
@@ -60,7 +60,7 @@ class Models:
     def _outermost(self, module: nn.Module) -> nn.Module:
         for reference in self._parents.get(id(module), []):
             parent = reference()
-            if parent is None or id(_unwrapped(parent)) in self._named:
+            if parent is None or id(unwrapped(parent)) in self._named:
                 continue
             if any(child is module for _, child in children_of(parent)):
                 return self._outermost(parent)
@@ -100,7 +100,7 @@ class Models:
     def _unnamed_tree(
         self, module: nn.Module, path: str, parent: nn.Module | None, seen: set[int]
     ) -> Iterator[tuple[str, nn.Module, nn.Module | None]]:
-        module = _unwrapped(module)
+        module = unwrapped(module)
         if id(module) in seen or id(module) in self._named:
             return
         seen.add(id(module))
@@ -124,7 +124,7 @@ class Models:
             state = State([], held.given_to_optimizer, module, held)
         else:
             identity = id(held), 0
-            state = State([], held, module)
+            state = State([], held, module, partition=partition_of(held))
         earlier = self._by_tensor.get(identity)
         if earlier is not None and earlier.tensor is state.tensor:
             state = earlier
@@ -142,7 +142,7 @@ def _held_by(module: nn.Module, members: list[FlatMember]) -> dict[str, torch.Te
     return {**own_tensors(module), **{member.attribute: member for member in members}}
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     while (inner := wrapped_module(module)) is not None:
         module = inner
     return module

@@ -19,10 +19,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from rankwise._torch.patching import never_compiled
-from rankwise._torch.training.calls import expects_backward, is_repeat_or_trial, watch_module_calls
+from rankwise._torch.training.calls import (
+    expects_backward,
+    is_compiled,
+    is_repeat_or_trial,
+    is_trial_step,
+    watch_module_calls,
+)
 from rankwise.compare.capture import draws
 from rankwise.compare.capture.jitter import Jitter
-from rankwise.compare.capture.models import Models
+from rankwise.compare.capture.models import Models, unwrapped
 from rankwise.compare.capture.state import State
 from rankwise.compare.capture.tensors import summarise, tensors_in
 from rankwise.compare.recording import Key, ModuleInfo, Phase, RankRecording, RunConditions, TensorEntry
@@ -55,6 +61,9 @@ class _Call:
     line: Line | None = None
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     generator: bytes = b""
+    has_weights: bool = False
+    compiled: nn.Module | None = None
+    """The module for whose call this one of its wrapper stands, since a call that is traced is not seen."""
 
 
 class Observer:
@@ -65,6 +74,7 @@ class Observer:
         *,
         jitter_seed: int | None = None,
         weights: Mapping[str, Weights] | None = None,
+        after_each_step: Callable[[int], object] = lambda _steps: None,
         after_last_step: Callable[[], None] = lambda: None,
     ) -> None:
         """`after_last_step` is called in place of the first optimizer step that is not recorded."""
@@ -72,6 +82,7 @@ class Observer:
         self._conditions = conditions
         self._jitter = None if jitter_seed is None else Jitter(jitter_seed)
         self._weights = weights or {}
+        self._after_each_step = after_each_step
         self._after_last_step = after_last_step
         self._models = Models(self.recording)
         self._owner = os.getpid(), threading.get_ident()
@@ -123,7 +134,10 @@ class Observer:
             return
         if not self._calls:
             self._begin_pass(module)
-        info = None if self._is_muted else self._models.info(module)
+        compiled = unwrapped(module) if is_compiled(module) else None
+        module = module if compiled is None else compiled
+        is_recorded_already = any(call.compiled is module for call in self._calls)
+        info = None if self._is_muted or is_recorded_already else self._models.info(module)
         if info is None:
             self._calls.append(_Call(None))
             return
@@ -133,7 +147,8 @@ class Observer:
         for state in self._models.states_of(module):
             self._start(state)
             self._mark_used(state)
-        call = _Call(info, self._call_counts[info.name], calling_line())
+        call = _Call(info, self._call_counts[info.name], calling_line(), compiled=compiled)
+        call.has_weights = any(state.is_parameter for state in self._models.states_of(module))
         self._call_counts[info.name] += 1
         inputs = [*tensors_in(args), *tensors_in(kwargs)]
         if inputs:
@@ -143,7 +158,7 @@ class Observer:
         self._calls.append(call)
 
     @never_compiled
-    def _after_call(self, module: nn.Module, output: object) -> None:
+    def _after_call(self, _module: nn.Module, output: object) -> None:
         if self._is_elsewhere():
             return
         call = self._calls.pop()
@@ -151,10 +166,9 @@ class Observer:
             return
         outputs = list(tensors_in(output if isinstance(output, tuple | list) else (output,)))
         if self._jitter is not None:
-            has_weights = any(state.is_parameter for state in self._models.states_of(module))
             for _, tensor in outputs:
-                if (has_weights or tensor.requires_grad) and not isinstance(tensor, nn.Parameter):
-                    self._jitter.disturb(tensor, is_sum=has_weights)
+                if (call.has_weights or tensor.requires_grad) and not isinstance(tensor, nn.Parameter):
+                    self._jitter.disturb(tensor, is_sum=call.has_weights)
         drew = draws.generator_state(call.device) != call.generator
         self._record_activations("forward", call, outputs, drew)
 
@@ -208,6 +222,9 @@ class Observer:
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if is_trial_step():
+            self._stepping.append(optimizer)
+            return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         is_new = not self._stepping and self._begin_step(optimizer)
         self._stepping.append(optimizer)
@@ -277,7 +294,8 @@ class Observer:
             for tensor in tensors:
                 if tensor.grad is not None:
                     self._jitter.disturb(tensor.grad, is_sum=True)
-        self._record_gradients(state for state in held if state.tensor.requires_grad)
+        # A float32 copy of a weight is given a gradient without requiring one.
+        self._record_gradients(it for it in held if it.tensor.requires_grad or it.tensor.grad is not None)
 
     def _record_gradients(self, states: Iterable[State]) -> None:
         for state in states:
@@ -293,11 +311,11 @@ class Observer:
             return
         for state in self._started():
             state.refresh(self._optimized)
-            if state.tensor.requires_grad or not state.is_parameter:
-                self._record_update(state)
+            self._record_update(state)  # A frozen one too: the other run may train it, or average into it.
             state.settings = {}
         self._stepped.clear()
         self.recording.steps += 1
+        self._after_each_step(self.recording.steps)
 
     def _record_update(self, state: State) -> None:
         before, after = state.last_values, state.values()

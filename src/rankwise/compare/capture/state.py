@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from rankwise._torch.training.shards import FlatMember, is_dtensor, local_part, own_tensors
+from rankwise._torch.training.shards import FlatMember, Partition, is_dtensor, local_part, own_tensors
 from rankwise.compare.capture.draws import weights_for
 from rankwise.compare.capture.tensors import summarise
 from rankwise.compare.recording import Summary, TensorPlace
@@ -19,6 +19,7 @@ class State:
     """As an optimizer would be given it."""
     module: nn.Module | None = None
     member: FlatMember | None = None
+    partition: Partition | None = None
     made_at: Line | None = None
     last_values: Summary | None = None
     settings: dict[str, str] = field(default_factory=dict)
@@ -34,18 +35,23 @@ class State:
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
-        return tuple(self.member.shape if self.member else self.tensor.shape)
+        return tuple(self._flattened.shape if self._flattened else self.tensor.shape)
+
+    @property
+    def _flattened(self) -> FlatMember | Partition | None:
+        return self.member or self.partition
 
     def refresh(self, optimized: set[int]) -> None:
         """Follow the module to a new tensor, unless that is a passing one such as FSDP2's gathered copy."""
         if self.module is None or self.member is not None:
             return
         present = own_tensors(self.module).get(self.places[0].attribute)
-        if present is not None and (id(present) in optimized or id(self.tensor) not in optimized):
+        is_lasting = id(self.tensor) in optimized or (self.is_parameter and is_dtensor(self.tensor))
+        if present is not None and (id(present) in optimized or not is_lasting):
             self.tensor = present
 
     def values(self) -> Summary | None:
-        return summarise(self.member.values(), "padded") if self.member else summarise(self.tensor)
+        return summarise(self._flattened.values(), "padded") if self._flattened else summarise(self.tensor)
 
     def gradient(self) -> Summary | None:
         """Zeros stand for a gradient of None."""
@@ -70,8 +76,8 @@ class State:
                 whole = whole.chunk(length // own, axis)[rank % (length // own)]
         if whole.shape != own_shape:
             return
-        if self.member is not None:
-            self.member.fill(whole)
+        if self._flattened is not None:
+            self._flattened.fill(whole)
             return
         if is_dtensor(self.tensor):
             from torch.distributed.tensor import distribute_tensor

@@ -34,6 +34,7 @@ class ObservedTask:
             self.conditions,
             jitter_seed=self.jitter_seed,
             weights=self.weights,
+            after_each_step=self._note_steps if rank.world.rank == 0 else lambda _steps: None,
             # A test must reach its assertions.
             after_last_step=sys.exit if rank.job.is_script else lambda: None,
         )
@@ -43,3 +44,10 @@ class ObservedTask:
         # A repeat is disturbed on purpose, which may be enough to fail a test's own assertion.
         if not rank.has_concluded or self.jitter_seed is not None:
             Path(self.folder, str(rank.world.rank)).write_bytes(msgspec.msgpack.encode(observer.finish()))
+
+    def steps_so_far(self) -> int:
+        """For the process that waits for the ranks."""
+        return len(list(Path(self.folder).glob("step-*")))
+
+    def _note_steps(self, steps: int) -> None:
+        Path(self.folder, f"step-{steps}").touch()
