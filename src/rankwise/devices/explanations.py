@@ -28,7 +28,7 @@ _MIXED_DEVICES = re.compile(
     r"is on \S+, different from other tensors|"
     r"[Ee]xpected .* to be on (the same )?(device|GPU|CPU)|expected device \S+ but got|"
     r"Tensors of the same index must be on the same device|must be on the same device|"
-    r"to have the same device type|Tensors must be \w+ and dense"
+    r"to have the same device type|Tensors must be \w+ and dense|cannot be accessed from Triton"
 )
 _NOT_ON_HOST = re.compile(r"can't convert \S+ device type tensor to numpy")
 _NO_BACKEND = re.compile(r"No backend type associated with device type (\w+)")

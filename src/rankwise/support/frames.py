@@ -24,6 +24,7 @@ Line = tuple[str, int]
 MACHINERY_PACKAGES = (
     "rankwise",
     "torch",
+    "triton",
     "pytest",
     "_pytest",
     "pluggy",

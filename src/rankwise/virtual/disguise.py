@@ -14,7 +14,6 @@ from rankwise.devices.profile import CUDA, XPU, Profile, virtual_name
 from rankwise.support.errors import UsageError
 from rankwise.support.files import write_atomically
 from rankwise.virtual import state
-from rankwise.virtual.cuda import triton
 from rankwise.virtual.cuda import vendor as cuda
 from rankwise.virtual.library import native
 from rankwise.virtual.module import device_module, vendor_functions
@@ -87,4 +86,3 @@ def put_on(profile: Profile, make_backend: MakeBackend) -> None:
         disguise.refuse(module, names, state.unsupported)
     disguise.refuse_missing_bindings(vendor.BINDINGS, state.unsupported)
     vendor.add_the_rest(make_backend)
-    triton.keep_from_launching()

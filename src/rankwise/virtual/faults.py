@@ -2,11 +2,13 @@
 
 import ctypes
 import enum
+import functools
 import os
 import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
-from rankwise.records.finding import Finding, Location, locate, name_ranks
+from rankwise.records.finding import Finding, FindingError, Location, locate, name_ranks
 from rankwise.records.ignoring import is_ignored
 from rankwise.support.frames import Route, module_of, route_of
 from rankwise.support.generated import is_generated
@@ -86,14 +88,28 @@ class Fault(ctypes.Structure):
         return self.kind, self.earlier.route
 
 
-listener: Callable[[Fault], None] | None = None
+class Sighting(NamedTuple):
+    identity: object
+    describe: Callable[[int | None], Finding]
+    """Words it for a rank, which takes too long to do in each turn of a loop."""
+
+
+listener: Callable[[Sighting], None] | None = None
 """With none, a fault is raised from the operator, or is a warning where nothing can be raised."""
+
+
+def report(sighting: Sighting) -> None:
+    """For a fault that is found outside the native part."""
+    if listener is not None:
+        listener(sighting)
+    elif not is_ignored(finding := sighting.describe(None)):
+        raise FindingError(finding)
 
 
 def _on_fault(address: int, can_raise: int) -> None:
     fault = Fault.from_address(address)
     if listener is not None:
-        listener(fault)
+        listener(Sighting(fault.identity, functools.partial(describe, fault)))
         return
     finding = describe(fault, None)
     if is_ignored(finding):

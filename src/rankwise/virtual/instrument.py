@@ -80,16 +80,16 @@ class VirtualDeviceChecks(DeviceErrors):
             route = Route((os.fsdecode(file), line))
         self._first_uses[device] = route
 
-    def _on_fault(self, fault: faults.Fault) -> None:
+    def _on_fault(self, fault: faults.Sighting) -> None:
         try:
             self._report(fault)
         except Exception as error:
             self._reporter.crashed(error)
 
-    def _report(self, fault: faults.Fault) -> None:
+    def _report(self, fault: faults.Sighting) -> None:
         if self._counts["error"] >= _MAX_FINDINGS or (fault.identity, "error") in self._told:
             return
-        finding = faults.describe(fault, self._reporter.rank)
+        finding = fault.describe(self._reporter.rank)
         # A library's warning must not use up the place of an error of the user's.
         key = (fault.identity, finding.severity)
         if key in self._told or self._counts[finding.severity] >= _MAX_FINDINGS or is_ignored(finding):

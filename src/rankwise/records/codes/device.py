@@ -51,4 +51,11 @@ CODES = (
         "do with it. It is also reported for a tensor whose storage was resized to nothing.",
         "Call `tensor.record_stream(stream)`, or make the allocating stream wait before the tensor is freed.",
     ),
+    Code(
+        "out-of-bounds",
+        "A Triton kernel reads or writes outside the memory of the tensor that its pointer came from.",
+        "A GPU seldom notices, because the address usually belongs to another tensor, which is then read or "
+        "overwritten. On the virtual device such a read gives zero, and such a write is dropped.",
+        "Give the access a mask, such as `mask=offsets < count`, and check the grid and the strides.",
+    ),
 )

@@ -9,6 +9,7 @@ import torch
 from rankwise._torch.compiler import dynamo, inductor
 from rankwise._torch.compiler.flex import hooks as flex
 from rankwise.virtual import state
+from rankwise.virtual.triton import hooks as triton
 
 GRAPH_PASSES: tuple[Callable[[torch.fx.GraphModule], None], ...] = ()
 ON_IMPORT: tuple[Callable[[], None], ...] = ()
@@ -26,6 +27,7 @@ def register() -> None:
     )
     inductor.introduce(backend)
     flex.introduce(state.kind, state.profile.dispatch_key)
+    triton.register()
 
 
 @functools.cache

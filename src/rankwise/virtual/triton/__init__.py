@@ -1,0 +1,1 @@
+"""A program's Triton kernels, run in place by Triton's interpreter. See docs/compiled-code.md."""
