@@ -46,7 +46,7 @@ SIGNATURES = {
     "staging.is_pinned": "(tensor)",
     "staging.pin": "(tensor)",
     "staging.unpin": "(tensor)",
-    "virtual.install": "(devices=2, memory='16GiB', *, check=True, as_cuda=False)",
+    "virtual.install": "(devices=2, memory='16GiB', *, check=True, as_cuda=False, fuse=True)",
 }
 
 ATTRIBUTES = {

@@ -39,6 +39,19 @@ def replace(owner: object, name: str, wrap: Wrap, *, optional: bool = False) -> 
     setattr(owner, name, wrap(required(owner, name)))
 
 
+def set_defaults(config: ModuleType, defaults: dict[str, Any]) -> None:
+    """For a module of settings, such as Inductor's. One that is merely assigned holds for one thread."""
+    require_settings(config, defaults)
+    for name, value in defaults.items():
+        config._config[name].default = value
+
+
+def require_settings(config: ModuleType, names: Iterable[str]) -> None:
+    for name in names:
+        if name not in required(config, "_config"):
+            raise TorchChangedError(f"{config.__name__}.{name}")
+
+
 def overrides(base: type) -> Callable[[_Function], _Function]:
     """For a method of a subclass, which would silently never be called if torch's class lost it."""
 

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from rankwise.devices import cuda_api
 from rankwise.devices.profile import CUDA, XPU, Profile
 from rankwise.records.finding import Finding, Location, locate
+from rankwise.support.compiler_errors import cause_beneath
 from rankwise.support.frames import Owner, owner_of, raising_route
 
 _VENDORS = (CUDA, XPU)
@@ -28,7 +29,8 @@ _MIXED_DEVICES = re.compile(
     r"is on \S+, different from other tensors|"
     r"[Ee]xpected .* to be on (the same )?(device|GPU|CPU)|expected device \S+ but got|"
     r"Tensors of the same index must be on the same device|must be on the same device|"
-    r"to have the same device type|Tensors must be \w+ and dense|cannot be accessed from Triton"
+    r"to have the same device type|Tensors must be \w+ and dense|cannot be accessed from Triton|"
+    r"found two different devices"
 )
 _NOT_ON_HOST = re.compile(r"can't convert \S+ device type tensor to numpy")
 _NO_BACKEND = re.compile(r"No backend type associated with device type (\w+)")
@@ -64,7 +66,7 @@ def explain_error(error: BaseException, rank: int, device: str) -> Finding | Non
 def _own_text(error: BaseException) -> str:
     """The line that says what happened. An error from a DataLoader's worker has it last."""
     lines = str(error).strip().splitlines() or [""]
-    return lines[-1] if lines[0].startswith("Caught ") else lines[0]
+    return lines[-1] if lines[0].startswith("Caught ") else cause_beneath(error) or lines[0]
 
 
 def _hard_coded(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from rankwise.instruments.host import Host
 from rankwise.records.finding import FindingError, locate
 from rankwise.session.messages import Failure
+from rankwise.support.compiler_errors import cause_beneath
 from rankwise.support.frames import Owner, owner_of, raising_line
 from rankwise.support.lost_peers import sounds_like_lost_peer
 from rankwise.support.text import cut_middle
@@ -58,6 +59,8 @@ def _was_raised_in_python(error: BaseException) -> bool:
 def summarize(error: BaseException) -> str:
     try:
         text = str(error).strip()
+        if (cause := cause_beneath(error)) not in text.partition("\n")[0]:
+            text = f"{cause}\n{text}"
     except Exception:
         text = "<its message cannot be shown>"
     name = type(error).__name__

@@ -16,6 +16,7 @@ from importlib.util import find_spec
 from types import FrameType
 from typing import NamedTuple
 
+from rankwise.support.compiler_errors import traced_lines
 from rankwise.support.generated import is_generated, origin_of
 
 Line = tuple[str, int]
@@ -179,10 +180,17 @@ def route_of(innermost_first: Iterable[Line]) -> Route | None:
 
 def with_origins(innermost_first: Iterable[Line]) -> Iterator[Line]:
     """The stack as it would be in eager code: a line that Inductor wrote gives way to those it came from."""
+    compiled_file = None
     for line in innermost_first:
         if is_generated(line[0]):
-            yield from origin_of(*line)
+            origin = origin_of(*line)
+            yield from origin
+            compiled_file = origin[-1][0] if origin else None
+        elif line[0] == compiled_file:
+            compiled_file = None  # The compiled function's own frame, which stands still at its first line.
         else:
+            if compiled_file and module_of(line[0]) == "torch.autograd.graph":
+                compiled_file = None  # Backward has no such frame.
             yield line
 
 
@@ -215,4 +223,4 @@ def raising_line(error: BaseException) -> Line | None:
 
 def raising_route(error: BaseException) -> Route | None:
     lines = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(error.__traceback__)]
-    return route_of(reversed(lines))
+    return route_of(reversed(lines + traced_lines(error)))

@@ -26,7 +26,9 @@ _NEVER = timedelta(days=20)  # More would not fit 32 bits of milliseconds.
 _COMPILED = 3  # As `Owner` in native/core/python_stack.h.
 
 
-def install(profile: Profile, devices: int, memory: int | str, *, check: bool = True) -> None:
+def install(
+    profile: Profile, devices: int, memory: int | str, *, check: bool = True, fuse: bool = True
+) -> None:
     if isinstance(devices, bool) or not isinstance(devices, int) or not 1 <= devices <= MAX_DEVICES:
         raise UsageError(f"the number of virtual devices must be from 1 to {MAX_DEVICES}, not {devices!r}")
     capacity = parse_size(memory)
@@ -38,6 +40,7 @@ def install(profile: Profile, devices: int, memory: int | str, *, check: bool = 
     else:
         register(profile, devices, capacity)
     library.native().rankwise_exchange_checking(bool(check))
+    state.fuses = bool(fuse)
 
 
 def prepare(profile: Profile) -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 
 import msgspec
 
+from rankwise._torch.compiler import dynamo, origins
 from rankwise.devices.explanations import explain_error
 from rankwise.records.finding import Finding, locate
 from rankwise.records.ignoring import is_ignored
@@ -20,10 +21,12 @@ _MAX_FINDINGS = 20
 
 
 class DeviceErrors:
-    """Explains errors, which is all that can be done on a real accelerator."""
+    """Explains errors and traces compiled code to its lines, which is all that a real accelerator allows."""
 
     def start(self, reporter: Reporter) -> None:
         self._reporter = reporter
+        dynamo.keep_out()
+        origins.install()
 
     def explain(self, error: BaseException) -> Finding | None:
         return explain_error(error, self._reporter.rank, self._reporter.device)

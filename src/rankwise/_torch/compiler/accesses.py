@@ -1,6 +1,5 @@
 """Works out which bytes a fused kernel touches, and which of the program's operators asked for each."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import sympy
@@ -10,21 +9,14 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from rankwise._torch.compiler.origins import latest_with_lines, lines_of
-
-
-class View(NamedTuple):
-    """In elements, from the address that the kernel is given. Each number may be a symbolic expression."""
-
-    sizes: tuple[Any, ...]
-    strides: tuple[Any, ...]
-    offset: Any
+from rankwise._torch.compiler.views import View, bases_of, changed_by, is_view, view_given
 
 
 class Access(NamedTuple):
     buffer: str
     """Its variable in the generated code."""
     view: View | None
-    """None if the elements are picked by indices or under a mask."""
+    """None if it is not known which elements are touched, as when indices pick them."""
     writes: bool
     operator: Node | None
 
@@ -34,20 +26,16 @@ def accesses_of(steps: list[Any], arguments: Any) -> list[Access]:
     given = set(arguments.cpp_argdefs()[1])
     found = []
     for step in steps:
-        masked = _masked_buffers(step)
-        origins = sorted(step.node.get_origins())
-        last = latest_with_lines(origins) or step.node.get_origin_node()
         for writes, uses in ((False, step.read_writes.reads), (True, step.read_writes.writes)):
             for use in uses:
                 name = V.graph.scheduler.mutation_real_name.get(use.name, use.name)
                 buffer = _variable_of(name, arguments)
                 if not isinstance(use, MemoryDep) or buffer not in given or _is_on_host(name):
                     continue
-                if writes and not _is_stored(use.name, name, arguments):
-                    continue
-                reader = None if writes else _reader_of(name, origins)
-                view = None if use.name in masked or name in masked else _view_of(use)
-                found.append(Access(buffer, view, writes, reader or last))
+                if not writes:
+                    found += _reads(step, use, name, buffer)
+                elif use.name not in V.graph.removed_buffers or name in arguments.inplace_buffers:
+                    found += _writes(step, use, buffer)
     return list(dict.fromkeys(found))
 
 
@@ -65,19 +53,41 @@ def _variable_of(name: str, arguments: Any) -> str:
     return str(names[-1])
 
 
-def _is_stored(name: str, real_name: str, arguments: Any) -> bool:
-    return name not in V.graph.removed_buffers or real_name in arguments.inplace_buffers
-
-
 def _is_on_host(name: str) -> bool:
     buffer = V.graph.try_get_buffer(name)
     return buffer is not None and getattr(buffer.get_device(), "type", "") == "cpu"
 
 
+def _shown(step: Any, *preferred: Node) -> Node | None:
+    """The first of these whose line is known, or else the step's last operator."""
+    operators = [node for node in step.node.get_origins() if not is_view(node)]
+    known = next(filter(lines_of, preferred), None) or latest_with_lines(operators)
+    return known or max(operators, default=None)
+
+
+def _reads(step: Any, use: MemoryDep, name: str, buffer: str) -> list[Access]:
+    readers = _readers_of(name, step)
+    view = None if {name, use.name} & _masked_buffers(step) else _view_of(use)
+    if view is None and readers and name in V.graph.graph_inputs and not use.is_indirect():
+        # The loop does not show which elements it takes, but the graph has the views that eager code would.
+        return [Access(buffer, view_given(source), False, _shown(step, reader)) for reader, source in readers]
+    return [Access(buffer, view, False, _shown(step, *(reader for reader, _ in readers)))]
+
+
+def _writes(step: Any, use: MemoryDep, buffer: str) -> list[Access]:
+    last = max(step.node.get_origins(), default=None)
+    changes = None if last is None else changed_by(last)
+    if changes is None:
+        return [Access(buffer, _view_of(use), True, _shown(step))]
+    # Writing the old value back harms no reader, but undoes another stream's write. So it counts as a read.
+    written = [Access(buffer, view, True, _shown(step, value)) for view, value in changes]
+    return [*written, Access(buffer, _view_of(use), False, _shown(step))]
+
+
 def _masked_buffers(step: Any) -> set[str]:
     """Their index runs over the whole loop, but is used only for a part of it, as in `cat`."""
     nodes = (node for block in step._body.subblocks.values() for node in block.graph.nodes)
-    return {node.args[1] for node in nodes if node.target in ("load", "store")}
+    return {node.args[1] for node in nodes if node.target == "load"}
 
 
 def _view_of(use: MemoryDep) -> View | None:
@@ -91,10 +101,10 @@ def _view_of(use: MemoryDep) -> View | None:
     for variable, size in zip(use.var_names, use.size, strict=True):
         stride = index.coeff(variable)
         rest -= stride * variable
-        if stride.free_symbols.intersection(use.var_names):
-            return None
         if stride.is_negative:
             offset, stride = offset + stride * (size - 1), -stride
+        if stride.free_symbols.intersection(use.var_names) or not _is_never_negative(stride):
+            return None
         sizes.append(size)
         strides.append(stride)
     if sympy.expand(rest) != 0:
@@ -102,26 +112,19 @@ def _view_of(use: MemoryDep) -> View | None:
     return View(tuple(sizes), tuple(strides), offset)
 
 
-def _reader_of(name: str, origins: list[Node]) -> Node | None:
-    """The first of the fused operators that takes this buffer, or a view of it."""
+def _is_never_negative(number: Any) -> bool:
+    return bool(number.is_nonnegative or V.graph.sizevars.statically_known_geq(number, 0))
+
+
+def _readers_of(name: str, step: Any) -> list[tuple[Node, Node]]:
+    """The fused operators that take this buffer or a view of it, in order, each with what it takes."""
     buffer: Any = None if name in V.graph.graph_inputs else V.graph.try_get_buffer(name)
     makers = set() if buffer is None else {buffer.get_origin_node(), max(buffer.get_origins(), default=None)}
-    for node in origins:
-        if _is_view(node) or node in makers or not lines_of(node):
+    readers = []
+    for node in sorted(step.node.get_origins()):
+        if is_view(node) or node in makers:
             continue
-        if any(source in makers or source.name == name for source in _sources_of(node)):
-            return node
-    return None
-
-
-def _sources_of(node: Node) -> Iterator[Node]:
-    for source in node.all_input_nodes:
-        yield source
-        if _is_view(source):
-            yield from _sources_of(source)
-
-
-def _is_view(node: Node) -> bool:
-    if isinstance(node.target, torch._ops.OpOverload):
-        return bool(node.target.is_view)
-    return getattr(node.target, "__name__", "") == "getitem"
+        for source in node.all_input_nodes:
+            if any(base in makers or base.name == name for base in bases_of(source)):
+                readers.append((node, source))
+    return readers

@@ -74,6 +74,7 @@ class Wrapper(PythonWrapperCodegen):
     """A subgraph keeps torch's own wrapper, since its code goes into this one's file."""
 
     @staticmethod
+    @overrides(PythonWrapperCodegen)
     def create(is_subgraph: bool, *arguments: Any, **options: Any) -> Any:
         if is_subgraph:
             return PythonWrapperCodegen.create(True, *arguments, **options)
@@ -84,6 +85,7 @@ class Wrapper(PythonWrapperCodegen):
         super().write_header()
         kind = V.graph.device_type
         self.imports.writeline(f"from {__package__} import launches")
+        self.header.writeline("assert_size_stride = launches.conform")
         self.header.writeline("kernels = launches.Kernels()")
         self.header.writeline(f"empty_strided_{kind} = launches.allocator({kind!r})")
 

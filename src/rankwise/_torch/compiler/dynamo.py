@@ -1,13 +1,17 @@
 """Keeps Dynamo out of Rankwise's code, and makes it treat a device module as it treats `torch.cuda`."""
 
+import copy
 import functools
 import os
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._prims_common import suggest_memory_format
 
+from rankwise._torch.compiler import recomputation
 from rankwise._torch.patching import patch_on_import, replace, required
 
 _RANKWISE = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "")
@@ -54,6 +58,9 @@ def _introduce(dynamo: ModuleType, kind: str, index_of: Callable[[Any], int]) ->
     _copy_rules(required(dynamo, "trace_rules"), kind, module)
     _copy_handlers(required(variables, "torch"), module)
     _add_classes(variables, module, index_of)
+    _wait_before_freeing(dynamo, kind)
+    replace(torch._C, "_conv_determine_backend_memory_format", functools.partial(_as_by_cudnn, kind))
+    recomputation.allow_random_operators(kind)
 
 
 def _register_interface(interfaces: ModuleType, kind: str, module: ModuleType) -> None:
@@ -80,7 +87,8 @@ def _register_interface(interfaces: ModuleType, kind: str, module: ModuleType) -
     stock = dict(required(interfaces, "get_registered_device_interfaces")()).get(kind)
     if stock is None:
         interface = type("VirtualInterface", (required(interfaces, "DeviceInterface"),), members)
-        required(interfaces, "register_interface_for_device")(kind, interface)
+        for name in (kind, *(f"{kind}:{index}" for index in range(module.device_count()))):
+            required(interfaces, "register_interface_for_device")(name, interface)
         return
     # Others hold the class of the device that we stand in for, which may have copied the real functions.
     for name in (*_INTERFACE, "exchange_device", "maybe_exchange_device", "get_raw_stream"):
@@ -139,3 +147,37 @@ def _add_classes(variables: ModuleType, module: ModuleType, index_of: Callable[[
     generic = required(contexts, "AcceleratorDeviceIndexVariable")
     variable = type("VirtualDeviceVariable", (generic,), {"_get_device_index_fn": staticmethod(index)})
     required(contexts, "_device_context_manager_map")[module.device] = variable
+
+
+def _wait_before_freeing(dynamo: ModuleType, kind: str) -> None:
+    """Only for torch's own GPUs does `del` wait for the other stream that last used the tensor."""
+
+    def as_on_cuda(emit: Any) -> Any:
+        streams = required(dynamo.variables, "streams")
+        current_stream = required(streams, "get_current_stream")
+
+        def method(self: Any, tensor: Any) -> None:
+            if tensor.device is None or tensor.device.type != kind:
+                return emit(self, tensor)  # type: ignore[no-any-return]
+            disguised = copy.copy(tensor)
+            disguised.device = torch.device("cuda")
+            on_our_device = mock.Mock(side_effect=lambda _: current_stream(tensor.device))
+            with mock.patch.object(streams, "get_current_stream", on_our_device):
+                return emit(self, disguised)  # type: ignore[no-any-return]
+
+        return method
+
+    translator = required(required(dynamo, "symbolic_convert"), "InstructionTranslatorBase")
+    replace(translator, "_maybe_emit_sync_dealloc", as_on_cuda, optional=True)
+
+
+def _as_by_cudnn(kind: str, format_of_convolution: Any) -> Any:
+    """Tracing would take every result for contiguous, although the device keeps channels last."""
+
+    def function(given: torch.Tensor, weight: torch.Tensor, backend: Any) -> Any:
+        if given.device.type != kind:
+            return format_of_convolution(given, weight, backend)
+        suggested = suggest_memory_format(given)
+        return suggest_memory_format(weight) if suggested == torch.contiguous_format else suggested
+
+    return function

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import importlib
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,8 @@ from unittest import mock
 
 import torch
 
-from rankwise._torch.compiler import origins
-from rankwise._torch.patching import TorchChangedError, patch_on_import, replace, required
+from rankwise._torch.compiler import estimates, origins
+from rankwise._torch.patching import patch_on_import, replace, require_settings, required, set_defaults
 
 Options = dict[str, Any]
 """Inductor's settings by name, as in `torch.compile(options=...)`."""
@@ -25,6 +26,7 @@ _DEFAULTS: Options = {
     "loop_ordering_after_fusion": False,
     "shape_padding": False,  # It is decided by timing.
 }
+_UNFUSED = "fallback_by_default"
 _GPU_ONLY = {
     "device graphs": ("triton.cudagraphs",),
     "autotuning": (
@@ -52,18 +54,9 @@ class Backend:
 def introduce(backend: Backend) -> None:
     origins.install()
     # Its pool of processes serves Triton alone, and would start before the device is looked at.
-    patch_on_import("torch._inductor.config", lambda config: _set_defaults(config, {"compile_threads": 1}))
+    patch_on_import("torch._inductor.config", lambda config: set_defaults(config, {"compile_threads": 1}))
     patch_on_import("torch._inductor.utils", lambda utils: _count_as_gpu(utils, backend.kind))
     patch_on_import("torch._inductor.compile_fx", lambda entry: _register(entry, backend))
-
-
-def _set_defaults(config: ModuleType, defaults: Options) -> None:
-    """A setting that is merely assigned holds for one thread, and backward is compiled on another."""
-    entries = required(config, "_config")
-    for name, value in defaults.items():
-        if name not in entries:
-            raise TorchChangedError(f"setting {name} in Inductor")
-        entries[name].default = value
 
 
 def _count_as_gpu(utils: ModuleType, kind: str) -> None:
@@ -82,7 +75,8 @@ def _register(entry: ModuleType, backend: Backend) -> None:
     from rankwise._torch.compiler import codegen
 
     kind, common = backend.kind, _module("codegen.common")
-    _set_defaults(_module("config"), _DEFAULTS)
+    set_defaults(_module("config"), _DEFAULTS)
+    require_settings(_module("config"), [_UNFUSED, *itertools.chain(*_GPU_ONLY.values())])
     in_cpp = codegen.refusing_wrapper(backend.unsupported("Inductor's C++ wrapper, which AOTInductor needs,"))
     in_fx = codegen.refusing_wrapper(backend.unsupported("Inductor's FX wrapper"))
     required(common, "register_backend_for_device")(kind, codegen.Scheduling, codegen.Wrapper, in_cpp, in_fx)
@@ -90,9 +84,11 @@ def _register(entry: ModuleType, backend: Backend) -> None:
     required(common, "register_device_op_overrides")(kind, codegen.DeviceCalls(kind))
     _schedule_as_on_cpu(_module("scheduler"), kind)
     _keep_logical_indices(_module("lowering"), kind)
+    estimates.give_an_a100s()
     _add_version_to_key(_module("codecache"))
     replace(entry, "compile_fx", functools.partial(_with_our_options, backend))
     replace(entry, "_recursive_post_grad_passes", functools.partial(_with_our_passes, backend))
+    replace(entry, "get_input_idxs_to_check", functools.partial(_at_any_alignment, kind))
     for call in backend.on_import:
         call()
 
@@ -177,9 +173,18 @@ def _changes_to(options: Options, backend: Backend) -> Options:
         for name in filter(options.get, names):
             changes[name] = False
             backend.on_left_out(feature)
-    if not backend.wants_fusion() and not options["fallback_by_default"]:
-        changes["fallback_by_default"] = True
+    if not backend.wants_fusion() and not options[_UNFUSED]:
+        changes[_UNFUSED] = True
     return changes
+
+
+def _at_any_alignment(kind: str, inputs_to_align: Any) -> Any:
+    """Only Triton needs the copy, which reads the gaps of a view too and would race with their writer."""
+
+    def function(inputs: Any, *arguments: Any) -> list[int]:
+        return [at for at in inputs_to_align(inputs, *arguments) if inputs[at].device.type != kind]
+
+    return function
 
 
 def _with_our_passes(backend: Backend, run_passes: Any) -> Any:

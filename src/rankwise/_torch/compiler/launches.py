@@ -23,6 +23,9 @@ KERNEL_NAME = "RANKWISE_KERNEL"
 # Reading torch's headers takes the compiler longer than a kernel does, so kernels share a library.
 _KERNELS_IN_A_LIBRARY = 12
 
+_ATEN = "torch.ops.aten."
+
+_check_layout = required(torch._C._dynamo.guards, "assert_size_stride")
 _native = torch.ops.rankwise_virtual
 touch = _native.touch_for_kernel.default
 """Takes an operator's name, the views read, the views written, and whether it picks only some elements."""
@@ -45,6 +48,17 @@ def run(kernel: Kernel, tensors: list[torch.Tensor], numbers: list[int | float])
     if not kernel.address:
         kernel.group.build()
     _native.run_compiled_kernel.default(kernel.address, tensors, kernel.is_written, numbers)
+
+
+def conform(result: torch.Tensor, sizes: Any, strides: Any, operator: str = "") -> None:
+    """In place of Inductor's check of a result, since a CPU's kernel may lay it out unlike a GPU's."""
+    try:
+        _check_layout(result, sizes, strides, operator)
+    except AssertionError:
+        # Other operators are the program's, and their mistake shows on a GPU too.
+        if not operator.startswith(_ATEN) or result.shape != sizes:
+            raise
+        result.set_(result.new_empty_strided(sizes, strides).copy_(result))  # type: ignore[call-overload]
 
 
 def allocator(kind: str) -> Callable[..., torch.Tensor]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, Protocol
 
-from rankwise._torch.harness.names import DISTRIBUTED, PLATFORM, UTILITIES, WITH_A_DEVICE, Patch
+from rankwise._torch.harness.names import DISTRIBUTED, INDUCTOR, PLATFORM, UTILITIES, WITH_A_DEVICE, Patch
 from rankwise.support.importing import ImportWatch, when_imported
 
 if TYPE_CHECKING:
@@ -56,7 +56,8 @@ def adapt_on_import(
             watch.stop()
             _watches.remove(watch)
 
-    watches = [when_imported(name, adapt, before=device) for name in (UTILITIES, PLATFORM, *WITH_A_DEVICE)]
+    names = (UTILITIES, PLATFORM, INDUCTOR, *WITH_A_DEVICE)
+    watches = [when_imported(name, adapt, before=device) for name in names]
     _watches.extend(watches)
     return stop
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankwise._torch.harness.names import DEVICE_TYPES, DISTRIBUTED, DTENSOR, FSDP, UTILITIES, Patch
+from rankwise._torch.harness.names import DEVICE_TYPES, DISTRIBUTED, DTENSOR, FSDP, INDUCTOR, UTILITIES, Patch
 from rankwise._torch.patching import required
 
 Test = Callable[..., object]
@@ -41,10 +41,12 @@ class DeviceView:
             self._hide_accelerator(module)  # It alone knows PrivateUse1.
 
     def show_virtual_features(self, module: Any) -> None:
-        """The harness grants `_sleep` and fused attention by a vendor's name. This device has both."""
-        if self.kind in _FLAGS:
+        """The harness grants `_sleep`, fused attention and Inductor by a vendor's name, or by Triton."""
+        if module.__name__ == INDUCTOR:
+            self.patch(module, "HAS_GPU", True)  # The flags that name Triton stay as they are.
+        elif self.kind in _FLAGS:
             return
-        if module.__name__ == UTILITIES:
+        elif module.__name__ == UTILITIES:
             measure = required(module, "get_cycles_per_ms")  # It times CUDA's `_sleep`, or the CPU's.
 
             def get_cycles_per_ms(device: str = "cuda") -> object:

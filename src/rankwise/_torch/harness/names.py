@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 UTILITIES = "torch.testing._internal.common_utils"
 PLATFORM = "torch.testing._internal.common_cuda"
+INDUCTOR = "torch.testing._internal.inductor_utils"
 DISTRIBUTED = "torch.testing._internal.common_distributed"
 DEVICE_TYPES = "torch.testing._internal.common_device_type"
 FSDP = "torch.testing._internal.common_fsdp"
