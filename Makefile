@@ -41,10 +41,12 @@ docs: .venv/installed
 	touch $@
 
 # Python compiles the few modules that are imported, which is quicker than letting pip compile them all.
-.venv-stacks/installed: pyproject.toml constraints.txt tests/stacks/requirements.txt
+.venv-stacks/installed: pyproject.toml constraints.txt tests/stacks/*.txt
 	$(PYTHON) -m venv .venv-stacks
 	DS_BUILD_OPS=0 $(STACKS_BIN)/pip install --quiet --no-compile --constraint constraints.txt \
 		--requirement tests/stacks/requirements.txt --editable .
+	$(STACKS_BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv-stacks/later-torchtitan \
+		--requirement tests/stacks/later-torchtitan.txt
 	touch $@
 
 .venv-oldest/installed: .venv/installed tests/oldest/environment.py

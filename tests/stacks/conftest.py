@@ -82,9 +82,9 @@ def environment(tmp_path):
 
 @pytest.fixture
 def launch(tmp_path, environment):
-    def launch(*command):
+    def launch(*command, device="virtual-cuda"):
         report = tmp_path / "report.json"
-        options = ["--device", "virtual-cuda", "--json", report]
+        options = ["--device", device, "--json", report]
         ran = run_command("exec", *options, "--", *command, cwd=tmp_path, env=environment, timeout=900)
         output = ran.stdout + ran.stderr
         (tmp_path / "output.txt").write_text(output)

@@ -107,6 +107,7 @@ def test_compiled_code_follows_the_blocks_as_a_gpu_does():
         assert_close(with_gradients([output], inputs), expected)
 
     passes(program)
+    passes(program)  # From the compiler's cache.
 
 
 def test_no_dense_scores_are_charged_and_autocast_applies():

@@ -8,10 +8,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.graph_module import _format_import_block
-from torch.nn.attention.flex_attention import _vmap_for_bhqkv
 from torch.overrides import TorchFunctionMode
 from torch.package import sys_importer
 from torch.utils._pytree import tree_map
@@ -58,6 +56,10 @@ def over_tiles(text: str, captured: Sequence[object], *, takes: int, gives: Any 
     Of the score before the four indices and its gradient after them, it `takes` none, the first or both.
     `gives` says which results have a value for each score.
     """
+    # This module is loaded while torch imports those.
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+    from torch.nn.attention.flex_attention import _vmap_for_bhqkv
+
     function = _lent.get(text) or _from_source(text)
     before, after = (0,) * min(takes, 1), (0,) * max(takes - 1, 0)
     mapped = _vmap_for_bhqkv(function, before, after + (None,) * len(captured), gives)
