@@ -1,8 +1,9 @@
 """`rankwise compare` against the two plain runs that it stands for, under torchrun. It needs transformers.
 
-First on distilgpt2, which is downloaded, and then on a small GPT-2 and on one ten times as large.
+`distilgpt2` downloads that model. `growth` takes a small GPT-2 and one ten times as large.
 """
 
+import argparse
 import os
 import resource
 import subprocess
@@ -89,11 +90,14 @@ def report(title: str, model_name: str) -> tuple[Cost, int]:
     return whole, size
 
 
-def main() -> None:
+def distilgpt2() -> None:
     from transformers import GPT2LMHeadModel
 
     GPT2LMHeadModel.from_pretrained("distilbert/distilgpt2")  # So that no run pays for the download.
     report("distilgpt2", "distilbert/distilgpt2")
+
+
+def growth() -> None:
     small, small_size = report("3 layers", "3")
     large, large_size = report("30 layers", "30")
     print(
@@ -101,6 +105,15 @@ def main() -> None:
         f"{large.processor_seconds / small.processor_seconds:.1f}× the processor time, "
         f"{large_size / small_size:.1f}× the space"
     )
+
+
+def main() -> None:
+    parts = {"distilgpt2": distilgpt2, "growth": growth}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=parts, help="both by default")
+    chosen = parser.parse_args().part
+    for name in [chosen] if chosen else parts:
+        parts[name]()
 
 
 if __name__ == "__main__":

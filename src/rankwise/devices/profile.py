@@ -3,6 +3,7 @@
 The virtual device, its backend and the sanitizer ask a profile what a device does, and never go by its name.
 """
 
+import os
 from dataclasses import dataclass, replace
 
 _FLOATS = frozenset({"float64", "float32", "float16", "bfloat16"})
@@ -110,6 +111,10 @@ NPU = Profile("npu", "hccl", visibility_variables=("ASCEND_RT_VISIBLE_DEVICES",)
 VIRTUAL = Profile("virtual", "vccl", traces_host_waits=True)
 
 PROFILES = (CPU, CUDA, XPU, NPU, VIRTUAL, replace(CPU, backend="mpi"), replace(CPU, backend="ucc"))
+
+
+def visible_gpus() -> str | None:
+    return os.environ.get(CUDA.visibility_variables[0])
 
 
 def virtual_name(profile: Profile) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from rankwise.devices.profile import visible_gpus
 from rankwise.instruments.scope import Scope
 
 _LOOK_EVERY_SECONDS = 0.01
@@ -21,6 +22,8 @@ class Terms(msgspec.Struct, frozen=True):
     run_id: str = ""
     store_port: int = 0
     """These two are the job's, for a process that descends from a rank and has inherited its variables."""
+    real_gpus: str | None = msgspec.field(default_factory=visible_gpus)
+    """As the overseer sees them. A launcher beneath it that names others means virtual ones."""
 
 
 def write_terms(folder: Path, terms: Terms) -> None:

@@ -1,22 +1,31 @@
 """How many virtual devices this process has, and whether it has started to use them."""
 
 import atexit
+import itertools
 import os
+import re
 import sys
 from collections.abc import Callable
 
 import torch
 
-from rankwise.devices.profile import VIRTUAL
+from rankwise.devices.profile import CUDA, VIRTUAL, visible_gpus
 from rankwise.support.errors import UsageError
 from rankwise.support.units import format_size
 from rankwise.virtual.library import native
 
 DeviceLike = torch.device | str | int | None
 
+MAX_DEVICES = 127
+_NAME_OF_GPU = re.compile(r"\s*(\d+|GPU-\S+|MIG-\S+)\s*")
+
 profile = VIRTUAL
 kind = profile.kind
 count = 0
+"""The devices that this process sees."""
+configured_count = 0
+real_gpus: str | None = None
+"""`CUDA_VISIBLE_DEVICES` as Rankwise itself was given it. That value is about real GPUs, and hides nothing."""
 capacity = 0
 fuses = True
 """Whether `torch.compile` writes C++ kernels."""
@@ -26,14 +35,29 @@ has_failed = False
 
 
 def configure(devices: int, memory: int) -> None:
-    global count, capacity
-    if has_started and (devices, memory) != (count, capacity):
+    global configured_count, capacity, real_gpus
+    if has_started and (devices, memory) != (configured_count, capacity):
         raise UsageError(
             f"{count} virtual devices of {format_size(capacity)} are in use already; "
             "their number and memory can be changed only before that"
         )
-    count, capacity = devices, memory
-    native().rankwise_configure(count, capacity)
+    if not configured_count:
+        real_gpus = visible_gpus()
+    configured_count, capacity = devices, memory
+    recount()
+
+
+def recount() -> int:
+    """As with CUDA, the variable may change until the device starts."""
+    global count
+    if has_started:
+        return count
+    count, visible = configured_count, visible_gpus()
+    if profile == CUDA and visible is not None and visible != real_gpus:
+        names = itertools.takewhile(_NAME_OF_GPU.fullmatch, visible.split(","))
+        count = min(len(list(names)), MAX_DEVICES)
+    native().rankwise_configure(max(count, 1), capacity)
+    return count
 
 
 def is_bad_fork() -> bool:
@@ -48,6 +72,8 @@ def start() -> None:
             "use the 'spawn' start method, or keep the device out of DataLoader workers"
         )
     if not has_started:
+        if not recount():
+            raise RuntimeError("No CUDA GPUs are available: CUDA_VISIBLE_DEVICES names none")
         has_started = True
         native().rankwise_start()
         native().rankwise_start_hooks()
@@ -85,7 +111,8 @@ def index_of(device: DeviceLike) -> int:
         device = device.index
     if device is None or device < 0:
         return int(native().rankwise_current_device())
-    if device >= count:
+    # A rank's own number may be that of a hidden device. The native part refuses any use of it.
+    if device >= max(recount(), configured_count):
         raise RuntimeError(f"invalid device ordinal {device}: the number of virtual devices is {count}")
     return device
 

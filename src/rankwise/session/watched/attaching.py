@@ -82,6 +82,10 @@ def _set_up(presence: Presence, terms: Terms) -> None:
     _for_life.enter_context(ignore(*filter(None, os.environ.get(boot.IGNORE_VARIABLE, "").split(","))))
     local_size = os.environ.get("LOCAL_WORLD_SIZE", "")
     install(terms.scope.device, max(terms.scope.size, int(local_size) if local_size.isdecimal() else 0))
+    if terms.scope.device.is_virtual:
+        from rankwise.virtual import state
+
+        state.real_gpus = terms.real_gpus
     if terms.run_id == os.environ.get("TORCHELASTIC_RUN_ID"):
         groups.limit_agent_store_to(terms.store_port)
     boot.reach_descendants()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rankwise._torch.device import cuda_disguise, data_parallel, nccl_disguise
+from rankwise._torch.device import cuda_disguise, data_parallel, gloo_refusal, nccl_disguise
 from rankwise._torch.device.custom_device import MakeBackend
 from rankwise.virtual import state
 from rankwise.virtual.cuda import deepspeed, functions
@@ -21,4 +21,5 @@ def add_the_rest(make_backend: MakeBackend) -> None:
     cuda_disguise.replace_libraries(functions.Runtime(), functions.Nvtx())
     data_parallel.add_copies()
     nccl_disguise.replace_nccl(make_backend, state.unsupported)
+    gloo_refusal.refuse_when_gloo_serves_cuda(state.unsupported)
     deepspeed.serve_extensions()

@@ -107,7 +107,7 @@ def __getattr__(name: str) -> Any:
 
 
 def is_available() -> bool:
-    return True
+    return state.recount() > 0
 
 
 def is_initialized() -> bool:
@@ -115,7 +115,7 @@ def is_initialized() -> bool:
 
 
 def device_count() -> int:
-    return state.count
+    return state.recount()
 
 
 def current_device() -> int:
