@@ -368,6 +368,20 @@ def evaluation_only_alone(world):
             model(batches(world)[0, 0])
 
 
+def layer_left_partial(world, is_summed=False):
+    torch.manual_seed(0)
+    layer = nn.Linear(6, 6, bias=False)
+    _keep(layer, "weight", layer.weight.chunk(world.size, dim=1)[world.rank])
+    output = layer(batches(world, split=False)[0, 0].chunk(world.size, dim=1)[world.rank])
+    if is_summed:
+        output = nn.Identity()(SumForward.apply(output, None))
+    output.sum().backward()
+
+
+def layer_summed_outside(world):
+    layer_left_partial(world, is_summed=True)
+
+
 def compiled_evaluation(world, fault=False):
     torch.compiler.reset()
     with torch.no_grad():

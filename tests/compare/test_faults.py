@@ -42,11 +42,12 @@ NO_PASS = {
     "dropout": ("diverges", "the output of 1 differs from the reference at step 1: the module draws random"),
     "drawn_after_sharding": ("diverges", "other random values of the same size"),
 }
+WARNINGS = {"evaluation_only_alone": "the run was not seen to", "layer_left_partial": "only as a sum"}
 
 
 @pytest.fixture(scope="module")
 def compared():
-    names = [*FAULTS, *NO_PASS, "out_of_room", "evaluation_only_alone"]
+    names = [*FAULTS, *NO_PASS, "out_of_room", *WARNINGS, "layer_summed_outside"]
     right = [getattr(programs, name) for name in names]
     wrong = [functools.partial(program, fault=True) for program in right[: len(FAULTS)]]
     references = references_for(right)
@@ -104,9 +105,15 @@ def test_running_out_of_room_is_a_warning_and_gradients_are_still_compared(compa
     assert {point.phase for point in comparison.gaps.points} == {"init", "gradient", "update"}
 
 
-def test_an_evaluation_that_the_run_leaves_out_is_a_warning(compared):
-    (finding,) = compared["evaluation_only_alone"].findings
+@pytest.mark.parametrize("name", WARNINGS)
+def test_what_may_have_happened_unseen_is_a_warning(compared, name):
+    (finding,) = compared[name].findings
     assert (finding.code, finding.severity) == ("not-compared", "warning")
+    assert WARNINGS[name] in finding.message
+
+
+def test_a_sum_that_reaches_a_module_is_seen(compared):
+    assert compared["layer_summed_outside"].findings == []
 
 
 @pytest.mark.slow

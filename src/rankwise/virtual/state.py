@@ -25,7 +25,7 @@ count = 0
 """The devices that this process sees."""
 configured_count = 0
 real_gpus: str | None = None
-"""`CUDA_VISIBLE_DEVICES` as Rankwise itself was given it. That value is about real GPUs, and hides nothing."""
+"""`CUDA_VISIBLE_DEVICES` as Rankwise itself was given it. It is about real GPUs, and hides nothing."""
 capacity = 0
 fuses = True
 """Whether `torch.compile` writes C++ kernels."""

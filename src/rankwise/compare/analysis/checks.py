@@ -53,6 +53,14 @@ class Check:
         return any(gap_between(expected.in_any_order(), actual) <= self.limit for expected, actual in fits)
 
     @property
+    def is_undeclared_sum(self) -> bool:
+        """Whether the run's pieces agree only when added up, though they are not labelled as partial."""
+        if self.actual is None or not self.fits or self.actual.entry.summary.form != "plain":
+            return False
+        expected, actual = self.fits[0]
+        return self.agrees and len(actual.axes[0]) < len(expected.axes[0])
+
+    @property
     def ranks_not_finite(self) -> list[int]:
         """Those with a NaN or an infinity, where the reference has none."""
         ranks = set()

@@ -24,6 +24,8 @@ class Lacks:
     def look_at(self, step: Step) -> None:
         self._error = self._error or _first_lack(step, self._judge)
         self._warning = self._warning or _skipped_evaluation(step)
+        if not self._has_stepped:
+            self._warning = self._warning or _unsummed_result(step)
         confirmed = [check for check in step.checks if check.is_confirmed]
         self._has_seen_outputs |= any(check.key.phase == "forward" for check in confirmed)
         self._has_seen_training |= any(map(self._judge.shows_training, confirmed))
@@ -74,6 +76,16 @@ def _skipped_evaluation(step: Step) -> Finding | None:
         return None
     message = f"the reference evaluates before step {step.number}, and the run was not seen to"
     hint = "Check how the interval between evaluations depends on the ranks."
+    return replace(_lack(message, hint, outputs[-1]), severity="warning")
+
+
+def _unsummed_result(step: Step) -> Finding | None:
+    """Without training, nothing follows the last output that would show whether the ranks add it up."""
+    outputs = [it for it in step.checks if it.key.phase == "forward" and not it.is_scalar]
+    if not outputs or not outputs[-1].is_undeclared_sum:
+        return None
+    message = f"{describe(outputs[-1].key)} agrees only as a sum over the ranks, and no such sum was seen"
+    hint = "An all-reduce may be missing. If it is outside the module, pass its result to an nn.Identity."
     return replace(_lack(message, hint, outputs[-1]), severity="warning")
 
 
