@@ -78,6 +78,16 @@ def helper_at(tree: Tree, node: Node, vendor: Vendor) -> Helper | None:
     return helper
 
 
+def is_plain_check(qualified: str, importer: Path, vendor: Vendor, *, is_called: bool) -> bool:
+    """Whether a flag, or a function without arguments, says only that the vendor has a device."""
+    name = qualified.rpartition(".")[2]
+    if qualified.startswith("torch.testing."):
+        return name == f"TEST_{vendor.label}"
+    source = _DOCSTRING.sub("", project.definition_text(qualified, importer))
+    head = rf"def {name}\(\)(?: -> bool)?:\s*return" if is_called else f"{name} ="
+    return bool(re.match(rf"{head} {vendor.module}\.is_available\(\)[ \t]*(?:#.*)?$", source, re.MULTILINE))
+
+
 def twin_of(decorator: str, importer: Path) -> str:
     """The decorator of the same module that asks for as many devices, of any kind."""
     found = project.find_module(decorator, importer)

@@ -8,6 +8,7 @@ import msgspec
 
 from rankwise._torch.compiler import dynamo, origins
 from rankwise.devices.explanations import explain_error
+from rankwise.devices.profile import CUDA
 from rankwise.records.finding import Finding, locate
 from rankwise.records.ignoring import is_ignored
 from rankwise.records.instrument import Reporter
@@ -104,5 +105,6 @@ class VirtualDeviceChecks(DeviceErrors):
 
 def _numbering() -> str:
     """The same for ranks to which an index means the same device."""
-    variables = [os.environ.get("GROUP_RANK", "0"), os.environ.get("CUDA_VISIBLE_DEVICES", "")]
+    visibility, *_ = state.profile.visibility_variables or CUDA.visibility_variables
+    variables = [os.environ.get("GROUP_RANK", "0"), os.environ.get(visibility, "")]
     return "/".join([socket.gethostname(), *variables])

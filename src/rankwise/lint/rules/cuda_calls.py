@@ -80,6 +80,11 @@ def _flags(context: Context, node: cst.BaseExpression, written: str) -> Iterator
         yield Flag(DEVICE, node, f"`{module}.{name}` has no generic form", hint, role=Role.VENDOR_ONLY)
         return
     fix = context.fix(node)
+    if name in cuda_api.TOP_LEVEL and not fix.supports(cuda_api.TOP_LEVEL[name]):
+        # It runs anywhere as it is, so no guard needs to wait for it.
+        message = f"`{module}.{name}` is `torch.{name}`, which the project's oldest torch lacks"
+        yield Flag(DEVICE, node, message, "Every accelerator raises it, so it can stay.", severity="warning")
+        return
     hint = f"Use {_rewrite(context, fix, node, name)}."
     is_arithmetic = isinstance(context.tree.parent(context.tree.parent(node)), cst.BinaryOperation)
     if name in cuda_api.QUERIES and not is_arithmetic:

@@ -19,7 +19,7 @@ _INDEX_FUNCTIONS = (
     "current_device",
     "current_device_index",
 )
-_RANK = re.compile(r"(?:^|_)rank$", re.IGNORECASE)
+_RANK = re.compile(r"(?:^|_)(?:rank|(?:device|gpu)_(?:index|idx))$", re.IGNORECASE)
 
 
 def check(context: Context) -> Iterator[Flag]:
@@ -86,6 +86,10 @@ def _is_index(tree: Tree, node: Node, hops: int) -> bool:
         return True
     if isinstance(node, cst.Call):
         return last_name(node.func) in _INDEX_FUNCTIONS
+    if isinstance(node, cst.IfExp):
+        return hops > 0 and all(_is_index(tree, arm, hops - 1) for arm in (node.body, node.orelse))
+    if isinstance(node, cst.Attribute) and node.attr.value == "index":
+        return "device" in tree.code(node.value)
     if isinstance(node, cst.BinaryOperation):
         return hops > 0 and _is_index(tree, node.left, hops - 1)
     values = tree.values(node)

@@ -7,8 +7,8 @@ import libcst as cst
 from rankwise.lint import project
 from rankwise.lint.editing.fixes import Fix
 from rankwise.lint.flags import DEVICE, Context, Flag, Role
-from rankwise.lint.guard_names import Helper, helper_at, only_asks_for_a_device, twin_of
-from rankwise.lint.syntax.tree import Node, argument, string, walk
+from rankwise.lint.guard_names import Helper, helper_at, is_plain_check, only_asks_for_a_device, twin_of
+from rankwise.lint.syntax.tree import Node, argument, last_name, string, walk
 
 _ANY_DEVICE = "Use unittest.skipUnless(torch.accelerator.is_available(), ...)."
 _ASK_TORCH = "Ask torch.accelerator.is_available() or torch.accelerator.device_count()."
@@ -20,17 +20,40 @@ def check(context: Context) -> Iterator[Flag]:
         name = qualified.rpartition(".")[2]
         helper = helper_at(tree, node, context.vendor)
         if helper is Helper.CHECK:
-            yield Flag(
-                DEVICE, node, f"`{name}` is false on every other accelerator", _ASK_TORCH, role=Role.GUARD
-            )
+            message = f"`{name}` is false on every other accelerator"
+            yield Flag(DEVICE, node, message, _ASK_TORCH, _ask_torch(context, node, qualified), Role.GUARD)
         elif helper is Helper.DECORATOR:
             yield _decorator(context, node, qualified)
         elif helper is Helper.CAPABILITY and node in context.conditions.skip_guards:
             message = f"`{name}` skips the test on every other accelerator"
             hint = "Ask for the capability only on CUDA, unless the test needs NVIDIA's kernels."
             yield Flag(DEVICE, node, message, hint, role=Role.GUARD, severity="warning")
+        elif helper is Helper.CAPABILITY and _chooses_cases(context, node):
+            message = f"`{name}` leaves cases of the test out on every other accelerator"
+            hint = "Ask for the capability only on CUDA, unless those cases need NVIDIA's kernels."
+            yield Flag(DEVICE, node, message, hint, severity="warning")
     yield from _conditions_in_strings(context)
     yield from _instantiated_for_one_vendor(context)
+
+
+def _chooses_cases(context: Context, node: Node) -> bool:
+    decorator = context.tree.enclosing(node, cst.Decorator)
+    called = last_name(getattr(decorator.decorator, "func", None)) if decorator else ""
+    return called in ("parametrize", "expand") and context.tree.enclosing(node, cst.IfExp) is not None
+
+
+def _ask_torch(context: Context, node: Node, qualified: str) -> Fix | None:
+    """For a helper that is known to be `torch.cuda.is_available()` and no more."""
+    call = context.tree.call_of(node)
+    is_plain = is_plain_check(qualified, context.tree.path, context.vendor, is_called=call is not None)
+    is_patched = any(
+        qualified.rpartition(".")[2] in text.value for text in context.tree.all(cst.SimpleString)
+    )
+    if not is_plain or is_patched or context.may_be_mocked("is_available"):
+        return None
+    fix = context.fix(node)
+    module = fix.torch("accelerator") if fix.supports((2, 7)) else fix.device_module()
+    return fix.replace(call or node, f"{module}.is_available()")
 
 
 def _decorator(context: Context, node: Node, qualified: str) -> Flag:

@@ -21,12 +21,14 @@ _WORDS = (
     b"xfail",
     b"expectedfailure",
 )
+_CAPABILITY = re.compile(rb"(?<![a-z])sm_?(?:at_least|\d\d)|ampere|hopper|blackwell|[ah]100")
 _PHRASES = (
     (b"world", re.compile(rb"""world_?size["'\]\s]*(?::\s*int\s*)?=\s*["']?\d|def world_size""")),
     (b"torch", re.compile(rb"spawn|start_processes|init_process_group|init_device_mesh|launchconfig")),
     (b"torch", re.compile(rb"[\r\n:;][ \t]*(?:\w+\.)*(?:device|stream)\(")),
     (b"_gpu", re.compile(rb"(?:requires?|needs?|only|unless|no|not)_(?:\w+_)?gpu")),
-    (b"skip", re.compile(rb"(?<![a-z])sm_?(?:at_least|\d\d)|ampere|hopper|blackwell|[ah]100")),
+    (b"skip", _CAPABILITY),
+    (b"paramet", _CAPABILITY),
     (b"require", re.compile(rb"requires?_(?:sm|ampere|hopper|blackwell|[ah]100)")),
 )
 _TEST = re.compile(rb"class\s[^:]{0,300}test|def\s+test")

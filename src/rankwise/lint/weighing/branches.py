@@ -1,7 +1,7 @@
 """Branches that are meant for one vendor or for an old torch, and that a port must leave as they are."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import libcst as cst
 
@@ -15,6 +15,8 @@ _TORCH_VERSION = re.compile(
     r"torch(?:\.__version__|\w*?_(?:version|greater|less|g[et]_|l[et]_))", re.IGNORECASE
 )
 _RELEASE = re.compile(r"(?<![\d.])([12])(?:[._]|, ?)(\d+)")
+_MOVES = frozenset({"to", "cpu", "half", "float", "bfloat16"})
+_DTYPE = re.compile(r"torch\.(?:b?float16|float32|half|float)")
 _SAYS_NEWER = re.compile(r">|at_least|greater|_g[et]_|after", re.IGNORECASE)
 _SAYS_OLDER = re.compile(r"<|less|_l[et]_|before|older", re.IGNORECASE)
 
@@ -100,6 +102,39 @@ def is_in_vendor_chain(context: Context, node: Node) -> bool:
         ):
             return True
     return False
+
+
+def chooses_no_kernel(tree: Tree, guard: Node) -> bool:
+    """Whether all that a check decides is a dtype, a device's index, where tensors go, or a test's sizes."""
+    choice = next((each for each in tree.ancestors(guard) if isinstance(each, cst.If | cst.IfExp)), None)
+    if choice is None or guard not in walk(choice.test):
+        return False
+    function = tree.enclosing(guard, cst.FunctionDef)
+    is_in_test = function is not None and function.name.value.lstrip("_").startswith("test")
+    return _is_harmless(tree, choice, takes_numbers=is_in_test)
+
+
+def _is_harmless(tree: Tree, node: Node | None, *, takes_numbers: bool) -> bool:
+    parts: Sequence[Node | None]
+    if isinstance(node, cst.If | cst.IfExp):
+        parts = (node.body, node.orelse)
+    elif isinstance(node, cst.Else):
+        parts = (node.body,)
+    elif isinstance(node, cst.BaseSuite):
+        parts = small_statements(node)
+    elif isinstance(node, cst.Assign | cst.Expr | cst.Element):
+        parts = (node.value,)
+    elif isinstance(node, cst.List | cst.Tuple):
+        parts = node.elements
+    elif isinstance(node, cst.Call):
+        return isinstance(node.func, cst.Attribute) and node.func.attr.value in _MOVES
+    elif isinstance(node, cst.Attribute):
+        return node.attr.value == "index" or bool(_DTYPE.fullmatch(tree.qualified(node)))
+    elif isinstance(node, cst.Integer | cst.Float):
+        return takes_numbers
+    else:
+        return node is None or dotted(node) == "None"
+    return all(_is_harmless(tree, part, takes_numbers=takes_numbers) for part in parts)
 
 
 def _serves_a_rival(vendor: Vendor, arm: cst.If | cst.IfExp) -> bool:

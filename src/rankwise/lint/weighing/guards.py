@@ -7,11 +7,13 @@ from collections.abc import Collection, Iterable, Iterator
 
 import libcst as cst
 
+from rankwise.devices import cuda_api
 from rankwise.lint import project
 from rankwise.lint.flags import Context
 from rankwise.lint.guard_names import Helper, helper_at, helper_named, only_asks_for_a_device, twin_in
 from rankwise.lint.syntax.conditions import Basis, Condition, small_statements
 from rankwise.lint.syntax.tree import Node, Tree, dotted, last_name, walk
+from rankwise.lint.syntax.usage import compared_with
 from rankwise.lint.syntax.vendors import CUDA
 
 _CUDA_PACKAGES = frozenset(
@@ -71,8 +73,8 @@ def _xpu_dependencies(tree: Tree) -> Iterator[Node]:
 
 def _cuda_dependencies(tree: Tree) -> Iterator[Node]:
     for node, name in tree.imported:
-        if name == "torch.version.hip" and getattr(tree.parent(node), "test", None) is node:
-            continue  # A special case for ROCm, which every other device passes by.
+        if _runs_anywhere(tree, node, name):
+            continue
         if _is_cuda_library(name) or (tree.call_of(node) and _builds_kernels(name, tree)):
             yield node
     for alias in tree.all(cst.ImportAlias):
@@ -90,6 +92,26 @@ def _cuda_dependencies(tree: Tree) -> Iterator[Node]:
     for function in tree.all(cst.FunctionDef):
         if _CUDA_TECHNOLOGY.search(function.name.value):
             yield function.name
+
+
+def _runs_anywhere(tree: Tree, node: Node, name: str) -> bool:
+    """Whether something that has CUDA or one of its libraries in its name needs neither, as it is used."""
+    if name == "torch.version.hip":  # A special case for ROCm, which every other device passes by.
+        return getattr(tree.parent(node), "test", None) is node
+    if name.startswith("torch.ops."):
+        return compared_with(tree, node) is not None  # Looked for in a graph, and not called.
+    if name.startswith("torch.") and name.lower().endswith(".has_triton"):
+        # Inductor writes Triton for other accelerators too.
+        function = tree.enclosing(node, cst.FunctionDef)
+        return function is not None and any(
+            tree.qualified(each) == "torch.compile" for each in walk(function)
+        )
+    if not _CUDA_WORD.search(name.rpartition(".")[2]) or _CUDA_TECHNOLOGY.search(name):
+        return False
+    source = project.definition_text(name, tree.path)
+    used = set(re.findall(r"\btorch\.cuda\.(\w+)", source))
+    asks_first = "is_available()" in source and not _CUDA_TECHNOLOGY.search(source)
+    return asks_first and used <= cuda_api.DEVICE_MODULE
 
 
 def _is_cuda_library(name: str) -> bool:

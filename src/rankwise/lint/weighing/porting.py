@@ -57,6 +57,7 @@ class Porting:
             self._hold_back_guards(reported)
             if all(map(self._will_be_fixed, ported)):
                 break
+        self._hold_back_beside_guards(ported)
         reword_skips(self._context, {flag.node: flag.fix for flag in ported if flag.fix})
         return [*reported, *(flag for flag, _ in gated), *self._skips_through_variables(reported)]
 
@@ -150,8 +151,9 @@ class Porting:
         )
 
     def _settle_comparisons(self, flags: list[Flag], feature_gates: set[Node]) -> None:
-        """`x.is_cuda` may choose a kernel. It is safe in a test's assertion, or around portable work."""
-        ported = set(feature_gates)
+        """`x.is_cuda` may choose a kernel. It is safe in an assertion or a skip, and around portable work."""
+        ported = feature_gates | self._context.conditions.skip_guards
+        ported.update(guard for guard in self._guards if branches.chooses_no_kernel(self._tree, guard))
         for flag in flags:
             is_work = flag.role is Role.USE or self._tree.qualified(flag.node).startswith(self._vendor.module)
             if flag.fix and is_work:
@@ -233,6 +235,17 @@ class Porting:
                 is_mocked = cause in mocked and self._tree.statement(cause) in self._tree.ancestors(flag.node)
                 if not is_mocked:
                     flag.fix.unsafe(f"{self._describe(cause)} must be ported first")
+
+    def _hold_back_beside_guards(self, ported: list[Flag]) -> None:
+        """`torch.cuda.is_available() and torch.cuda.is_bf16_supported()` is ported whole or not at all."""
+        conditions = self._context.conditions
+        for flag in ported:
+            condition = next(conditions.at(flag.node), None) if flag.role is Role.USE else None
+            if condition is None or not isinstance(self._tree.parent(condition.test), cst.BooleanOperation):
+                continue
+            for guard in conditions.vendor_guards(condition):
+                if flag.fix and guard in self._guards and not self._will_be_fixed(self._guards[guard]):
+                    flag.fix.unsafe(f"{self._describe(guard)} must be ported with it")
 
     def _will_be_fixed(self, flag: Flag) -> bool:
         fix = flag.fix

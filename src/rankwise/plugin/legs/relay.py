@@ -16,7 +16,7 @@ from rankwise.plugin.legs.messages import Began, Collected, Ended, Message, Repo
 from rankwise.plugin.options import Options
 from rankwise.plugin.parent.reports import replay_warning
 from rankwise.plugin.state import COLLECTED_IN_LEGS
-from rankwise.session.device_choice import AUTO, choose
+from rankwise.session.device_choice import AUTO, Choice, choose
 from rankwise.support.errors import UsageError
 
 _LOOK_EVERY_SECONDS = 0.05
@@ -32,12 +32,10 @@ class Relay:
                 "which cannot be under torchrun or a debugger; name one device"
             )
         self._config = config
-        self._devices = options.devices
-        self._choices = [choose(name, 2 if name == AUTO else 1, options.settings) for name in options.devices]
+        self._choices = {
+            name: choose(name, 2 if name == AUTO else 1, options.settings) for name in options.devices
+        }
         config.stash[COLLECTED_IN_LEGS] = []
-
-    def pytest_report_header(self) -> list[str]:
-        return [f"rankwise: every test runs on {choice}" for choice in self._choices]
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> bool:
@@ -45,9 +43,9 @@ class Relay:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        for number, device in enumerate(self._devices):
+        for number, (device, choice) in enumerate(self._choices.items()):
             with tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
-                _Leg(session, device, len(self._devices) - number).run(Path(folder, "messages"))
+                _Leg(session, device, choice, len(self._choices) - number).run(Path(folder, "messages"))
             if session.shouldfail:
                 raise session.Failed(session.shouldfail)
             if session.shouldstop:
@@ -57,10 +55,11 @@ class Relay:
 
 
 class _Leg:
-    def __init__(self, session: pytest.Session, device: str, legs_left: int) -> None:
+    def __init__(self, session: pytest.Session, device: str, choice: Choice, legs_left: int) -> None:
         self._session = session
         self._config = session.config
         self._device = device
+        self._notes = (f"using {choice}",) if choice.reason else ()
         self._legs_left = legs_left
         self._has_collected = False
         self._running: dict[str, Began] = {}
@@ -129,7 +128,8 @@ class _Leg:
 
     def _pass_on(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         details = get_details(report) or Details()
-        set_details(report, replace(details, device=details.device or self._device))
+        notes = (*self._notes, *details.notes)
+        set_details(report, replace(details, device=details.device or self._device, notes=notes))
         if isinstance(report, pytest.CollectReport):
             self._config.hook.pytest_collectreport(report=report)
         else:
