@@ -1,4 +1,4 @@
-"""The manual stays true: the tutorial is followed step by step, and every link leads somewhere."""
+"""The manual stays true: the tutorials are followed step by step, and every link leads somewhere."""
 
 import re
 import subprocess
@@ -9,6 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.support import outside_environment
+from tests.virtual.test_as_cuda import needs_cpu_or_cuda_wheel
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -64,18 +65,29 @@ def check_session(folder, session):
         output = ran.stdout + ran.stderr
         for line in shown:
             assert line in output, output
-        assert ran.returncode == (1 if "error[" in step else 0), output
+        assert ran.returncode == (1 if re.search(r"error\[|\d failed, ", step) else 0), output
+
+
+def follow(page, folder, edited):
+    for block in (token for token in tokens_of(ROOT / page) if token.type == "fence"):
+        if block.info == "python":
+            name = block.content.splitlines()[0].removeprefix("# ")
+            (folder / name).write_text(block.content)
+        elif block.info == "diff":
+            apply_diff(folder / edited, block.content)
+        else:
+            check_session(folder, block.content)
 
 
 @pytest.mark.slow
 def test_the_tutorial_does_what_it_says(tmp_path):
-    blocks = [token for token in tokens_of(ROOT / "docs/tutorial.md") if token.type == "fence"]
-    assert [block.info for block in blocks].count("diff") == 3
-    for block in blocks:
-        if block.info == "python":
-            name = block.content.splitlines()[0].removeprefix("# ")
-            (tmp_path / name).write_text(block.content)
-        elif block.info == "diff":
-            apply_diff(tmp_path / "train.py", block.content)
-        else:
-            check_session(tmp_path, block.content)
+    assert [token.info for token in tokens_of(ROOT / "docs/tutorial.md")].count("diff") == 3
+    follow("docs/tutorial.md", tmp_path, "train.py")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@needs_cpu_or_cuda_wheel
+def test_the_porting_page_does_what_it_says(tmp_path):
+    follow("docs/porting.md", tmp_path, "test_model.py")
+    assert "virtual-xpu" in (tmp_path / "known-failures.toml").read_text()

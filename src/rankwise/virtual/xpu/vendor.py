@@ -17,7 +17,7 @@ UNSUPPORTED = {
     "torch.xpu": (
         *("XPUGraph", "graph", "graph_pool_handle", "make_graphed_callables", "get_stream_from_external"),
         *("XPUPluggableAllocator", "change_current_allocator", "MemPool", "use_mem_pool"),
-        *("clock_rate", "memory_usage", "power_draw", "temperature", "utilization"),
+        *("clock_rate", "memory_usage", "power_draw", "temperature", "utilization", "list_gpu_processes"),
     ),
 }
 """By module. They need real hardware, or XPU's own allocator."""
