@@ -64,6 +64,10 @@ OPTIONS = {
         "--no-dropout --save --reference -m --module --timeout --ignore --record --strict"
     ),
     "doctor": "--device -n --against --timeout",
+    "dry-run": (
+        "-n --memory --allocator --ranks --steps --per-machine --allowance --html -m --module --device "
+        "--timeout --sanitize --no-sanitize --ignore --record --track-memory --strict"
+    ),
     "exec": (
         "--device --timeout --sanitize --no-sanitize --ignore --record --track-memory --strict -m --module "
         "--events"

@@ -75,8 +75,8 @@ class Request:
         if choice.reason:
             click.echo(f"rankwise: using {choice}", err=True)
 
-    def report(self, ending: Ending) -> int:
-        """Returns the exit status."""
+    def report(self, ending: Ending, **own_fields: object) -> int:
+        """Returns the exit status. `own_fields` are what the command adds to the JSON."""
         outcome, status = ending.outcome, ending.exit_status
         if ending.reported_on:
             verdict = "failed" if status else "passed"
@@ -95,7 +95,7 @@ class Request:
         if ending.checked is not None:
             self.output.show_checked(ending.checked)
             fields["checked"] = ending.checked.as_json()
-        self.output.write_json(outcome.findings, **fields)
+        self.output.write_json(outcome.findings, **fields, **own_fields)
         if self._record:
             write_record(
                 self._record, Run(environment=self._environment, outcomes=[outcome], exit_status=status)

@@ -4,6 +4,7 @@ from rankwise.instruments.scope import Scope
 from rankwise.records.codes.communication import CODES
 from rankwise.records.instrument import Instrument, Watcher
 from rankwise.sanitize.matching import Matcher
+from rankwise.sanitize.matching.rehearsal import Rehearsal
 
 _failed_preload: Exception | None = None
 
@@ -32,7 +33,9 @@ def instrument(scope: Scope) -> Instrument | None:
 
 
 def watcher(scope: Scope) -> Watcher | None:
-    return Matcher(scope.size) if _is_wanted(scope) else None
+    if not _is_wanted(scope):
+        return None
+    return Matcher(scope.size) if scope.present is None else Rehearsal(scope.size, scope.present)
 
 
 def _is_wanted(scope: Scope) -> bool:

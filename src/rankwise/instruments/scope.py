@@ -20,6 +20,8 @@ class Scope:
     """Installed packages that count as the user's own code."""
     tracks_memory: bool = False
     """Every allocation of the program is recorded, so that a leak shows."""
+    present: frozenset[int] | None = None
+    """For the watchers of a dry run: the ranks that ran, each alone."""
 
     def in_force(self) -> AbstractContextManager[None]:
         """Put this process under `ignored` and `packages`."""

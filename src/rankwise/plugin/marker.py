@@ -9,6 +9,7 @@ import pytest
 
 from rankwise.config.settings import MAX_WORLD_SIZE
 from rankwise.devices.capability_names import check_capability_names
+from rankwise.dry.plan import MAX_DRY_WORLD_SIZE, DryRun, plan_from
 from rankwise.records.ignoring import known_codes
 from rankwise.session.device_choice import device_names
 from rankwise.session.job import check_world_size
@@ -16,12 +17,13 @@ from rankwise.support.errors import UsageError
 from rankwise.support.suggest import unknown_name
 
 DESCRIPTION = (
-    "ranks(n, *, min, max, devices, requires, backend, timeout, init, reuse, sanitize): "
+    "ranks(n, *, min, max, devices, requires, backend, timeout, init, reuse, sanitize, dry_run): "
     "run the test in n processes that share a process group."
 )
 
 _DEFAULT_SIZE = 2
 _SIZE_KEYS = ("n", "min", "max")
+_DRY_RUN_KEYS = ("memory", "allocator", "ranks", "per_machine", "allowance")
 _NAMES = (str | list[str], "a name or a list of names")
 _SWITCH = (bool, "True or False")
 _OTHER_KEYS: dict[str, tuple[Any, str]] = {
@@ -32,6 +34,7 @@ _OTHER_KEYS: dict[str, tuple[Any, str]] = {
     "init": _SWITCH,
     "reuse": _SWITCH,
     "sanitize": (bool | dict[str, bool], "True or False, or like {'lost-result': False}"),
+    "dry_run": (bool | dict[str, Any], "True or False, or like {'memory': '80GiB'}"),
 }
 """Each argument's type, and how to say it."""
 
@@ -59,6 +62,7 @@ class RanksMarker:
     sanitize: bool | None
     switches: Mapping[str, bool]
     """Finding codes that the test turns on or off."""
+    dry_run: DryRun | None
 
 
 def read_marker(item: pytest.Item) -> RanksMarker | None:
@@ -107,8 +111,9 @@ def _marker(given: dict[str, Any]) -> RanksMarker:
     requires = checked.get("requires", [])
     if isinstance(requires, str):
         requires = [requires]
+    dry_run = _dry_run(checked.get("dry_run", False))
     return RanksMarker(
-        sizes=_sizes(given),
+        sizes=_sizes(given, MAX_WORLD_SIZE if dry_run is None else MAX_DRY_WORLD_SIZE),
         devices=device_names(checked["devices"]) if "devices" in checked else None,
         requires=check_capability_names(requires),
         backend=checked.get("backend"),
@@ -117,7 +122,17 @@ def _marker(given: dict[str, Any]) -> RanksMarker:
         reuse=checked.get("reuse"),
         sanitize=sanitize,
         switches=switches,
+        dry_run=dry_run,
     )
+
+
+def _dry_run(given: bool | dict[str, Any]) -> DryRun | None:
+    """A test runs to its end, to reach its assertions."""
+    if isinstance(given, bool):
+        return DryRun(steps=None) if given else None
+    for key in given.keys() - _DRY_RUN_KEYS:
+        raise unknown_name("key of dry_run", key, _DRY_RUN_KEYS)
+    return plan_from({**given, "steps": None})
 
 
 def _checked(key: str, value: object) -> Any:
@@ -132,7 +147,7 @@ def _checked(key: str, value: object) -> Any:
         raise UsageError(f"{key} must be {wanted}, not {value!r}") from None
 
 
-def _sizes(given: dict[str, Any]) -> SizeRange | tuple[int, ...]:
+def _sizes(given: dict[str, Any], limit: int) -> SizeRange | tuple[int, ...]:
     if given.keys() & {"min", "max"}:
         if "n" in given:
             raise UsageError("give a world size, or min and max, but not both")
@@ -143,7 +158,7 @@ def _sizes(given: dict[str, Any]) -> SizeRange | tuple[int, ...]:
         return SizeRange(least, most)
     sizes = given.get("n", _DEFAULT_SIZE)
     if not isinstance(sizes, list | tuple | range):
-        return SizeRange(check_world_size(sizes), sizes)
+        return SizeRange(check_world_size(sizes, limit), sizes)
     if not sizes:
         raise UsageError("the list of world sizes is empty")
-    return tuple(dict.fromkeys(map(check_world_size, sizes)))
+    return tuple(dict.fromkeys(check_world_size(size, limit) for size in sizes))

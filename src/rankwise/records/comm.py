@@ -87,6 +87,8 @@ class CommEvent(_Event, frozen=True, tag=0):
     """It makes its communicator, which blocks the host until all members have come."""
     batch: int | None = None
     """The id of the first call of its batch. In `after`, that id stands for the whole batch."""
+    blocks_host: bool = False
+    """The call returns only when it has finished: a blocking one on the host, or a barrier."""
 
 
 class GroupUsed(_Event, frozen=True, tag=1):

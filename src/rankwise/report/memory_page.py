@@ -54,10 +54,12 @@ def render_memory_page(
     findings: Sequence[Finding],
     comparison: Comparison | None,
     remarks: Sequence[str],
+    title: str = "",
 ) -> bytes:
+    of_snapshots = "Memory snapshots" if len({it.device.file for it in timelines}) > 1 else "Memory snapshot"
     return render_page(
         "memory",
-        title="Memory snapshots" if len({it.device.file for it in timelines}) > 1 else "Memory snapshot",
+        title=title or of_snapshots,
         charts=[_Chart(timeline) for timeline in timelines],
         findings=findings,
         comparison=comparison,

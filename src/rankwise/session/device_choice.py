@@ -71,6 +71,15 @@ def choose(name: str, size: int, settings: Settings) -> Choice:
             return Choice(find("cpu", settings), f"{lack}, and {second_lack}")
 
 
+def choose_for_dry_run(name: str, settings: Settings, *, is_named: bool) -> Choice:
+    """Unless the device `is_named` for this very run, a real one gives way to the virtual device."""
+    if name not in _virtual_profiles(settings):
+        if is_named and name != AUTO:
+            raise UsageError(f"a dry run needs a virtual device, such as virtual-cuda, and not {name}")
+        name = _virtual_name()
+    return choose(name, 1, settings)
+
+
 def check_room(device: Device, size: int) -> None:
     if device.is_virtual and size > _MAX_VIRTUAL_DEVICES:
         raise DeviceUnavailable(f"torch allows at most {_MAX_VIRTUAL_DEVICES} virtual devices")

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from rankwise.config.settings import MAX_WORLD_SIZE
 from rankwise.devices.device import Device
+from rankwise.dry.plan import MAX_DRY_WORLD_SIZE, DryRun
 from rankwise.instruments.scope import Scope, codes_off
 from rankwise.support.errors import UsageError
 from rankwise.support.frames import own_packages
@@ -50,13 +51,17 @@ class Job:
     """The user asked for this device, so ranks that never use it are worth a warning."""
     hears_every_rank: bool = False
     """For a test whose failure may be excused. After a fault the other ranks run on, to fail in their way."""
+    dry: DryRun | None = None
+    """The ranks run without data or peers."""
 
     def __post_init__(self) -> None:
-        check_world_size(self.size)
+        check_world_size(self.size, MAX_WORLD_SIZE if self.dry is None else MAX_DRY_WORLD_SIZE)
 
     @property
     def ignored_codes(self) -> frozenset[str]:
-        return codes_off(self.ignore, sanitize=self.sanitize)
+        ignored = codes_off(self.ignore, sanitize=self.sanitize)
+        # Made-up values cannot be compared.
+        return ignored if self.dry is None else ignored | {"replica-divergence"}
 
     @property
     def scope(self) -> Scope:
@@ -104,9 +109,9 @@ class Assignment:
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-def check_world_size(size: object) -> int:
+def check_world_size(size: object, limit: int = MAX_WORLD_SIZE) -> int:
     if isinstance(size, bool) or not isinstance(size, int) or size < 1:
         raise UsageError(f"a world size must be a whole number from 1 up, not {size!r}")
-    if size > MAX_WORLD_SIZE:
-        raise UsageError(f"a world size of {size} is past the limit of {MAX_WORLD_SIZE}")
+    if size > limit:
+        raise UsageError(f"a world size of {size} is past the limit of {limit}")
     return size

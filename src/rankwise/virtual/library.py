@@ -23,6 +23,7 @@ OutOfMemoryObserver = ctypes.CFUNCTYPE(None, ctypes.c_int, *[ctypes.c_size_t] * 
 _ARGUMENTS = {
     "rankwise_check_storage_read": [ctypes.c_void_p],
     "rankwise_configure": [ctypes.c_int, ctypes.c_size_t],
+    "rankwise_contents_at": [ctypes.c_void_p],
     "rankwise_host_register": [ctypes.c_size_t, ctypes.c_size_t],
     "rankwise_host_unregister": [ctypes.c_size_t],
     "rankwise_read_frame": [ctypes.c_void_p] * 4,
@@ -42,7 +43,7 @@ def build_library(profile: Profile) -> Path:
     gather_single = f"-DRANKWISE_HAS_GATHER_SINGLE={int(_backend_declares('gather_single'))}"
     units = [
         Unit(_sources("core"), ["-O2", *flags]),
-        Unit(_sources("operators") + _sources("attention"), ["-O2", "-DAT_PER_OPERATOR_HEADERS", *flags]),
+        Unit(_sources("operators", "attention", "dry"), ["-O2", "-DAT_PER_OPERATOR_HEADERS", *flags]),
         # Its time goes on the network, and optimising it would double the time to build.
         Unit(_sources("distributed"), ["-O0", gather_single, *flags]),
     ]
@@ -61,6 +62,7 @@ def load(profile: Profile) -> ctypes.CDLL:
     for name, arguments in _ARGUMENTS.items():
         getattr(library, name).argtypes = arguments
     library.rankwise_snapshot.restype = library.rankwise_read_frame.restype = ctypes.c_void_p
+    library.rankwise_made_up_reads.restype = ctypes.c_void_p
     library.rankwise_finish_backlog.restype = ctypes.c_char_p
     _hand_over(profile, library)
     checked = device_checked_operators()
@@ -90,8 +92,8 @@ def _c_strings(values: Collection[object]) -> "ctypes.Array[ctypes.c_char_p]":
     return (ctypes.c_char_p * len(values))(*(str(each).encode() for each in values))
 
 
-def _sources(folder: str) -> list[Path]:
-    return sorted((_NATIVE / folder).glob("*.cpp"))
+def _sources(*folders: str) -> list[Path]:
+    return [path for folder in folders for path in sorted((_NATIVE / folder).glob("*.cpp"))]
 
 
 def _backend_declares(method: str) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch._inductor import codecache
 
+from rankwise._torch.dry import kernels
 from rankwise._torch.patching import required
 
 KERNEL_NAME = "RANKWISE_KERNEL"
@@ -45,6 +46,8 @@ class Kernel:
 
 def run(kernel: Kernel, tensors: list[torch.Tensor], numbers: list[int | float]) -> None:
     """The one place where a kernel is built or run. It goes on the current stream."""
+    if not kernels.is_worth_running(tensors, kernel.is_written):
+        return
     if not kernel.address:
         kernel.group.build()
     _native.run_compiled_kernel.default(kernel.address, tensors, kernel.is_written, numbers)

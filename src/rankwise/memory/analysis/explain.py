@@ -14,7 +14,7 @@ from rankwise.records.finding import Finding, Location, short_path
 from rankwise.support.frames import Line
 from rankwise.support.units import format_size
 
-_ADVICE = {
+ADVICE = {
     Kind.ACTIVATIONS: "use a smaller batch, checkpointing, or torch.no_grad() if no backward follows",
     Kind.PARAMETERS: "shard them further, reshard after forward, or use a narrower dtype",
     Kind.GRADIENTS: "shard them, step the optimizer in backward, or call zero_grad() sooner",
@@ -93,7 +93,7 @@ def _stream_hint(trace: Trace, held: Mask, stream_lines: Sequence[Line]) -> str:
 
 def _largest_kind_hint(kinds: Mapping[str, int], expected: Mapping[str, int]) -> str:
     for label in sorted(kinds, key=lambda label: expected.get(label, 0) - kinds[label]):
-        for kind, advice in _ADVICE.items():
+        for kind, advice in ADVICE.items():
             if kind.label == label:
                 return f"the largest {'excess' if expected else 'share'} is {label}: {advice}."
     return ""

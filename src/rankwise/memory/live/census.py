@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ import torch
 from rankwise._torch.tensors.storages import address_of, gradients_of, storages_of
 from rankwise.memory.analysis.kind import Kind
 from rankwise.memory.analysis.trace import Trace
+
+_Label = TypeVar("_Label")
 
 Labels = dict[str, dict[int, Kind]]
 """By device, then by address."""
@@ -39,7 +41,12 @@ def label(tensors: Iterable[torch.Tensor], optimizers: Iterable[torch.optim.Opti
 
 
 def apply_labels(trace: Trace, labels: Iterable[tuple[int, dict[int, Kind]]]) -> None:
+    trace.labels.update(rows_named(trace, labels))
+
+
+def rows_named(trace: Trace, labels: Iterable[tuple[int, dict[int, _Label]]]) -> dict[int, _Label]:
     """Each label names the allocation that was at its address at its position."""
+    named = {}
     # Addresses are reused, so search the allocations by address and then by birth.
     order = np.lexsort((trace.born, trace.address))
     addresses, births = trace.address[order], trace.born[order]
@@ -48,4 +55,5 @@ def apply_labels(trace: Trace, labels: Iterable[tuple[int, dict[int, Kind]]]) ->
             first, last = np.searchsorted(addresses, [address, address + 1])
             index = first + np.searchsorted(births[first:last], position, "right") - 1
             if index >= first and trace.freed[order[index]] > position:
-                trace.labels[int(order[index])] = kind
+                named[int(order[index])] = kind
+    return named

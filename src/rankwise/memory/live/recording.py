@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import time
 from collections.abc import Callable
@@ -69,16 +70,21 @@ class Recording:
         self._is_fresh = False
         self._requested: list[int] = []
         wants_cpu = device is None or device.type == "cpu"
+        tap = functools.partial(
+            allocation_tap.tapping, accelerator=bool(self._accelerator), outermost=outermost
+        )
+        self._has_log = False
         try:
-            running.enter_context(
-                allocation_tap.tapping(
-                    cpu=wants_cpu, accelerator=bool(self._accelerator), outermost=outermost
-                )
-            )
+            running.enter_context(tap(cpu=wants_cpu))
+            self._has_log = True
         except UsageError as problem:
             if self._accelerator is None:
                 raise cannot_measure("cpu", problem) from problem
-            self._tap_problem = problem  # The accelerator's own trace lacks only the link to forward.
+            self._tap_problem = problem
+            # Without the log, the accelerator's own trace lacks only the link to forward.
+            with contextlib.suppress(UsageError):
+                running.enter_context(tap(cpu=False))
+                self._has_log = True
         if wants_cpu and self._tap_problem is None:
             allocation_tap.adopt(storage for storage in live_storages() if storage.device.type == "cpu")
         self._collections: list[Mark] = []
@@ -125,13 +131,13 @@ class Recording:
 
     def read(self) -> list[Recorded]:
         """The accelerator's devices that were allocated on, or else the device named, or else the CPU."""
-        log = None if self._tap_problem else allocation_tap.read_log()
+        log = allocation_tap.read_log() if self._has_log else None
         used = self._read_accelerator(self._accelerator, log) if self._accelerator else []
         if used:
             return used
         if self._device is None:
             self._check_no_accelerator_was_missed()
-        if log is None:
+        if log is None or self._tap_problem is not None:
             raise cannot_measure("cpu", self._tap_problem)
         return [self._read_cpu(log)]
 

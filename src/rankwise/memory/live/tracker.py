@@ -12,6 +12,7 @@ import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from rankwise._torch.memory import fake_tensors
 from rankwise._torch.tensors.storages import live_objects
 from rankwise.memory.analysis.budget import Limit, as_budget
 from rankwise.memory.analysis.usage import Usage
@@ -27,6 +28,12 @@ from rankwise.support.frames import calling_line
 from rankwise.support.suggest import unknown_name
 
 _STEPS_LABELLED = 2
+_MOST_BYTES_OF_FAKES = 2**20
+"""Fake tensors keep a few small constants for real."""
+_ONLY_FAKE = (
+    "fake tensors have no memory to measure. To size a model without its data, leave FakeTensorMode out and "
+    "use `rankwise dry-run`, or @pytest.mark.ranks(n, dry_run=True) in a test"
+)
 
 _running_trackers: list["Tracker"] = []
 
@@ -84,6 +91,7 @@ class Tracker:
         self._recording: Recording | None = None
         self._final: Measurement | None = None
         self._was_entered = False
+        self._fake_entries = 0
 
     @property
     def usage(self) -> Usage:
@@ -128,6 +136,9 @@ class Tracker:
         if self._was_entered:
             raise UsageError("a tracker measures one block; call track() again for the next")
         self._was_entered = True
+        if fake_tensors.is_in_fake_mode():
+            raise UsageError(_ONLY_FAKE)
+        self._fake_entries = fake_tensors.entries_by_user()
         if self._warm_up:
             _warm_up_workspaces(self._device) if self._warm_up is True else self._warm_up()
         with contextlib.ExitStack() as running:
@@ -192,6 +203,9 @@ class Tracker:
         ran_out = error is not None and oom.is_out_of_memory(error)
         now, devices = recording.mark(), recording.read()
         measurement = measure(devices, self._notes, ran_out=ran_out)
+        was_faked = fake_tensors.entries_by_user() > self._fake_entries
+        if was_faked and measurement.usage.peak_active_bytes < _MOST_BYTES_OF_FAKES:
+            raise UsageError(_ONLY_FAKE)
         if measurement.error is None:
             return measurement
         # A search of all objects takes too long to be made for a block that has nothing to explain.

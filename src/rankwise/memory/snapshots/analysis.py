@@ -42,7 +42,7 @@ def analyse_file(path: Path, max_bytes: int = MAX_FILE_BYTES) -> Analysis:
     for index, history in content.items():
         history = history._replace(trace=_with_forward_lines(history.trace))
         sources = Sources(history.trace.origins)
-        analysis.timelines.append(_timeline(history, str(path), index, sources))
+        analysis.timelines.append(timeline_of(history, str(path), index, sources))
         analysis.findings.extend(
             map(sources.add_to_finding, _findings(history, f"on device {index} in {path}"))
         )
@@ -84,7 +84,7 @@ def _with_forward_lines(trace: Trace) -> Trace:
     return dataclasses.replace(trace, origins=[linked(origin) for origin in trace.origins])
 
 
-def _timeline(history: DeviceHistory, file: str, index: int, sources: Sources) -> DeviceTimeline:
+def timeline_of(history: DeviceHistory, file: str, index: int, sources: Sources) -> DeviceTimeline:
     trace = history.trace
     top = highest(trace.allocated, 0, trace.end)
     peaks = {position: _moment(trace, position, sources) for position in sorted({top, *_high_points(trace)})}

@@ -138,6 +138,10 @@ class RankRunner:
         if cluster is not None and not cluster.is_whole:
             item.session.shouldfail = "a machine was lost"
         notes = self._driver.notes(entry.choice)
+        if result.answer is not None:
+            from rankwise.dry.analysis.answer import headline  # It loads numpy.
+
+            notes.append(f"{item.nodeid}: {headline(result.answer)}")
         verdict = conclude(job, result, with_budget=item.get_closest_marker("memory_budget") is not None)
         return MergedReports(item, job, result, verdict, notes, with_output=not is_live).all()
 

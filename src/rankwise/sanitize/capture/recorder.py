@@ -127,6 +127,7 @@ class Recorder:
             communicator=_communicator_kind(queuing),
             connects=queuing is not None and queuing.is_connecting,
             batch=queuing.batch if queuing else None,
+            blocks_host=call.blocking and (queuing is None or call.op == "barrier"),
         )
         self.outlet.publish(event)
 

@@ -16,6 +16,8 @@ _MOST_TENSORS = 3
 class Group:
     label: str
     members: Sequence[int]
+    present: Sequence[int]
+    """The members whose calls will be heard. A dry run leaves ranks out."""
 
 
 @dataclass(slots=True, eq=False)

@@ -50,4 +50,4 @@ def _key(call: Posted) -> _Key:
 def _members(call: Posted) -> Sequence[int]:
     if call.event.communicator == "pair":
         return sorted({call.rank, call.event.peer})
-    return call.group.members
+    return call.group.present

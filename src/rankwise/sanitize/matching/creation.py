@@ -1,6 +1,6 @@
 """Checks that ranks mean the same group by the same name."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rankwise.records.finding import name_ranks
 from rankwise.sanitize.matching.calls import Fault, Group, Posted, contrast, fault
@@ -12,8 +12,8 @@ HINT = "call new_group for every group on every rank in the same order, also on 
 class Creation:
     """The `new_group` calls that were given one name. torch names groups by counting these calls."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, make_group: Callable[[str, Sequence[int]], Group]) -> None:
+        self._make_group = make_group
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
         self._members: dict[Group, frozenset[int]] = {}
         self._calls: dict[int, Posted] = {}
@@ -21,7 +21,7 @@ class Creation:
 
     def group(self, members: tuple[int, ...], backend: str) -> Group:
         if (members, backend) not in self._groups:
-            group = self._groups[members, backend] = Group("a new group", members or range(self._size))
+            group = self._groups[members, backend] = self._make_group("a new group", members)
             self._members[group] = frozenset(group.members)
         return self._groups[members, backend]
 
@@ -34,7 +34,7 @@ class Creation:
         return self._conflicts(call)
 
     def need(self, call: Posted) -> Need:
-        members = call.group.members if self._joins(call) else ()
+        members = call.group.present if self._joins(call) else ()
         return Need([rank for rank in members if rank not in self._calls])
 
     def partners(self, call: Posted) -> Sequence[Posted]:

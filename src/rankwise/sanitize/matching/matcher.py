@@ -26,9 +26,10 @@ _SWALLOWED_SECONDS = 1.0
 class Matcher:
     """Implements `Watcher`. It reports one error at most, since all that follows is an echo of the first."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, present: frozenset[int] | None = None) -> None:
+        """With `present`, a call needs only those of its partners."""
         self._size = size
-        self._open_calls = OpenCalls(size)
+        self._open_calls = OpenCalls(size, present)
         self._replicas = ReplicaCheck()
         self._history = History(size)
         self._stalls: dict[int, Sequence[comm.Wait]] = {}
@@ -48,17 +49,26 @@ class Matcher:
     def receive(self, rank: int, events: Sequence[bytes]) -> None:
         if None in self._withdrawn.values():
             return
-        recent = self._history.recent[rank]
         for event in map(comm.decode, events):
-            if type(event) is comm.CommEvent:
-                self._count(rank, event)
-                self._stalls.pop(rank, None)
-                # Cleaning up in a `finally` block is not carrying on.
-                if self._just_failed and not event.origin.handling:
-                    self._carries_on(rank)
-                recent.append(self._open_calls.post(rank, event))
-            else:
-                self._take_news(rank, event)
+            self.take(rank, event)
+
+    def take(self, rank: int, event: comm.Event) -> None:
+        if type(event) is not comm.CommEvent:
+            self._take_news(rank, event)
+            return
+        self._count(rank, event)
+        self._stalls.pop(rank, None)
+        # Cleaning up in a `finally` block is not carrying on.
+        if self._just_failed and not event.origin.handling:
+            self._carries_on(rank)
+        self._history.recent[rank].append(self._open_calls.post(rank, event))
+
+    def is_blocked(self, rank: int, wait: comm.Wait) -> bool:
+        """Whether one of the calls still lacks a partner, or is queued behind one that does."""
+        calls = self._open_calls
+        if wait.connecting:
+            return any(calls.connections.find(rank, call_id) for call_id in wait.calls)
+        return any(calls.find(rank, call_id) or calls.queues.find(rank, call_id) for call_id in wait.calls)
 
     def rank_ended(self, rank: int, *, cleanly: bool) -> None:
         self._stalls.pop(rank, None)

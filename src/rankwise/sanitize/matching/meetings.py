@@ -32,7 +32,7 @@ class Channel:
         calls = self._open.setdefault(place, [])
         calls.append(call)
         self._places[call] = place
-        if len(calls) < len(self.group.members):
+        if len(calls) < len(self.group.present):
             return ()
         del self._open[place]
         self._finished += 1
@@ -52,7 +52,7 @@ class Channel:
 
     def need(self, call: Posted) -> Need:
         place = self._places[call]
-        return Need([rank for rank in self.group.members if self._counts.get(rank, 0) <= place])
+        return Need([rank for rank in self.group.present if self._counts.get(rank, 0) <= place])
 
 
 class Mailbox:

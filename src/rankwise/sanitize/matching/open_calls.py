@@ -18,8 +18,9 @@ _MailboxKey = tuple[str, str, int, int, str]
 
 
 class OpenCalls:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, present: frozenset[int] | None = None) -> None:
         self.size = size
+        self._present = present
         self.groups: dict[str, Group] = {}
         self.order = OrderCheck()
         self.queues = DeviceQueues()
@@ -36,7 +37,7 @@ class OpenCalls:
     def declare(self, event: GroupUsed) -> None:
         if event.group not in self.groups:
             label = f"{event.label} ({name_ranks(event.members)})" if event.members else event.label
-            self.groups[event.group] = Group(label, event.members or range(self.size))
+            self.groups[event.group] = self._make_group(label, event.members)
 
     def post(self, rank: int, event: CommEvent) -> Posted:
         if event.op == "new_group":
@@ -144,9 +145,16 @@ class OpenCalls:
             faults = [compare_transfer(*pair) for pair in mailbox.candidates()] if key[2] in dead else []
             yield from (found for found in faults if found)
 
+    def _make_group(self, label: str, members: Sequence[int]) -> Group:
+        """No members stand for all ranks."""
+        members = members or range(self.size)
+        if self._present is None:
+            return Group(label, members, members)
+        return Group(label, members, [rank for rank in members if rank in self._present])
+
     def _create(self, rank: int, event: CommEvent) -> Posted:
         if event.group not in self._creations:
-            self._creations[event.group] = Creation(self.size)
+            self._creations[event.group] = Creation(self._make_group)
         creation = self._creations[event.group]
         call = Posted(rank, event, creation.group(event.members, event.backend), matched_at=event.time)
         self._open[rank][event.id] = call

@@ -60,6 +60,10 @@ class Pool:
 
         `keep_devices`: the next job is for the same ranks, so they may hold leased devices until then.
         """
+        if job.dry is not None:
+            from rankwise.session.supervisor.relay import run_dry  # Slow to import, and seldom needed.
+
+            return run_dry(job, job.dry, self._templates.for_job(job.device), self._terminal, echo)
         if job.crew_key in self._idle and not self._idle[job.crew_key].team.are_all_alive():
             self._dismiss(job.crew_key)
         held = self._idle.pop(job.crew_key, None) if job.reuse else None

@@ -6,6 +6,7 @@ from typing import Any
 from rankwise.launch.output import Transcript
 from rankwise.launch.process.stacks import Stack
 from rankwise.records.checked import Checked
+from rankwise.records.dry import Answer
 from rankwise.records.finding import Finding
 from rankwise.records.run import Attachment
 from rankwise.session.messages import Data, Failure, Skip
@@ -58,5 +59,7 @@ class Result:
     """How such processes failed or died. A test may expect that, so it is told only if the test fails."""
     attachments: list[Attachment] = field(default_factory=list)
     checked: Checked = field(default_factory=Checked)
+    answer: Answer | None = None
+    """For a dry run, whose `ranks` are only those that ran."""
     duration: float = 0.0
     reusable: bool = False

@@ -17,7 +17,15 @@ from rankwise.virtual.library import OutOfMemoryObserver, native
 from rankwise.virtual.state import DeviceLike
 
 # As `Action` and `Entry` in native/core/history.*.
-_ACTIONS = ("alloc", "free_requested", "free_completed", "oom", "active_allocated", "active_awaiting_free")
+_ACTIONS = (
+    "alloc",
+    "free_requested",
+    "free_completed",
+    "oom",
+    "active_allocated",
+    "active_awaiting_free",
+    "empty_cache",
+)
 _ENTRY = struct.Struct("6qP")
 _BLOCK_GRAIN = 512
 _LARGEST_SMALL_BLOCK = 2**20

@@ -10,11 +10,13 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
 from rankwise._torch.compiler.triton_kernels import await_peers
+from rankwise._torch.dry.kernels import is_worth_running
 from rankwise.virtual import state
 from rankwise.virtual.triton import libdevice, narrow_floats
 from rankwise.virtual.triton.pointers import Pointers
@@ -40,6 +42,8 @@ def run(kernel: Any, grid: Any, arguments: tuple[Any, ...], options: dict[str, A
     )
     bound.apply_defaults()
     sizes = [*map(int, grid(bound.arguments) if callable(grid) else grid), 1, 1][:3]
+    if not is_worth_running([value for value in bound.arguments.values() if isinstance(value, torch.Tensor)]):
+        return
     await_peers(state.kind)
     pointers = Pointers(kernel.fn.__name__)
     with _one_at_a_time, _interpreting(pointers):

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <list>
 
+#include "../dry/contents.h"
 #include "checker.h"
 #include "history.h"
 #include "host_memory.h"
@@ -107,7 +108,8 @@ size_t room_left(c10::DeviceIndex device) {
 
 bool make_room(Graveyard& graveyard, size_t size, c10::DeviceIndex device, const Lock& lock) {
   release_overdue(graveyard, lock);
-  if (size <= room_left(device)) return true;
+  // A dry run goes on past the limit, to say how much is lacking.
+  if (size <= room_left(device) || is_dry()) return true;
   ++device_stats[device].num_alloc_retries;
   release_device(graveyard, device, lock);
   return size <= room_left(device);
@@ -227,6 +229,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
     c10::DeviceIndex device = current_device();
     if (size == 0) return {nullptr, device_at(device)};
+    if (is_dry()) return adopt(dry_allocator()->allocate(size), size, device, is_checking() ? user_site() : Site{});
     void* memory = allocate_on_host(size, device, c10::alloc_cpu, c10::free_cpu);
     return adopt({memory, memory, c10::free_cpu, c10::kCPU}, size, device,
                  is_checking() ? user_site() : Site{});
@@ -241,6 +244,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     for (int device = 0; device < device_count(); ++device) {
       release_device(graveyard, device, lock);
       fit_reserve(device_stats[device], true);
+      if (is_dry()) trace_emptied_cache(device, lock);
     }
   }
   void recordStream(const c10::DataPtr& pointer, c10::Stream stream) override {
@@ -263,6 +267,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     size_t reserved = getDeviceStats(device).reserved_bytes[0].current;
     size_t free = device_capacity() - std::min(reserved, device_capacity());
+    if (is_dry()) return {free, device_capacity()};
     // Every rank may take all that it is told of.
     return {std::min(free, host_room() / device_count()), device_capacity()};
   }
@@ -284,7 +289,7 @@ void register_allocators() {
 void* allocate_on_host(size_t size, c10::DeviceIndex device, c10::function_ref<void*(size_t)> allocate,
                        c10::DeleterFnPtr free) {
   check_fits(size, device);
-  if ((bytes_since_asking_host += size) < kHostStep) return allocate(size);
+  if (is_dry() || (bytes_since_asking_host += size) < kHostStep) return allocate(size);
   size_t room = host_room();
   room -= std::min(room, unwritten_bytes());
   if (room < size) out_of_memory(size, device, room);
@@ -331,7 +336,11 @@ void resize_storage(const c10::Storage& storage, size_t size) {
   c10::DataPtr grown = device_allocator()->allocate(size);
   if (size_t kept = std::min(size, storage.nbytes()); kept && storage.data()) {
     Launch launch("resize_", current_stream(storage.device().index()));
-    std::memcpy(grown.get(), storage.data(), kept);
+    if (is_dry()) {
+      dry_allocator()->copy_data(grown.get(), storage.data(), kept);
+    } else {
+      std::memcpy(grown.get(), storage.data(), kept);
+    }
     launch.touch(storage.data_ptr(), Region(storage.data(), kept), false);
     launch.touch(grown, Region(grown.get(), kept), true);
     launch.commit();

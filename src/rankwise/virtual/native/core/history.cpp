@@ -4,6 +4,7 @@
 #include <chrono>
 #include <deque>
 
+#include "../dry/contents.h"
 #include "allocator.h"
 
 namespace rankwise {
@@ -70,6 +71,10 @@ void trace_out_of_memory(c10::Stream stream, size_t size, size_t room, const Fra
   if (max_entries) append(entry_for(Action::kOutOfMemory, stream, room, size, stack));
 }
 
+void trace_emptied_cache(c10::DeviceIndex device, const Lock&) {
+  if (max_entries) append(entry_for(Action::kEmptied, current_stream(device), 0, 0, nullptr));
+}
+
 void notify_out_of_memory(c10::DeviceIndex device, size_t size, size_t room) {
   OutOfMemoryObserver observer = out_of_memory_observer;
   if (observer && can_call_python()) observer(device, size, device_capacity(), room);
@@ -85,6 +90,7 @@ void note_device_use(c10::DeviceIndex device, Site site) {
 // `with_stacks` has one bit for each Action.
 RANKWISE_EXPORT void rankwise_record_history(size_t entries, int with_stacks, int clear) {
   Lock lock;
+  if (is_dry() && max_entries) return;  // The dry run's answer comes from this trace.
   max_entries = entries;
   actions_with_stacks = with_stacks;
   if (clear) traces.fill({});

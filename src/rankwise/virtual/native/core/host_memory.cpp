@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "../dry/contents.h"
 #include "allocator.h"
 #include "tripwire.h"
 
@@ -39,7 +40,7 @@ void free_pinned(void* memory) {
     Lock lock;
     pinned_ranges.erase(reinterpret_cast<uintptr_t>(memory));
   }
-  std::free(memory);
+  is_dry() ? free_dry(memory) : std::free(memory);
 }
 
 struct PinnedAllocator final : c10::Allocator {
@@ -49,7 +50,7 @@ struct PinnedAllocator final : c10::Allocator {
     // Whole pages, so that a tripwire covers nothing else.
     size_t page = getpagesize();
     size = (size + page - 1) / page * page;
-    void* memory = std::aligned_alloc(page, size);
+    void* memory = is_dry() ? map_unwritten(size) : std::aligned_alloc(page, size);
     TORCH_CHECK(memory, "can't allocate memory: you tried to allocate ", size, " bytes of pinned memory");
     Lock lock;
     pinned_ranges[reinterpret_cast<uintptr_t>(memory)] = {size, false};
@@ -85,6 +86,8 @@ void register_host_allocators() {
   host_allocator = c10::GetCPUAllocator();
   if (host_allocator->raw_deleter()) c10::SetCPUAllocator(&immortal<CountingCpuAllocator>());
 }
+
+void replace_host_allocator(c10::Allocator* allocator) { host_allocator = allocator; }
 
 c10::Allocator* pinned_allocator() {
   static auto& allocator = immortal<PinnedAllocator>();

@@ -9,6 +9,8 @@
 namespace rankwise {
 
 void register_host_allocators();
+// Its deleter must also free what the present one has given out.
+void replace_host_allocator(c10::Allocator* allocator);
 c10::Allocator* pinned_allocator();
 bool is_pinned(const void* address);
 // Not so for a range that the program has registered.

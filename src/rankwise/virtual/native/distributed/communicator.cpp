@@ -8,8 +8,10 @@
 
 #include "../core/allocator.h"
 #include "../core/profile.h"
+#include "../dry/contents.h"
 #include "../operators/aliases.h"
 #include "../operators/fallback.h"
+#include "absent_peers.h"
 
 namespace rankwise {
 namespace {
@@ -24,6 +26,7 @@ constexpr const char* kLoneTransferToSelf =
     "a rank can send to itself only in one batch_isend_irecv with the matching receive";
 
 std::atomic<int> last_group_device = -1;
+std::atomic<int> dry_communicators = 0;
 
 c10::DeviceIndex device_of(const Operation& operation) {
   std::optional<c10::DeviceIndex> device = operation.device;
@@ -114,6 +117,7 @@ Communicators::Communicator& Communicators::communicator_for(int peer) {
 // Over gloo, so that a member that dies wakes the others with an error.
 void Communicators::meet(Communicator& communicator, int peer) {
   std::lock_guard guard(communicator.meeting);
+  if (is_dry() && !std::exchange(communicator.has_met, true) && gloo_->getSize() > 1) ++dry_communicators;
   if (communicator.has_met || is_eager_) return;
   KernelScope scope;
   if (peer == kWholeGroup) {
@@ -168,6 +172,8 @@ void Communicators::claim_device(const Operation& operation, c10::DeviceIndex de
 
 // With `mutex_` held.
 void Communicators::add_call(Bundle& bundle, const Operation& operation, Start start, int tag) {
+  if (is_dry() && !settle_contents(operation.type, operation.reads, operation.writes, gloo_->getSize()))
+    start = [](const Turn&) { return Started{}; };
   Footprint& footprint = bundle.chore->footprint;
   Turn turn{lease_all(operation.reads, false, footprint), lease_all(operation.writes, true, footprint), tag};
   bundle.calls.emplace_back(std::move(start), std::move(turn));
@@ -299,6 +305,8 @@ void Communicators::close() {
     return_group_stream(stream);
   }
 }
+
+RANKWISE_EXPORT int rankwise_count_dry_communicators() { return dry_communicators; }
 
 // The device of the latest communication, or -1 if there was none since the last call.
 RANKWISE_EXPORT int rankwise_take_group_device() { return last_group_device.exchange(-1); }

@@ -127,7 +127,7 @@ c10::Storage Aliases::device_storage(const at::Tensor& host, c10::DeviceIndex de
   bool is_custom = std::string_view(op_).find("::") != std::string_view::npos;
   if (is_custom || !source.resizable()) {
     source = c10::Storage(c10::Storage::use_byte_size_t(), source.nbytes(), c10::GetCPUAllocator(), true);
-    std::memcpy(source.mutable_data(), host.storage().data(), source.nbytes());
+    source.allocator()->copy_data(source.mutable_data(), host.storage().data(), source.nbytes());
   }
   hand_over(source, storage, device, launch.site());
   launch.touch(storage.data_ptr(), Region(storage.data(), storage.nbytes()), true);

@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <map>
 
+#include "../dry/calls.h"
+#include "../dry/contents.h"
 #include "aliases.h"
 #include "fallback.h"
 #include "layouts.h"
@@ -18,6 +20,7 @@ bool has_memory(const at::Tensor& tensor) {
 
 void run_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, torch::jit::Stack* stack) {
   KernelScope scope;
+  if (is_dry() && key == c10::DispatchKey::CPU) return run_dry(op, stack, /*is_on_device=*/true);
   op.redispatchBoxed(c10::DispatchKeySet(key), stack);
 }
 
@@ -88,6 +91,7 @@ Deferral::Deferral(const c10::OperatorHandle& op, c10::DispatchKey key, c10::Arr
 
 // The host checker looks at the host's side of a copy at once, so that side must be up to date.
 bool Deferral::can_wait(c10::ArrayRef<c10::IValue> arguments, const Clock& clock) const {
+  if (is_dry()) return false;  // A rehearsal's stand-ins would lose the marks of what is made up.
   auto is_on_host = [](const at::Tensor& tensor) { return tensor.is_cpu(); };
   return !is_backlog_full() && !is_in_backlog(clock, footprint_of(plan_for(op_), arguments, is_on_host));
 }

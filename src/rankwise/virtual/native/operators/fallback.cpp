@@ -1,6 +1,7 @@
 #include "fallback.h"
 
 #include "../core/host_checker.h"
+#include "../dry/contents.h"
 #include "aliases.h"
 #include "deferral.h"
 #include "dtypes.h"
@@ -118,6 +119,8 @@ void run_copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Aliases aliases("copy_");
   if (writes_device) arguments[0] = aliases.to_host(target, true);
   if (reads_device) arguments[1] = aliases.to_host(source, false);
+  if (is_dry() && reads_device && is_blocking && contents_of(*source.unsafeGetTensorImpl(), true) != Contents::kReal)
+    note_made_up_read("copy to the host");
   deferral.call(stack);
   stack->back() = target;
   aliases.write_back(launch);

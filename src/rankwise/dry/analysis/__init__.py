@@ -1,0 +1,1 @@
+"""Turns what the ranks of a dry run did into its answer. No torch."""
