@@ -138,3 +138,14 @@ assert "torch._dynamo" in sys.modules and "torch._inductor.lowering" not in sys.
 @pytest.mark.slow
 def test_a_program_that_never_compiles_imports_no_more_of_the_compiler_than_torch_does():
     subprocess.run([sys.executable, "-c", NEVER_COMPILES], check=True)
+
+
+def test_a_higher_order_operator_runs_under_autocast():
+    def program(world):
+        values = torch.ones(2, 2, device=world.device)
+        with torch.autocast(world.device.type, torch.bfloat16):
+            product = torch.cond(values.sum() > 0, lambda x: x @ x, lambda x: -x @ x, (values,))
+        assert (product.dtype, product.sum().item()) == (torch.bfloat16, 8)
+        return "ended"
+
+    passes(program, "virtual")

@@ -23,7 +23,8 @@ _inductor.scheduler:Scheduler.create_backend  _inductor.scheduler:Scheduler.ente
 _inductor.lowering:_make_reduction_inner  _inductor.lowering:is_triton
 _inductor.codecache:FxGraphHashDetails  _inductor.codecache:_get_cpp_prefix_header
 _inductor.codecache:CppCodeCache._get_uncompiled_header
-_inductor.compile_fx:_recursive_post_grad_passes  _inductor.compile_fx:get_input_idxs_to_check
+_inductor.lowering:fallback_handler  nn.attention.flex_attention:_validate_device
+_ops:_higher_order_ops  _inductor.compile_fx:get_input_idxs_to_check
 _inductor.codegen.common:register_backend_for_device
 _inductor.codegen.wrapper:PythonWrapperCodegen.write_header  _inductor.codegen.cpp:CppScheduling.flush
 _inductor.codegen.cpp:CppScheduling.ready_to_flush

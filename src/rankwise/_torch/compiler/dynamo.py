@@ -49,6 +49,15 @@ def introduce(kind: str, index_of: Callable[[Any], int]) -> None:
     # `torch.get_device_module` is traced by looking this name up in torch.
     getattr(torch, kind).__name__ = f"torch.{kind}"
     patch_on_import("torch._dynamo", lambda dynamo: _introduce(dynamo, kind, index_of))
+    _let_autocast_through()
+
+
+def _let_autocast_through() -> None:
+    """Higher-order operators, such as `torch.cond`, pass over autocast only on torch's own devices."""
+    key = required(torch._C.DispatchKey, "AutocastPrivateUse1")
+    required(torch._ops, "_HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS").append(key)
+    for operator in required(torch._ops, "_higher_order_ops").values():
+        operator.fallthrough(key)
 
 
 def _introduce(dynamo: ModuleType, kind: str, index_of: Callable[[Any], int]) -> None:

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import importlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -45,10 +45,6 @@ class Backend:
     on_left_out: Callable[[str], None]
     """Is told of each feature that the program asks for and only a GPU has."""
     unsupported: Callable[[str], str]
-    graph_passes: Sequence[Callable[[torch.fx.GraphModule], None]] = ()
-    """They change each graph that uses the device, forward or backward, just before it is lowered."""
-    on_import: Sequence[Callable[[], None]] = ()
-    """Called once Inductor is imported, as to register lowerings."""
 
 
 def introduce(backend: Backend) -> None:
@@ -87,10 +83,7 @@ def _register(entry: ModuleType, backend: Backend) -> None:
     estimates.give_an_a100s()
     _add_version_to_key(_module("codecache"))
     replace(entry, "compile_fx", functools.partial(_with_our_options, backend))
-    replace(entry, "_recursive_post_grad_passes", functools.partial(_with_our_passes, backend))
     replace(entry, "get_input_idxs_to_check", functools.partial(_at_any_alignment, kind))
-    for call in backend.on_import:
-        call()
 
 
 def _schedule_as_on_cpu(scheduler: ModuleType, kind: str) -> None:
@@ -183,18 +176,5 @@ def _at_any_alignment(kind: str, inputs_to_align: Any) -> Any:
 
     def function(inputs: Any, *arguments: Any) -> list[int]:
         return [at for at in inputs_to_align(inputs, *arguments) if inputs[at].device.type != kind]
-
-    return function
-
-
-def _with_our_passes(backend: Backend, run_passes: Any) -> Any:
-    """It calls itself for each subgraph."""
-
-    def function(graph: torch.fx.GraphModule, *arguments: Any, **options: Any) -> None:
-        run_passes(graph, *arguments, **options)
-        if backend.graph_passes and _uses(graph, backend.kind):
-            for change in backend.graph_passes:
-                change(graph)
-            graph.recompile()
 
     return function

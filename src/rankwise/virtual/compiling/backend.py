@@ -2,17 +2,11 @@
 
 import functools
 import sys
-from collections.abc import Callable
-
-import torch
 
 from rankwise._torch.compiler import dynamo, inductor
 from rankwise._torch.compiler.flex import hooks as flex
 from rankwise.virtual import state
 from rankwise.virtual.triton import hooks as triton
-
-GRAPH_PASSES: tuple[Callable[[torch.fx.GraphModule], None], ...] = ()
-ON_IMPORT: tuple[Callable[[], None], ...] = ()
 
 
 def register() -> None:
@@ -22,8 +16,6 @@ def register() -> None:
         wants_fusion=lambda: state.fuses,
         on_left_out=_say_left_out,
         unsupported=state.unsupported,
-        graph_passes=GRAPH_PASSES,
-        on_import=ON_IMPORT,
     )
     inductor.introduce(backend)
     flex.introduce(state.kind, state.profile.dispatch_key)

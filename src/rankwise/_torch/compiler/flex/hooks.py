@@ -43,7 +43,6 @@ def _autocast_as_on_cuda(kind: str) -> None:
             return attend(*tensors, *arguments[3:])
 
     attend.py_impl(key)(cast_and_attend)
-    torch.ops.higher_order.flex_attention_backward.fallthrough(key)
 
 
 def _add_lowerings(lowering: ModuleType, kind: str) -> None:
