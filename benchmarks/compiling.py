@@ -1,16 +1,14 @@
-"""`torch.compile` on the virtual device against the CPU, for a small GPT: about two minutes.
+"""`torch.compile` on the virtual device against the CPU, for a small GPT: about a minute.
 
-Each device compiles in a new process with an empty cache, apart from Inductor's precompiled header, which
-both use. Times are processor times on one thread, and include the C++ compiler's.
+The cache starts empty. Times are processor times on one thread, and include the C++ compiler's. A step's is
+the least of interleaved rounds.
 """
 
-import argparse
-import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -21,56 +19,64 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from tests.compiled.gpt import GPT
 
-STEPS = 30
+ROUNDS = 30
+VARIANTS = {"virtual": ("virtual", True), "cpu": ("cpu", True), "virtual without fusion": ("virtual", False)}
+
+Step = Callable[[], torch.Tensor]
 
 
-def processor_time() -> float:
-    times = os.times()
-    return time.process_time() + times.children_user + times.children_system
+def seconds_of(step: Step) -> float:
+    def now() -> float:
+        times = os.times()
+        return time.process_time() + times.children_user + times.children_system
+
+    started = now()
+    step()
+    return now() - started
 
 
-def measure(device: str, fuse: bool) -> None:
-    torch.set_num_threads(1)
-    if device == "virtual":
-        rankwise.virtual.install(fuse=fuse)
+def warm_up(device: str) -> None:
+    """What a process pays once: imports, patterns, the probe of vector instructions, and torch's headers."""
+    matrix = torch.ones(32, 32, device=device, requires_grad=True)
+    torch.compile(lambda given: (given @ given).sin().sum())(matrix).backward()
+
+
+def training_step(device: str, fuses: bool) -> Step:
     torch.manual_seed(0)
     model = GPT(words=512, length=128, width=128, layers=2).to(device)
     tokens = torch.randint(512, (8, 129)).to(device)
-    if fuse:  # What each process pays once: imports, the probe of vector instructions, and the header.
-        torch.compile(torch.sin)(torch.ones(64, device=device))
-    compiled, seconds = torch.compile(model), []
-    for _ in range(1 + STEPS):
+    compiled = torch.compile(model, options={"fallback_by_default": not fuses})
+
+    def step() -> torch.Tensor:
         model.zero_grad()
-        started = processor_time()
         loss = compiled(tokens)
         loss.backward()
-        seconds.append(processor_time() - started)
-    print(json.dumps({"compiling": seconds[0], "step": min(seconds[1:]), "loss": loss.item()}))
+        return loss.detach().cpu()
+
+    return step
 
 
-def in_new_process(*arguments: str) -> dict[str, float]:
-    with tempfile.TemporaryDirectory() as cache:
-        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        command = [sys.executable, __file__, "--measure", *arguments]
-        return json.loads(subprocess.check_output(command, env=environment))
-
-
-def main(with_unfused: bool) -> None:
-    cpu = in_new_process("cpu")
-    print(f"cpu: compiling {cpu['compiling']:.1f} s, a step {cpu['step'] * 1000:.1f} ms")
-    for variant in [["virtual"], ["virtual", "--unfused"]][: 1 + with_unfused]:
-        ours = in_new_process(*variant)
-        torch.testing.assert_close(ours["loss"], cpu["loss"], rtol=1e-4, atol=0)
-        ratios = ", ".join(f"{name} {ours[name] / cpu[name]:.2f}×" for name in ("compiling", "step"))
-        print(f"{' '.join(variant)}: {ratios}")
+def main() -> None:
+    for device in ("virtual", "cpu"):
+        warm_up(device)
+    steps = {name: training_step(*variant) for name, variant in VARIANTS.items()}
+    first = {name: seconds_of(step) for name, step in steps.items()}
+    later = dict.fromkeys(steps, float("inf"))
+    for _ in range(ROUNDS):
+        for name, step in steps.items():
+            later[name] = min(later[name], seconds_of(step))
+    on_cpu = steps.pop("cpu")
+    print(f"cpu: compiling {first['cpu']:.1f} s, a step {later['cpu'] * 1000:.1f} ms")
+    for name, step in steps.items():
+        torch.testing.assert_close(step(), on_cpu())
+        print(
+            f"{name}: compiling {first[name] / first['cpu']:.2f}×, a step {later[name] / later['cpu']:.2f}×"
+        )
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--unfused", action="store_true", help="also measure the route without C++")
-    parser.add_argument("--measure", help=argparse.SUPPRESS)
-    given = parser.parse_args()
-    if given.measure:
-        measure(given.measure, fuse=not given.unfused)
-    else:
-        main(given.unfused)
+    torch.set_num_threads(1)
+    rankwise.virtual.install()
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        main()

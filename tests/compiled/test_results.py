@@ -18,9 +18,7 @@ pytestmark = pytest.mark.slow
 
 
 def replicated(world, model, compiles):
-    model = torch.nn.parallel.DistributedDataParallel(
-        model, bucket_cap_mb=0.04
-    )  # So that the graph is split.
+    model = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)  # So that the graph is split.
     return torch.compile(model) if compiles else model
 
 
@@ -43,7 +41,7 @@ def split(world, model, compiles):
 
 def train(world, wrap, lengths):
     torch.manual_seed(0)
-    base = GPT().to(world.device)
+    base = GPT(width=128).to(world.device)
     torch.manual_seed(0 if wrap is split else world.rank)
     batches = [torch.randint(64, (3, length)).to(world.device) for length in lengths]
     results = []
