@@ -85,9 +85,13 @@ class Wrapper(PythonWrapperCodegen):
         super().write_header()
         kind = V.graph.device_type
         self.imports.writeline(f"from {__package__} import launches")
-        self.header.writeline("assert_size_stride = launches.conform")
         self.header.writeline("kernels = launches.Kernels()")
         self.header.writeline(f"empty_strided_{kind} = launches.allocator({kind!r})")
+
+    @overrides(PythonWrapperCodegen)
+    def generate_end(self, result: Any) -> None:
+        super().generate_end(result)
+        result.writeline("launches.mend_layouts(globals())")
 
 
 class DeviceCalls(DeviceOpOverrides):

@@ -25,8 +25,8 @@ KERNEL_NAME = "RANKWISE_KERNEL"
 _KERNELS_IN_A_LIBRARY = 12
 
 _ATEN = "torch.ops.aten."
+_LAYOUT_CHECKS = {"assert_size_stride", "assert_tensor_metadata"}
 
-_check_layout = required(torch._C._dynamo.guards, "assert_size_stride")
 _native = torch.ops.rankwise_virtual
 touch = _native.touch_for_kernel.default
 """Takes an operator's name, the views read, the views written, and whether it picks only some elements."""
@@ -53,15 +53,21 @@ def run(kernel: Kernel, tensors: list[torch.Tensor], numbers: list[int | float])
     _native.run_compiled_kernel.default(kernel.address, tensors, kernel.is_written, numbers)
 
 
-def conform(result: torch.Tensor, sizes: Any, strides: Any, operator: str = "") -> None:
-    """In place of Inductor's check of a result, since a CPU's kernel may lay it out unlike a GPU's."""
+def mend_layouts(names: dict[str, Any]) -> None:
+    """A CPU's kernel may lay a result out unlike a GPU's. `names` are a generated module's globals."""
+    for name in _LAYOUT_CHECKS & names.keys():
+        names[name] = functools.partial(_check_or_mend, names[name])
+
+
+def _check_or_mend(check: Callable[..., None], result: Any, sizes: Any, strides: Any, *rest: Any) -> None:
     try:
-        _check_layout(result, sizes, strides, operator)
+        check(result, sizes, strides, *rest)
     except AssertionError:
         # Other operators are the program's, and their mistake shows on a GPU too.
-        if not operator.startswith(_ATEN) or result.shape != sizes:
+        if not rest or not rest[-1].startswith(_ATEN) or result.shape != sizes:
             raise
-        result.set_(result.new_empty_strided(sizes, strides).copy_(result))  # type: ignore[call-overload]
+        result.set_(result.new_empty_strided(sizes, strides).copy_(result))
+        check(result, sizes, strides, *rest)
 
 
 def allocator(kind: str) -> Callable[..., torch.Tensor]:
