@@ -81,6 +81,20 @@ def test_a_kernel_that_needs_a_late_peer_does_not_hold_the_host_up():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_kernel_on_the_host_must_wait_for_a_non_blocking_copy(waits):
+    def program(world):
+        on_host = torch.ones(64, device=world.device).to("cpu", non_blocking=True)
+        if waits:
+            torch.accelerator.synchronize()
+        races.fused(on_host)
+
+    ran = run_on_ranks(program, ranks=1, device="virtual", timeout=600)
+    assert ran.codes == ([] if waits else ["host-race"]), ran
+    assert ran.sources[1:] == ([] if waits else ["doubled = values * 2"])
+
+
+@pytest.mark.slow
 def test_a_freed_input_is_found_before_the_kernel_runs():
     def program(world):
         values = torch.ones(64, device=world.device)

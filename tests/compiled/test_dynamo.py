@@ -88,6 +88,27 @@ def test_checkpointing_draws_the_same_numbers_again(device):
     passes(program, device)
 
 
+def test_del_waits_for_the_stream_that_last_used_a_tensor():
+    def program(world):
+        from torch._dynamo.testing import EagerAndRecordGraphs
+
+        counter = EagerAndRecordGraphs()
+
+        @torch.compile(backend=counter, fullgraph=True)
+        def frees(values, side):
+            doubled = values * 2
+            with side:
+                result = doubled + 1
+            del doubled
+            return result
+
+        frees(torch.ones(1, device=world.device), torch.accelerator.current_stream())
+        assert "sync_dealloc" in counter.graphs[0].code
+        return "ended"
+
+    passes(program, "virtual")
+
+
 def test_operators_work_under_the_python_dispatcher():
     def program(world):
         with torch._dispatch.python.enable_python_dispatcher():

@@ -27,7 +27,7 @@ _inductor.lowering:fallback_handler  nn.attention.flex_attention:_validate_devic
 _ops:_higher_order_ops  _inductor.compile_fx:get_input_idxs_to_check
 _inductor.codegen.common:register_backend_for_device
 _inductor.codegen.wrapper:PythonWrapperCodegen.write_header  _inductor.codegen.cpp:CppScheduling.flush
-_inductor.codegen.cpp:CppScheduling.ready_to_flush
+_inductor.codegen.cpp:CppScheduling.ready_to_flush  _inductor.codegen.cpp:KernelGroup.call_kernel
 """.split()  # noqa: SIM905
 
 

@@ -1,5 +1,6 @@
 """Works out which bytes a fused kernel touches, and which of the program's operators asked for each."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import sympy
@@ -21,8 +22,11 @@ class Access(NamedTuple):
     operator: Node | None
 
 
-def accesses_of(steps: list[Any], arguments: Any) -> list[Access]:
-    """`steps` are the scheduler's nodes in the kernel, and `arguments` its `KernelArgs`."""
+def accesses_of(steps: list[Any], arguments: Any, counts: Callable[[Any], bool]) -> list[Access]:
+    """`steps` are the scheduler's nodes in the kernel, and `arguments` its `KernelArgs`.
+
+    `counts` is asked about each buffer.
+    """
     given = set(arguments.cpp_argdefs()[1])
     found = []
     for step in steps:
@@ -30,7 +34,11 @@ def accesses_of(steps: list[Any], arguments: Any) -> list[Access]:
             for use in uses:
                 name = V.graph.scheduler.mutation_real_name.get(use.name, use.name)
                 buffer = _variable_of(name, arguments)
-                if not isinstance(use, MemoryDep) or buffer not in given or _is_on_host(name):
+                if (
+                    not isinstance(use, MemoryDep)
+                    or buffer not in given
+                    or not counts(V.graph.get_buffer(name))
+                ):
                     continue
                 if not writes:
                     found += _reads(step, use, name, buffer)
@@ -51,11 +59,6 @@ def _variable_of(name: str, arguments: Any) -> str:
     """A buffer that is overwritten in place goes by the name of its last contents."""
     names = getattr(arguments.inplace_buffers.get(name), "other_names", [name])
     return str(names[-1])
-
-
-def _is_on_host(name: str) -> bool:
-    buffer = V.graph.try_get_buffer(name)
-    return buffer is not None and getattr(buffer.get_device(), "type", "") == "cpu"
 
 
 def _shown(step: Any, *preferred: Node) -> Node | None:

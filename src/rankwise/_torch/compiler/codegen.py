@@ -4,15 +4,18 @@ from collections import defaultdict
 from typing import Any
 
 from torch._inductor.codegen.common import DeviceOpOverrides
-from torch._inductor.codegen.cpp import CppScheduling
+from torch._inductor.codegen.cpp import CppScheduling, KernelGroup
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.ir import DeviceCopy
 from torch._inductor.utils import get_fused_kernel_name
 from torch._inductor.virtualized import V
 
 from rankwise._torch.compiler import launches
 from rankwise._torch.compiler.accesses import Access, accesses_of, operator_name
 from rankwise._torch.compiler.origins import comment_for
-from rankwise._torch.patching import overrides
+from rankwise._torch.patching import overrides, replace
+
+_IMPORT = f"from {__package__} import launches"
 
 
 class Scheduling(CppScheduling):
@@ -27,12 +30,35 @@ class Scheduling(CppScheduling):
         if source := group.codegen_group(launches.KERNEL_NAME):
             _, arguments, types = group.args.cpp_argdefs()
             kernel = _define(source, types, group.scheduled_nodes)
-            _declare(accesses_of(group.scheduled_nodes, group.args))
+            _declare("touch", accesses_of(group.scheduled_nodes, group.args, _is_on_device))
             pointers = sum(kind.endswith("*") for kind in types)
             tensors = ", ".join(arguments[:pointers])
             numbers = ", ".join(map(_expression, list(group.args.sizevars)))
             V.graph.wrapper_code.writeline(f"launches.run({kernel}, [{tensors}], [{numbers}])")
         self.reset_kernel_group()  # type: ignore[no-untyped-call]
+
+
+def declare_host_kernels() -> None:
+    """The CPU's own kernels may touch a tensor that a non-blocking copy is still using."""
+
+    def declaring(call_kernel: Any) -> Any:
+        def method(group: Any, wrapper: Any, name: str) -> None:
+            if not V.graph.cpp_wrapper and not V.graph.fx_wrapper:
+                wrapper.add_import_once(_IMPORT)
+                _declare("touch_on_host", accesses_of(group.scheduled_nodes, group.args, _may_be_under_copy))
+            call_kernel(group, wrapper, name)
+
+        return method
+
+    replace(KernelGroup, "call_kernel", declaring)
+
+
+def _is_on_device(buffer: Any) -> bool:
+    return bool(buffer.get_device().type != "cpu")
+
+
+def _may_be_under_copy(buffer: Any) -> bool:
+    return isinstance(buffer, DeviceCopy) or buffer.get_name() in V.graph.graph_inputs
 
 
 def _define(source: str, types: list[str], steps: list[Any]) -> str:
@@ -45,7 +71,7 @@ def _define(source: str, types: list[str], steps: list[Any]) -> str:
     return str(wrapper.src_to_kernel[source])
 
 
-def _declare(accesses: list[Access]) -> None:
+def _declare(function: str, accesses: list[Access]) -> None:
     """Each operator has a line of its own, under its origin, so that a finding can name it."""
     calls: dict[tuple[str, str, bool], list[Access]] = defaultdict(list)
     for access in accesses:
@@ -56,7 +82,9 @@ def _declare(accesses: list[Access]) -> None:
         reads = ", ".join(_tensor(access) for access in members if not access.writes)
         writes = ", ".join(_tensor(access) for access in members if access.writes)
         V.graph.wrapper_code.writeline(origin)
-        V.graph.wrapper_code.writeline(f"launches.touch({name!r}, [{reads}], [{writes}], {is_selective})")
+        V.graph.wrapper_code.writeline(
+            f"launches.{function}({name!r}, [{reads}], [{writes}], {is_selective})"
+        )
 
 
 def _tensor(access: Access) -> str:
@@ -84,7 +112,7 @@ class Wrapper(PythonWrapperCodegen):
     def write_header(self) -> None:
         super().write_header()
         kind = V.graph.device_type
-        self.imports.writeline(f"from {__package__} import launches")
+        self.imports.writeline(_IMPORT)
         self.header.writeline("kernels = launches.Kernels()")
         self.header.writeline(f"empty_strided_{kind} = launches.allocator({kind!r})")
 

@@ -80,6 +80,7 @@ def _register(entry: ModuleType, backend: Backend) -> None:
     required(common, "register_device_op_overrides")(kind, codegen.DeviceCalls(kind))
     _schedule_as_on_cpu(_module("scheduler"), kind)
     _keep_logical_indices(_module("lowering"), kind)
+    codegen.declare_host_kernels()
     estimates.give_an_a100s()
     _add_version_to_key(_module("codecache"))
     replace(entry, "compile_fx", functools.partial(_with_our_options, backend))

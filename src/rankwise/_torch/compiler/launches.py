@@ -7,6 +7,7 @@ import contextvars
 import ctypes
 import functools
 import os
+import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ _KERNELS_IN_A_LIBRARY = 12
 _ATEN = "torch.ops.aten."
 _LAYOUT_CHECKS = {"assert_size_stride", "assert_tensor_metadata"}
 
+_host_operators = torch.library.Library("compiled", "FRAGMENT")
 _native = torch.ops.rankwise_virtual
 touch = _native.touch_for_kernel.default
 """Takes an operator's name, the views read, the views written, and whether it picks only some elements."""
@@ -51,6 +53,21 @@ def run(kernel: Kernel, tensors: list[torch.Tensor], numbers: list[int | float])
     if not kernel.address:
         kernel.group.build()
     _native.run_compiled_kernel.default(kernel.address, tensors, kernel.is_written, numbers)
+
+
+def touch_on_host(
+    name: str, reads: list[torch.Tensor], writes: list[torch.Tensor], is_selective: bool
+) -> None:
+    """As `touch`, for a kernel of the CPU's."""
+    _doing_nothing(re.sub(r"\W", "_", name))(reads, writes)
+
+
+@functools.cache
+def _doing_nothing(name: str) -> Any:
+    """An operator, because the device watches those of the CPU while a copy is unfinished."""
+    _host_operators.define(f"{name}(Tensor[] reads, Tensor(a!)[] writes) -> ()")
+    _host_operators.impl(name, lambda reads, writes: None, "CPU")
+    return getattr(torch.ops.compiled, name).default
 
 
 def mend_layouts(names: dict[str, Any]) -> None:
