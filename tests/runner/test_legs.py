@@ -139,7 +139,7 @@ def test_a_leg_that_dies_fails_its_test_and_the_run(tmp_path):
 
 
 @pytest.mark.slow
-def test_selection_xdist_and_a_conftest_that_fails_on_one_device(tmp_path):
+def test_selection_xdist_and_a_conftest_that_exits_on_one_device(tmp_path):
     make_project(tmp_path)
     source = "def test_one(): pass\ndef test_two(): torch.ones(1).cuda()"
     run = run_suite(tmp_path, source, "-n1", device=BOTH)
@@ -147,10 +147,10 @@ def test_selection_xdist_and_a_conftest_that_fails_on_one_device(tmp_path):
     assert run_suite(tmp_path, None, "--lf", device=BOTH).statuses == {"test_two[virtual-acme]": "failed"}
     run = run_suite(tmp_path, None, "test_it.py::test_one[virtual-acme]", device=BOTH)
     assert (run.status, run.statuses) == (0, {"test_one[virtual-acme]": "passed"})
-    (tmp_path / "conftest.py").write_text("import torch\nassert torch.cuda.is_available()")
+    (tmp_path / "conftest.py").write_text("import os, torch\ntorch.cuda.is_available() or os._exit(0)")
     run = run_suite(tmp_path, None, device=BOTH)
     assert run.status == 1
-    assert "pytest on virtual-acme ended with status 4" in run.output
+    assert "pytest on virtual-acme ended with status 0" in run.output
 
 
 @pytest.mark.slow
@@ -164,3 +164,37 @@ def test_no_leg_outlives_pytest(tmp_path):
         process.kill()
     assert legs
     wait_until(lambda: not any(map(is_running, legs)))
+
+
+def test_a_porting_target_that_cannot_be_had_stops_plain_tests(tmp_path):
+    (tmp_path / "pyproject.toml").write_text(
+        '[tool.rankwise]\ndevice = "virtual-acme"\nvendors = ["gone.toml"]'
+    )
+    run = run_suite(tmp_path, "def test_plain(): pass", device=None)
+    assert (run.status, "gone.toml: No such file" in run.output) == (4, True), run
+
+
+@pytest.mark.slow
+def test_torchs_harness_and_coverage_get_each_device(tmp_path):
+    make_project(tmp_path)
+    source = """
+    from torch.testing._internal.common_cuda import PLATFORM_SUPPORTS_FLASH_ATTENTION
+    from torch.testing._internal.common_utils import device_sleep, get_cycles_per_ms
+    from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
+
+    class TestMesh(DTensorTestBase):
+        @unittest.skipUnless(PLATFORM_SUPPORTS_FLASH_ATTENTION, "needs flash attention")
+        @with_comms
+        def test_backend(self):
+            device_sleep(self.device_type, int(get_cycles_per_ms(self.device_type)))
+            dist.all_reduce(torch.ones(1, device=self.device_type))
+            if torch.cuda.is_available():
+                assert dist.get_backend() == "nccl"
+            else:
+                assert dist.get_backend() == "accl"
+    """
+    run = run_suite(tmp_path, source, "--cov=.", "--cov-fail-under=85", "--cov-report=json", device=BOTH)
+    assert (run.status, list(run.statuses.values())) == (0, ["passed", "passed"]), run
+    missing = json.loads((tmp_path / "coverage.json").read_text())["files"]["test_it.py"]["missing_lines"]
+    lines = (tmp_path / "test_it.py").read_text().splitlines()
+    assert [lines[number - 1].strip() for number in missing] == ["dist.all_reduce(torch.ones(2))"]

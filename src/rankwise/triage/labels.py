@@ -15,7 +15,7 @@ def _words(*patterns: str) -> re.Pattern[str]:
 
 
 _DEVICE = _words(
-    "virtual-[xn]pu", "virtual-cuda", "cpu", "cuda", "xpu", "hpu", "npu", "mps", "mtia", "xla", "virtual"
+    "virtual-cuda", "virtual-xpu", "cpu", "cuda", "xpu", "hpu", "npu", "mps", "mtia", "xla", "virtual"
 )
 _DTYPE = _words(
     r"b?float(?:16|32|64)",

@@ -4,6 +4,7 @@ The functions themselves are left as they are, because torch.compile and TorchSc
 warnings name their caller. Each assigns an attribute on its way, and that assignment is what is watched.
 """
 
+import contextlib
 import functools
 import sys
 import weakref
@@ -57,7 +58,8 @@ class _WatchedAttribute:
 
     def __init__(self, name: str, assigner: CodeType, notice: _Notice, *, can_wait: bool) -> None:
         self._can_wait = can_wait
-        self._unheard: weakref.WeakKeyDictionary[object, _News] = weakref.WeakKeyDictionary()
+        self._unheard: dict[int, _News] = {}
+        """By `id`, since a subclass may not be hashable."""
         self._name = name
         self._assigner = assigner
         self._notice = notice
@@ -88,12 +90,15 @@ class _WatchedAttribute:
             return
         if listener is not None:
             _guarded(lambda told: (self._notice(frame, value) or _nothing)(told))
-        elif self._can_wait and (news := self._notice(frame, value)):
-            self._unheard[instance] = news
+        elif self._can_wait:
+            with contextlib.suppress(KeyError):  # If torch has changed, the first listener will hear of that.
+                if news := self._notice(frame, value):
+                    self._unheard[id(instance)] = news
+                    weakref.finalize(instance, self._unheard.pop, id(instance), None)
 
     @never_compiled
     def _tell_late(self, instance: object) -> None:
-        if self._unheard and (news := self._unheard.get(instance)):
+        if news := self._unheard.get(id(instance)):
             _guarded(news)
 
 

@@ -37,8 +37,10 @@ def pytest_configure(config: pytest.Config) -> None:
     if IN_RANK not in config.stash and len(options.devices) == 1 and is_porting_target(options.devices[0]):
         from rankwise.plugin.plain_tests.checks import PlainChecks
 
-        with contextlib.suppress(UsageError):  # The tests that need the device report that.
+        try:
             config.pluginmanager.register(PlainChecks(options), "rankwise-plain-checks")
+        except UsageError as error:  # Plain tests would pass on the CPU, under the device's name.
+            raise pytest.UsageError(f"rankwise: {error}") from None
 
 
 def _watch_imports(config: pytest.Config) -> None:

@@ -9,7 +9,17 @@ import pytest
 
 from rankwise.launch.family import end_with_parent
 from rankwise.plugin import internals
-from rankwise.plugin.legs.messages import Began, Collected, Ended, Message, Reported, Stopped, Warned, encode
+from rankwise.plugin.legs.messages import (
+    Began,
+    Collected,
+    Ended,
+    Finished,
+    Message,
+    Reported,
+    Stopped,
+    Warned,
+    encode,
+)
 from rankwise.plugin.options import Options
 from rankwise.plugin.rank.protocol import warning_fields
 from rankwise.plugin.variants import LEG
@@ -79,6 +89,7 @@ class Sender:
         limit = self._config.getoption("maxfail")
         if session.shouldfail and not (limit and session.testsfailed >= limit):
             self._send(Stopped(str(session.shouldfail)))
+        self._send(Finished())
 
     def _send_report(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         fields = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)

@@ -37,7 +37,11 @@ class Stopped(msgspec.Struct, tag=True):
     reason: str
 
 
-Message = Collected | Began | Reported | Ended | Warned | Stopped
+class Finished(msgspec.Struct, tag=True):
+    """Without it, a status of 0 may be that of an `os._exit` in the user's code."""
+
+
+Message = Collected | Began | Reported | Ended | Warned | Stopped | Finished
 
 
 # Through `json`, which unlike msgspec takes the lone surrogates that a test's output may hold.

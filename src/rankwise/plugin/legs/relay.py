@@ -12,7 +12,17 @@ from msgspec.structs import replace
 
 from rankwise.plugin import internals
 from rankwise.plugin.details import Details, get_details, set_details
-from rankwise.plugin.legs.messages import Began, Collected, Ended, Message, Reported, Stopped, Warned, decode
+from rankwise.plugin.legs.messages import (
+    Began,
+    Collected,
+    Ended,
+    Finished,
+    Message,
+    Reported,
+    Stopped,
+    Warned,
+    decode,
+)
 from rankwise.plugin.options import Options
 from rankwise.plugin.parent.reports import replay_warning
 from rankwise.plugin.state import COLLECTED_IN_LEGS
@@ -61,7 +71,7 @@ class _Leg:
         self._device = device
         self._notes = (f"using {choice}",) if choice.reason else ()
         self._legs_left = legs_left
-        self._has_collected = False
+        self._has_collected = self._has_finished = False
         self._running: dict[str, Began] = {}
         self._reasons: list[str] = []
 
@@ -81,7 +91,8 @@ class _Leg:
         is_at_limit = status == pytest.ExitCode.INTERRUPTED and bool(self._session.shouldfail)  # Under xdist.
         if is_at_limit and not self._running:
             return
-        if self._running or self._reasons or not (status in _ORDINARY_ENDINGS or has_failed_tests):
+        is_ordinary = self._has_finished and (status in _ORDINARY_ENDINGS or has_failed_tests)
+        if self._running or self._reasons or not is_ordinary:
             self._report_bad_ending(status)
 
     def _command(self, messages: Path) -> list[str]:
@@ -125,6 +136,8 @@ class _Leg:
                 replay_warning(hooks, test, warning)
             case Stopped(reason):
                 self._reasons.append(reason)
+            case Finished():
+                self._has_finished = True
 
     def _pass_on(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         details = get_details(report) or Details()
