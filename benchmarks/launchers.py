@@ -50,7 +50,7 @@ def beneath_exec(device, rounds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--beneath", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.beneath:

@@ -19,8 +19,8 @@ from rankwise.support.units import parse_size
 from rankwise.virtual import disguise, faults, kernels, library, state
 from rankwise.virtual.compiling import backend as compiling
 from rankwise.virtual.module import device_module
+from rankwise.virtual.state import MAX_DEVICES
 
-MAX_DEVICES = 127
 MAX_MEMORY = 2**62
 _NEVER = timedelta(days=20)  # More would not fit 32 bits of milliseconds.
 _COMPILED = 3  # As `Owner` in native/core/python_stack.h.

@@ -18,8 +18,9 @@ CODES = (
         "not-compared",
         "The comparison could not look at something that a pass needs.",
         "The program called no module and stepped no optimizer, a parameter is not a copy or slice of the "
-        "reference's, or the reference has NaN or does not repeat itself. It is only a warning when there "
-        "was no room for later inputs and outputs.",
+        "reference's, every gradient and update is lost in the noise, or the reference has NaN or does not "
+        "repeat itself. It is only a warning when there was no room for later inputs and outputs, when the "
+        "run leaves out an evaluation, and when a last output agrees only as a sum over the ranks.",
         "Give both runs the same model and the same global batch, and seed what they draw from.",
     ),
 )
