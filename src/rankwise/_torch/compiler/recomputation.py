@@ -18,14 +18,19 @@ def allow_random_operators(kind: str) -> None:
         patch_on_import("torch._prims.rng_prims", lambda operators: _serve(operators, kind))
 
 
+def _kind_of_call(arguments: Any, options: Any) -> str | None:
+    if options.get("device"):
+        return torch.device(options["device"]).type
+    return next((each.device.type for each in arguments if isinstance(each, torch.Tensor)), None)
+
+
 def _serve(operators: ModuleType, kind: str) -> None:
     """The partitioner expects the CPU's state of any device but CUDA, so ours is padded to that size."""
     module = getattr(torch, kind)
-    device_of = required(operators, "get_device")
 
     def saving(stock: Any) -> Any:
         def kernel(operator: Any, *arguments: Any, **options: Any) -> Any:
-            if device_of(arguments, options) != kind:
+            if _kind_of_call(arguments, options) != kind:
                 return stock(operator, *arguments, **options)
             state, padded = module.get_rng_state(), torch.get_rng_state()
             padded[: len(state)] = state
@@ -35,7 +40,7 @@ def _serve(operators: ModuleType, kind: str) -> None:
 
     def restoring(stock: Any) -> Any:
         def kernel(padded: torch.Tensor, operator: Any, *arguments: Any, **options: Any) -> Any:
-            if device_of(arguments, options) != kind:
+            if _kind_of_call(arguments, options) != kind:
                 return stock(padded, operator, *arguments, **options)
             outer = module.get_rng_state()
             module.set_rng_state(padded[: len(outer)])
@@ -48,7 +53,7 @@ def _serve(operators: ModuleType, kind: str) -> None:
 
     def as_on_cpu(stock: Any) -> Any:
         """Only tracing still asks this about our device."""
-        return lambda *call: "cpu" if stock(*call) == kind else stock(*call)
+        return lambda *call: "cpu" if _kind_of_call(*call) == kind else stock(*call)
 
     for name, wrap in (("run_and_save_rng_state", saving), ("run_with_rng_state", restoring)):
         operator = required(operators, name)
