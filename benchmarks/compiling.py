@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from tests.compiled.gpt import GPT
 
-ROUNDS = 30
+ROUNDS = 20
 VARIANTS = {"virtual": ("virtual", True), "cpu": ("cpu", True), "virtual without fusion": ("virtual", False)}
 
 Step = Callable[[], torch.Tensor]
@@ -64,6 +64,7 @@ def main() -> None:
     later = dict.fromkeys(steps, float("inf"))
     for _ in range(ROUNDS):
         for name, step in steps.items():
+            step()  # The heap is then as this variant leaves it, as in a training loop.
             later[name] = min(later[name], seconds_of(step))
     on_cpu = steps.pop("cpu")
     print(f"cpu: compiling {first['cpu']:.1f} s, a step {later['cpu'] * 1000:.1f} ms")

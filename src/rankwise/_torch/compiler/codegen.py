@@ -13,6 +13,7 @@ from torch._inductor.virtualized import V
 from rankwise._torch.compiler import launches
 from rankwise._torch.compiler.accesses import Access, accesses_of, operator_name
 from rankwise._torch.compiler.origins import comment_for
+from rankwise._torch.compiler.views import is_whole
 from rankwise._torch.patching import overrides, replace
 
 _IMPORT = f"from {__package__} import launches"
@@ -88,7 +89,7 @@ def _declare(function: str, accesses: list[Access]) -> None:
 
 
 def _tensor(access: Access) -> str:
-    if access.view is None:
+    if access.view is None or is_whole(access.view, V.graph.get_buffer(access.buffer)):
         return access.buffer
     sizes, strides = ("".join(f"{_expression(each)}, " for each in part) for part in access.view[:2])
     return f"reinterpret_tensor({access.buffer}, ({sizes}), ({strides}), {_expression(access.view.offset)})"

@@ -1,5 +1,6 @@
 """Follows views through a graph, for what a kernel's loops do not show."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import sympy
@@ -19,6 +20,26 @@ class View(NamedTuple):
     sizes: tuple[Any, ...]
     strides: tuple[Any, ...]
     offset: Any
+
+
+def is_whole(view: View, buffer: Any) -> bool:
+    """Whether the buffer itself can stand for the view, which saves making one. No may mean unknown."""
+    length = _length_without_gaps(view.sizes, view.strides)
+    if length is None or view.offset != 0:
+        return False
+    return length == _length_without_gaps(buffer.get_size(), buffer.get_stride())
+
+
+def _length_without_gaps(sizes: Sequence[Any], strides: Sequence[Any]) -> int | None:
+    if not all(isinstance(number, int | sympy.Integer) for number in (*sizes, *strides)) or 0 in sizes:
+        return None
+    length = 1
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
+        if stride != 0 and size != 1:
+            if stride != length:
+                return None
+            length *= int(size)
+    return length
 
 
 def is_view(node: Node) -> bool:
