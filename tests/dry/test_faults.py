@@ -115,6 +115,17 @@ def test_a_ring_of_stages_deadlocks(calls, payload):
     assert ran.findings[0].ranks == (0, 1, 2, 3)
 
 
+def test_a_ring_of_which_only_a_part_runs_is_no_fault():
+    source = """
+calls = [dist.P2POp(dist.isend, sent, ahead), dist.P2POp(dist.irecv, received, behind)]
+for work in dist.batch_isend_irecv(calls):
+    work.wait()
+"""
+    ran = dry_run(STAGES + source, "float32", 2**24, size=4, ranks=(0, 1))
+    assert not ran.findings, ran
+    assert ran.ranks == [0, 1]
+
+
 def test_blocking_calls_on_the_host_in_two_orders_deadlock():
     source = """
     groups = [dist.new_group(backend="gloo") for _ in range(2)]

@@ -182,7 +182,7 @@ def test_waits_are_seen_on_a_device_whose_trace_lacks_them(wait):
 
         from rankwise.devices import profile
 
-        profile.PROFILES = tuple(replace(known, traces_host_waits=False) for known in profile.PROFILES)
+        profile._adopted[:] = [replace(profile.VIRTUAL, traces_host_waits=False)]
         dist.barrier()
         for waits in (trace.StreamSynchronizationCallbacks, trace.DeviceSynchronizationCallbacks):
             waits.callback_list.clear()

@@ -23,7 +23,7 @@ class CallLog:
         self.is_stalled = False
         self._size = size
         self._this_step: tuple[Counter[_Key], Counter[_Key]] = (Counter(), Counter())
-        self._last_step: tuple[Counter[_Key], Counter[_Key]] | None = None
+        self._earlier_steps: list[tuple[Counter[_Key], Counter[_Key]]] = []
 
     def add(self, event: comm.Event) -> None:
         if isinstance(event, comm.GroupUsed):
@@ -39,11 +39,13 @@ class CallLog:
                 self.peers.add(event.peer)
 
     def begin_step(self) -> None:
-        self._last_step, self._this_step = self._this_step, (Counter(), Counter())
+        self._earlier_steps.append(self._this_step)
+        self._this_step = (Counter(), Counter())
 
     def traffic(self) -> tuple[Traffic, ...]:
-        """Of the last whole step, or else of the whole program. Largest first."""
-        calls, sizes = self._last_step or self._this_step
+        """Of the quietest whole step, since one may have saved a checkpoint. Largest first."""
+        steps = self._earlier_steps[1:] or self._earlier_steps or [self._this_step]
+        calls, sizes = min(steps, key=lambda step: step[1].total())
         return tuple(
             Traffic(self.groups[group][0], len(self.groups[group][1]), op, calls[group, op], size)
             for (group, op), size in sizes.most_common()

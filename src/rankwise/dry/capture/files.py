@@ -65,7 +65,8 @@ class FileGuard:
         self._made.note_made_up(os.path.realpath(path))
 
     def _is_old(self, path: str) -> bool:
-        is_ours = self._made.was_made(path) or self._made.holds(path)
+        # What another program or native code has put into a new folder is new too.
+        is_ours = any(map(self._made.was_made, (path, os.path.dirname(path)))) or self._made.holds(path)
         is_special = path.startswith(_OF_THE_SYSTEM) and not path.startswith("/dev/shm/")
         is_stored = os.path.isfile(path) or os.path.isdir(path) or os.path.islink(path)
         if is_ours or is_special or not is_stored:

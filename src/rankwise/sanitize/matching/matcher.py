@@ -63,6 +63,10 @@ class Matcher:
             self._carries_on(rank)
         self._history.recent[rank].append(self._open_calls.post(rank, event))
 
+    def take_arrival(self, rank: int, event: comm.CommEvent) -> None:
+        """For a call that is left out, but that helps to make its group's communicator."""
+        self._open_calls.connections.post(Posted(rank, event, self._open_calls.groups[event.group]))
+
     def is_blocked(self, rank: int, wait: comm.Wait) -> bool:
         """Whether one of the calls still lacks a partner, or is queued behind one that does."""
         calls = self._open_calls

@@ -115,6 +115,8 @@ class Rehearsal:
                 playback.held_by = (comm.Wait((event.id,), line),)
             elif event.connects:
                 playback.held_by = (comm.Wait((event.id,), line, connecting=True),)
+        elif event.connects and event.communicator == "group":
+            self._matcher.take_arrival(rank, event)
 
 
 def _tells_sizes(event: comm.CommEvent) -> bool:
