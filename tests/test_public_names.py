@@ -179,7 +179,7 @@ def test_commands_keep_their_options():
 
 def test_every_command_takes_json():
     names = command_group.list_commands(None)
-    expected = "compare doctor exec explain known lint memory report reproduce run triage verify"
+    expected = "compare doctor dry-run exec explain known lint memory report reproduce run triage verify"
     assert " ".join(names) == expected
     for command, options in options_by_command().items():
         assert "--json" in options, command

@@ -41,7 +41,8 @@ def test_the_answer_says_what_the_peak_is_made_of():
     assert max(account.phases, key=account.phases.get) == "backward"
     kinds = account.timeline.device.peak.kinds
     assert kinds["optimizer state"] == GIB // 2
-    assert account.modules["Sequential.*.*"] >= 8 * GIB
+    # Three layers' outputs, the shards with their state, and the last layer's gradient.
+    assert account.modules["Sequential.*"] == 6 * GIB + 3 * GIB // 4 + GIB // 16
     assert account.savings[0].advice.startswith("activations")
     assert {(entry.op, entry.calls, entry.bytes) for entry in kind.traffic} == {
         ("all_gather_into_tensor", 8, 2 * GIB),
