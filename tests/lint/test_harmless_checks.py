@@ -104,3 +104,9 @@ def test_a_capability_that_leaves_cases_out_is_reported():
     """
     (finding,) = findings(code, others=HELPERS)
     assert (finding.severity, "leaves cases of the test out" in finding.message) == ("warning", True)
+
+
+def test_a_stream_that_is_asked_for_cudas_handle_stays():
+    code = "launch(torch.cuda.current_stream().cuda_stream)"
+    assert is_left_alone(code)
+    assert [each.message for each in findings(code)] == ["`cuda_stream` has no generic form"]

@@ -74,6 +74,10 @@ def _flags(context: Context, node: cst.BaseExpression, written: str) -> Iterator
         hint = cuda_api.LEGACY_ADVICE
         yield Flag(DEVICE, node, message, hint, _tensor_from_list(context, node, name), Role.USE)
         return
+    if last_name(context.tree.parent(context.tree.call_of(node) or node)) == "cuda_stream":
+        hint = "Other accelerators' streams have other handles. Keep it below a check for CUDA."
+        yield Flag(DEVICE, node, "`cuda_stream` has no generic form", hint, role=Role.VENDOR_ONLY)
+        return
     if not _is_portable(context.tree, node, name):
         hint = cuda_api.ADVICE.get(name, cuda_api.NO_EQUIVALENT)
         hint = hint.replace("torch.cuda", module).replace("check for CUDA", f"check for {label}")

@@ -10,7 +10,7 @@ from rankwise.plugin.state import IN_RANK
 from rankwise.support.errors import UsageError
 
 _LEFT_TO_LEGS: dict[str, object] = {"numprocesses": 0, "dist": "no", "distload": False, "tx": []}
-_LEFT_TO_THE_RELAY = ("htmlpath", "report_log")
+_LEFT_TO_THE_STARTER = ("htmlpath", "report_log")
 
 
 # Before xdist and other plugins read their options.
@@ -21,7 +21,7 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
         if read_options(config).starts_legs:
             changes = _LEFT_TO_LEGS
     if config.getoption("rankwise_leg"):
-        changes = dict.fromkeys(_LEFT_TO_THE_RELAY)
+        changes = dict.fromkeys(_LEFT_TO_THE_STARTER)
     for name in changes.keys() & vars(config.option).keys():
         setattr(config.option, name, changes[name])
     return (yield)
@@ -33,11 +33,11 @@ def pytest_configure(config: pytest.Config) -> None:
     if not options.has_legs or IN_RANK in config.stash or config.getoption("collectonly"):
         return
     from rankwise.plugin.legs.leg import Selector, Sender
-    from rankwise.plugin.legs.relay import Relay
+    from rankwise.plugin.legs.starter import Starter
 
     if options.starts_legs:
         try:
-            config.pluginmanager.register(Relay(config, options), "rankwise-relay")
+            config.pluginmanager.register(Starter(config, options), "rankwise-leg-starter")
         except UsageError as error:
             raise pytest.UsageError(f"rankwise: {error}") from None
         return

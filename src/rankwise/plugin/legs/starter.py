@@ -34,7 +34,7 @@ _SECONDS_TO_END = 10
 _ORDINARY_ENDINGS = (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
 
 
-class Relay:
+class Starter:
     def __init__(self, config: pytest.Config, options: Options) -> None:
         if options.torchrun or config.getoption("usepdb", False) or config.getoption("trace", False):
             raise UsageError(
