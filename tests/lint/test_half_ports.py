@@ -42,6 +42,15 @@ def test_a_value_waits_for_a_comparison_that_stays(source, branch):
     assert "the comparison on line 7 depends on it" in findings(code)[-1].hint
 
 
+@pytest.mark.parametrize(
+    "comparison", ['device == "cuda"', 'device in ("cuda", "cuda:0")', 'device.startswith("cuda")']
+)
+@pytest.mark.parametrize("branch", ["move(net)", "wrap(net.to(device))"])
+def test_a_value_waits_if_it_is_used_only_below_its_comparison(comparison, branch):
+    code = f'def build(device):\n    if {comparison}: {branch}\n@{SKIP}\ndef test(): build("cuda")'
+    assert is_left_alone(code)
+
+
 def test_a_value_that_places_tensors_itself_does_not_wait():
     code = 'device = "cuda"\nif device == "cuda": tune()\nnet.to(device)'
     assert fixed(code) == code.replace('device = "cuda"', "device = DEVICE_TYPE")

@@ -214,9 +214,15 @@ class Porting:
                         flag.fix.obstacle = f"the comparison on line {line} depends on it, and is not ported"
 
     def _is_only_compared(self, value: Node) -> bool:
-        """Then whatever is put on the device depends on the comparison, since the name is not passed on."""
-        reads = self._tree.references(value) if isinstance(value, cst.Name) else []
-        return bool(reads) and all(compared_with(self._tree, read) for read in reads)
+        """Then whatever is put on the device depends on the comparison: the name goes nowhere without it."""
+        tree = self._tree
+        reads = tree.references(value) if isinstance(value, cst.Name) else []
+        for read in reads:
+            is_compared = read is value or compared_with(tree, read) is not None
+            guards = self._guards_around(read, Basis.BRANCH)
+            if not is_compared and all(compared_with(tree, guard) is not value for guard in guards):
+                return False
+        return bool(reads)
 
     def _hold_back_guards(self, flags: list[Flag]) -> None:
         """Porting a guard while the code below still names CUDA turns a skip into a crash or a CPU run."""
