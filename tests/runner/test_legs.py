@@ -28,6 +28,12 @@ def test_guarded():
 def test_scaled():
     assert SCALER.scale(torch.ones((), device=DEVICE)).item() > 1
 
+def test_falls_to_the_cpu():
+    torch.ones(2, device="cuda" if torch.cuda.is_available() else "cpu")
+
+def test_needs_no_device():
+    torch.ones(2)
+
 def test_broken_everywhere():
     raise ValueError("wrong on both")
 
@@ -82,7 +88,7 @@ def test_every_test_runs_once_on_each_device(run):
     assert run["test_plain[virtual-acme]"].status == run["test_ranks[virtual-cuda]"].status == "passed"
     assert run["test_for_another_device"].status == "skipped"
     names = [case.get("name") for case in ElementTree.parse(run.folder / "run.xml").iter("testcase")]
-    assert len(names) == len(set(names)) == 21
+    assert len(names) == len(set(names)) == 25
     assert "posing as ACME, not a GPU" in run.output
 
 
@@ -106,6 +112,12 @@ def test_the_differences_are_put_together_by_cause(run):
     assert found["test_guarded"]["cause"] == "needs CUDA"
     assert "CUDA" in found["test_ones"]["cause"]
     assert "GradScaler is for CUDA" in found["test_scaled"]["evidence"][0]
+
+
+def test_a_pass_that_leaves_only_one_device_idle_gets_a_warning(run):
+    warned = [name for name, one in run.outcomes.items() if "nothing-checked" in str(one.findings)]
+    assert warned == ["test_falls_to_the_cpu[virtual-acme]"]
+    assert "the test used virtual-cuda, but passed on virtual-acme without using" in run.output
 
 
 def test_every_report_leads_with_them(run):

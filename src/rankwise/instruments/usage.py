@@ -26,7 +26,7 @@ class UsageCounter:
         import torch.distributed as dist
 
         self._reporter = reporter
-        self._operators_before = _operators_so_far()
+        self._operators_before = operators_so_far()
         self._began_in_a_group = dist.is_initialized()
 
     def explain(self, error: BaseException) -> None:
@@ -35,7 +35,7 @@ class UsageCounter:
 
     def finish(self) -> None:
         usage = Checked(
-            device_operators=_operators_so_far() - self._operators_before,
+            device_operators=operators_so_far() - self._operators_before,
             have_met=self._began_in_a_group,
             libraries=tuple(name for name in _LIBRARIES_THAT_CHOOSE_A_DEVICE if name in sys.modules),
         )
@@ -79,7 +79,7 @@ def watcher(scope: Scope) -> Watcher | None:
     return UsageWatcher() if scope.device.is_virtual else None
 
 
-def _operators_so_far() -> int:
+def operators_so_far() -> int:
     from rankwise.virtual.library import native
 
     count = ctypes.c_uint64()

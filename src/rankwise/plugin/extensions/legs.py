@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Generator
+from pathlib import Path
 
 import pytest
 
+from rankwise.instruments.evidence import NOTHING_CHECKED
 from rankwise.plugin.options import read_options
 from rankwise.plugin.state import IN_RANK
 from rankwise.support.errors import UsageError
+from rankwise.virtual.availability import is_installed
 
 _LEFT_TO_LEGS: dict[str, object] = {"numprocesses": 0, "dist": "no", "distload": False, "tx": []}
 _LEFT_TO_THE_STARTER = ("htmlpath", "report_log")
@@ -32,6 +35,7 @@ def pytest_configure(config: pytest.Config) -> None:
     options = read_options(config)
     if not options.has_legs or IN_RANK in config.stash or config.getoption("collectonly"):
         return
+    from rankwise.plugin.legs.idle import IdleTests
     from rankwise.plugin.legs.leg import Selector, Sender
     from rankwise.plugin.legs.starter import Starter
 
@@ -42,5 +46,8 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(f"rankwise: {error}") from None
         return
     config.pluginmanager.register(Selector(options), "rankwise-leg-selector")
+    if is_installed() and NOTHING_CHECKED not in options.ignore:
+        folder = Path(config.getoption("rankwise_leg_messages")).parent
+        config.pluginmanager.register(IdleTests(options.devices[0], folder), "rankwise-leg-idle-tests")
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Sender(config), "rankwise-leg-sender")

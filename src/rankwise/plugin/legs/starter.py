@@ -53,13 +53,14 @@ class Starter:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        for number, (device, choice) in enumerate(self._choices.items()):
-            with tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
-                _Leg(session, device, choice, len(self._choices) - number).run(Path(folder, "messages"))
-            if session.shouldfail:
-                raise session.Failed(session.shouldfail)
-            if session.shouldstop:
-                raise session.Interrupted(session.shouldstop)
+        with tempfile.TemporaryDirectory(prefix="rankwise-") as folder:
+            for number, (device, choice) in enumerate(self._choices.items()):
+                leg = _Leg(session, device, choice, len(self._choices) - number)
+                leg.run(Path(folder, f"messages-{number}"))
+                if session.shouldfail:
+                    raise session.Failed(session.shouldfail)
+                if session.shouldstop:
+                    raise session.Interrupted(session.shouldstop)
         session.testscollected = len(self._config.stash[COLLECTED_IN_LEGS])
         return True
 

@@ -62,7 +62,8 @@ CODES = (
         "nothing-checked",
         "Several ranks ran and never communicated, or never used the device that they were given.",
         "This is a warning. The run passed, but the checkers had nothing to look at. Most often a library "
-        "has not recognised the device or the launcher, and each rank has run by itself on the CPU.",
+        "has not recognised the device or the launcher, and each rank has run by itself on the CPU. "
+        "In a run on `virtual-cuda,virtual-xpu`, a test without ranks gets it if it used only the first.",
         "If a library does not know the device `virtual`, use `virtual-cuda`. For code that is meant for the "
         "CPU, use `cpu`. Ignore the code for a test whose ranks are meant to work alone.",
     ),
