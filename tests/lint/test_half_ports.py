@@ -51,6 +51,13 @@ def test_a_value_waits_if_it_is_used_only_below_its_comparison(comparison, branc
     assert is_left_alone(code)
 
 
+def test_a_value_waits_for_a_match_that_knows_cuda_alone():
+    code = 'def build(device):\n    match device:\n        case "cuda": move(net)\nbuild("cuda")'
+    assert is_left_alone(code)
+    assert "the comparison on line 8 depends on it" in findings(code)[-1].hint
+    assert fixed(code.replace('case "cuda"', 'case "cuda" | "xpu"')).endswith("build(DEVICE_TYPE)")
+
+
 def test_a_value_that_places_tensors_itself_does_not_wait():
     code = 'device = "cuda"\nif device == "cuda": tune()\nnet.to(device)'
     assert fixed(code) == code.replace('device = "cuda"', "device = DEVICE_TYPE")

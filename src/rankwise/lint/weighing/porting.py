@@ -203,7 +203,7 @@ class Porting:
         """If `device` is ported and `device == "cuda"` is not, the code takes the CPU's path and passes."""
         fixed = {flag.node for flag in ported}
         for text in device_strings(self._tree, self._vendor):
-            value = compared_with(self._tree, text)
+            value = compared_with(self._tree, text) or self._matched_with(text)
             if value is None or text in fixed or text in self._dispatches:
                 continue
             if text in self._chooses_placement or self._is_only_compared(value):
@@ -212,6 +212,13 @@ class Porting:
                     if flag.fix and flag.role is Role.USE and flag.node in sources:
                         line = self._tree.position(text).start.line
                         flag.fix.obstacle = f"the comparison on line {line} depends on it, and is not ported"
+
+    def _matched_with(self, text: Node) -> Node | None:
+        """The subject of a `match` in which the text is a case, and no other vendor has one."""
+        match = self._tree.enclosing(text, cst.Match)
+        if match is None or not isinstance(self._tree.parent(text), cst.MatchValue):
+            return None
+        return None if any(self._vendor.has_rival_in(case.pattern) for case in match.cases) else match.subject
 
     def _is_only_compared(self, value: Node) -> bool:
         """Then whatever is put on the device depends on the comparison: the name goes nowhere without it."""
