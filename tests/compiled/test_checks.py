@@ -24,11 +24,43 @@ def slow(*values):
 def test_a_missing_wait_is_found_at_its_operators_and_its_twin_is_silent(device, cases):
     names = [case.__name__ for case in cases]
     correct = run_on_ranks(races.run, names, True, ranks=1, device=device, timeout=600)
-    assert not correct.findings, correct
     faulty = run_on_ranks(races.run, names, False, ranks=1, device=device, timeout=600)
-    found = [tuple(at.source for at in finding.locations) for finding in faulty.findings]
-    assert found == [races.EXPECTED[case] for case in cases], faulty
-    assert set(faulty.codes) == {"stream-race"}
+    expected = {case: ("stream-race", *races.EXPECTED[case]) for case in cases}
+    warnings = []
+    if races.inside in cases and torch.__version__ < "2.12":
+        warnings = [("dropped-stream", "early = values.exp()")]
+        expected[races.inside] = warnings[0]
+    assert codes_and_sources(correct) == warnings, correct
+    assert sorted(codes_and_sources(faulty)) == sorted(expected.values()), faulty
+
+
+def codes_and_sources(ran):
+    return [(finding.code, *(at.source for at in finding.locations)) for finding in ran.findings]
+
+
+@pytest.mark.parametrize("backend", ["eager", slow("aot_eager")])
+def test_a_backend_that_drops_a_stream_is_warned_of(backend):
+    def program(world):
+        module = torch.get_device_module()
+
+        @torch.compile(backend=backend, fullgraph=True)
+        def on_stream(values, stream):
+            with stream:
+                early = values.exp()
+            return early + 1
+
+        @torch.compile(backend=backend, fullgraph=True)
+        def on_current(values):
+            with module.current_stream():
+                return values.sin()
+
+        values = torch.ones(2, device=world.device)
+        on_current(values)
+        on_stream(values, module.Stream())
+
+    ran = run_on_ranks(program, ranks=1, device="virtual")
+    assert codes_and_sources(ran) == [("dropped-stream", "early = values.exp()")], ran
+    assert ran.findings[0].severity == "warning"
 
 
 MISMATCH = """
@@ -139,6 +171,10 @@ def on_cuda(values):
     return values.cuda() + 1
 
 
+# A build for CUDA traces the call, and fails only when the graph runs.
+LINE_OF_CUDA = "def on_cuda(values):" if torch.version.cuda else "return values.cuda() + 1"
+
+
 def of_two_sizes(values):
     return values @ values[:2]
 
@@ -151,7 +187,7 @@ def failing_backend(graph, inputs):
     ("function", "backend", "code", "words", "line"),
     [
         (on_two_devices, "eager", "device-mismatch", "virtual:0", "return shifted + torch.ones(3)"),
-        (on_cuda, "eager", "hard-coded-device", "CUDA", "return values.cuda() + 1"),
+        (on_cuda, "eager", "hard-coded-device", "CUDA", LINE_OF_CUDA),
         (of_two_sizes, "eager", "rank-failed", "inconsistent tensor size", "return values @ values[:2]"),
         (torch.sin, failing_backend, "rank-failed", "no such kernel", 'raise KeyError("no such kernel")'),
     ],

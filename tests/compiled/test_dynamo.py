@@ -17,6 +17,8 @@ DEVICES = [
     *(pytest.param(name, marks=pytest.mark.slow) for name in ("virtual-cuda", "virtual-xpu")),
 ]
 
+after_torch_2_11 = pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo lacks this for CUDA too")
+
 
 def passes(program, device, ranks=1, **options):
     ran = run_on_ranks(program, ranks=ranks, device=device, **options)
@@ -24,6 +26,7 @@ def passes(program, device, ranks=1, **options):
     assert ran.values == ["ended"] * ranks
 
 
+@after_torch_2_11
 @pytest.mark.parametrize("device", DEVICES)
 def test_streams_events_and_device_guards_go_into_one_graph(device):
     def program(world):
@@ -88,6 +91,7 @@ def test_checkpointing_draws_the_same_numbers_again(device):
     passes(program, device)
 
 
+@after_torch_2_11
 def test_del_waits_for_the_stream_that_last_used_a_tensor():
     def program(world):
         from torch._dynamo.testing import EagerAndRecordGraphs

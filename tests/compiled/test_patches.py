@@ -13,6 +13,8 @@ _dynamo.trace_rules:check_file  _dynamo.trace_rules:torch_name_rule_map
 _dynamo.device_interface:get_registered_device_interfaces  _dynamo.variables.torch:constant_fold_functions
 _dynamo.variables.torch:TorchInGraphFunctionVariable._get_handlers
 _dynamo.variables.user_defined:UserDefinedClassVariable._in_graph_classes
+_dynamo.output_graph:OutputGraph.call_user_compiler
+_dynamo.graph_bytecode_inputs:index_to_external_object_weakref
 _prims.rng_prims:get_device  _prims.rng_prims:run_with_rng_state
 _functorch.config:graphsafe_rng_functionalization
 _inductor.config:cuda_backend  _inductor.config:compile_threads  _inductor.config:loop_ordering_after_fusion

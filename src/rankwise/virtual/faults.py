@@ -102,8 +102,13 @@ def report(sighting: Sighting) -> None:
     """For a fault that is found outside the native part."""
     if listener is not None:
         listener(sighting)
-    elif not is_ignored(finding := sighting.describe(None)):
+        return
+    finding = sighting.describe(None)
+    if is_ignored(finding):
+        return
+    if finding.severity == "error":
         raise FindingError(finding)
+    warnings.warn(str(finding), RuntimeWarning, stacklevel=2)
 
 
 def _on_fault(address: int, can_raise: int) -> None:

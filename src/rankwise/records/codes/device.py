@@ -52,6 +52,14 @@ CODES = (
         "Call `tensor.record_stream(stream)`, or make the allocating stream wait before the tensor is freed.",
     ),
     Code(
+        "dropped-stream",
+        "`torch.compile` ignores a block that selects a stream, so its waits are not checked (a warning).",
+        "Only Inductor keeps the streams inside a graph, and on torch 2.11 it does not either. The block's "
+        "operators run on the current stream, as they do on a GPU. A wait that is missing does no harm "
+        "there, but is a race in eager code or with another backend.",
+        "Test the code without `torch.compile` too, or use the default backend on torch 2.13 or later.",
+    ),
+    Code(
         "out-of-bounds",
         "A Triton kernel reads or writes outside the memory of the tensor that its pointer came from.",
         "A GPU seldom notices, because the address usually belongs to another tensor, which is then read or "
