@@ -151,6 +151,42 @@ def indexed(waits):
     looked_up(table, indices)
 
 
+def picked(waits):
+    """Only a write to the whole table races: which rows are picked is not known."""
+    table, indices = ones(8, 8), ones(3).long()
+    with streams()[1]:
+        table[4 if waits else 0 :].fill_(5)
+    looked_up(table, indices)
+
+
+@torch.compile(dynamic=False)
+def enlarged(images):
+    return torch.nn.functional.interpolate(images[:1], scale_factor=2.0)
+
+
+def resampled(waits):
+    images = ones(2, 1, 4, 4)
+    with streams()[1]:
+        images[1 if waits else 0, 0, 2].exp_()
+    enlarged(images)
+
+
+def tiled(matrix):
+    return matrix[:4].repeat(2, 1)
+
+
+@torch.compile(dynamic=False, fullgraph=True)
+def either_way(choice, matrix):
+    return torch.cond(choice, tiled, lambda matrix: matrix + 1, (matrix,))
+
+
+def in_a_branch(waits):
+    choice, matrix = ones(1).bool(), ones(8, 8)
+    with streams()[1]:
+        matrix[4 if waits else 3].cos_()
+    either_way(choice, matrix)
+
+
 def unaligned(waits):
     """A GPU would copy the second view, gaps and all, to align it."""
     matrix = ones(8, 9)
@@ -171,6 +207,12 @@ EXPECTED = {
     rows: ("matrix[4:].amax()", "matrix[:count] += 1"),
     rewritten: ("matrix[4:].neg_()", "matrix[:count] += 1"),
     indexed: ("table.zero_()", "return table[indices] * 2"),
+    picked: ("table[4 if waits else 0 :].fill_(5)", "return table[indices] * 2"),
+    resampled: (
+        "images[1 if waits else 0, 0, 2].exp_()",
+        "return torch.nn.functional.interpolate(images[:1], scale_factor=2.0)",
+    ),
+    in_a_branch: ("matrix[4 if waits else 3].cos_()", "return matrix[:4].repeat(2, 1)"),
     unaligned: ("matrix[:, :3].div_(2)", "doubled = values * 2"),
 }
 """The lines of the earlier access and of the later one."""

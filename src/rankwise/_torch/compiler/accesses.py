@@ -12,6 +12,9 @@ from torch.fx import Node
 from rankwise._torch.compiler.origins import latest_with_lines, lines_of
 from rankwise._torch.compiler.views import View, bases_of, changed_by, is_view, view_given
 
+_aten = torch.ops.aten
+_PICKING = (_aten.index, _aten.index_select, _aten.gather, _aten.take, _aten.embedding)
+
 
 class Access(NamedTuple):
     buffer: str
@@ -71,10 +74,16 @@ def _shown(step: Any, *preferred: Node) -> Node | None:
 def _reads(step: Any, use: MemoryDep, name: str, buffer: str) -> list[Access]:
     readers = _readers_of(name, step)
     view = None if {name, use.name} & _masked_buffers(step) else _view_of(use)
-    if view is None and readers and name in V.graph.graph_inputs and not use.is_indirect():
+    if view is None and readers and name in V.graph.graph_inputs and not _is_picked(use, step):
         # The loop does not show which elements it takes, but the graph has the views that eager code would.
         return [Access(buffer, view_given(source), False, _shown(step, reader)) for reader, source in readers]
     return [Access(buffer, view, False, _shown(step, *(reader for reader, _ in readers)))]
+
+
+def _is_picked(use: MemoryDep, step: Any) -> bool:
+    """By the program's indices. Those that Inductor works out itself, as for `interpolate`, cover it all."""
+    operators = (getattr(node.target, "overloadpacket", None) for node in step.node.get_origins())
+    return use.is_indirect() and any(operator in _PICKING for operator in operators)
 
 
 def _writes(step: Any, use: MemoryDep, buffer: str) -> list[Access]:
@@ -128,6 +137,6 @@ def _readers_of(name: str, step: Any) -> list[tuple[Node, Node]]:
         if is_view(node) or node in makers:
             continue
         for source in node.all_input_nodes:
-            if any(base in makers or base.name == name for base in bases_of(source)):
+            if any(base in makers or V.graph.qualify_name(base.name) == name for base in bases_of(source)):
                 readers.append((node, source))
     return readers
