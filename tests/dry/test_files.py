@@ -42,6 +42,15 @@ def folder(tmp_path):
         "os.rename('draft', 'run/step-2'); shutil.rmtree('run/step-1')",
         "shutil.rmtree('run'); os.makedirs('run'); shutil.copy('model.pt', 'run/step-1/model.pt')",
         "torch.save({'loss': state['large'].sum()}, 'new.pt')",
+        "os.close(os.open('model.pt', os.O_WRONLY | os.O_APPEND | os.O_TRUNC))",
+        "import bz2, tarfile; bz2.open('model.pt', 'wb').close(); tarfile.open('model.pt', 'w').close()",
+        "torch.jit.save(torch.jit.trace(nn.Linear(2, 2), torch.ones(2)), 'model.pt')",
+        "with torch.package.PackageExporter('model.pt') as package: package.save_text('a', 'b', 'c')",
+        "torch.save(state, 'new.pt'); os.remove('latest'); os.symlink('new.pt', 'latest')",
+        "torch.save(state, 'new.pt'); os.symlink('new.pt', 'draft'); os.replace('draft', 'latest')",
+        "torch.save(state, 'new.pt'); os.symlink('new.pt', 'newest')",
+        "import io; torch.save({'loss': state['large'].sum()}, buffer := io.BytesIO())\n"
+        "pathlib.Path('last.ckpt').write_bytes(buffer.getvalue())",
         "dcp.save(state, checkpoint_id='run/step-1'); dcp.load(state, checkpoint_id='run/step-1')",
     ],
 )
@@ -51,6 +60,12 @@ def test_no_way_of_saving_changes_the_folder(folder, saving):
     assert not ran.findings, ran
     assert contents(folder) == before
     assert ran.answer.notes
+
+
+def test_a_hard_link_in_a_new_folder_is_still_the_old_file(folder):
+    saving = "os.mkdir('new'); os.link('model.pt', 'new/model.pt'); torch.save(state, 'new/model.pt')"
+    assert not dry_run(START + saving, folder).findings
+    assert (folder / "model.pt").read_text() == "the real model.pt"
 
 
 def test_new_files_of_real_data_stay_and_logs_grow(folder):

@@ -8,7 +8,7 @@ from pathlib import Path
 # By name, since a rank replaces those in `os`.
 _unlink, _symlink = os.unlink, os.symlink
 
-_MADE, _MADE_UP, _STAND_INS = "made", "made-up", "stand-ins"
+_MADE, _MADE_UP, _SIZES, _STAND_INS = "made", "made-up", "sizes", "stand-ins"
 
 
 class MadeFiles:
@@ -18,7 +18,7 @@ class MadeFiles:
         self._folder = folder.resolve()
 
     def open(self) -> None:
-        for name in (_MADE, _MADE_UP, _STAND_INS):
+        for name in (_MADE, _MADE_UP, _SIZES, _STAND_INS):
             (self._folder / name).mkdir()
 
     def stand_in(self, path: str) -> str:
@@ -38,6 +38,10 @@ class MadeFiles:
         if self.was_made(path):
             self._note(_MADE_UP, path)
 
+    def note_made_up_size(self, size: int) -> None:
+        """A checkpoint that was saved into memory is known by its size in whichever file it is put."""
+        self._note(_SIZES, str(size))
+
     def note_moved(self, source: str, target: str) -> None:
         for name in (_MADE, _MADE_UP):
             if os.path.lexists(self._entry(name, source)):
@@ -51,7 +55,12 @@ class MadeFiles:
 
     def remove_checkpoints(self) -> list[str]:
         """A later run must not resume from one. In a folder that is new, its companions go too."""
-        checkpoints = sorted(os.readlink(entry) for entry in (self._folder / _MADE_UP).iterdir())
+        made, sizes = self._noted(_MADE), self._noted(_SIZES)
+        for path in made:
+            if os.path.isfile(path) and str(os.lstat(path).st_size) in sizes:
+                self.note_made_up(path)
+        checkpoints = sorted(self._noted(_MADE_UP))
+        links = [path for path in made if os.path.islink(path) and os.path.exists(path)]
         for path in checkpoints:
             folder = Path(path).parent
             is_new = self.was_made(str(folder)) and folder.is_dir()
@@ -60,7 +69,13 @@ class MadeFiles:
                     file.unlink(missing_ok=True)
             if is_new and not any(folder.iterdir()):
                 folder.rmdir()
+        for link in links:
+            if not os.path.exists(link):
+                Path(link).unlink(missing_ok=True)
         return checkpoints
+
+    def _noted(self, name: str) -> set[str]:
+        return {os.readlink(entry) for entry in (self._folder / name).iterdir()}
 
     def _note(self, name: str, path: str) -> None:
         with contextlib.suppress(FileExistsError):

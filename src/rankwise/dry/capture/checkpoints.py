@@ -1,6 +1,7 @@
 """Writes checkpoints with holes where tensors have no values, and notes them for removal after the run."""
 
 import functools
+import io
 import json
 import os
 import struct
@@ -32,11 +33,17 @@ class Checkpoints:
     def path_to_write(self, path: str) -> str:
         return self._guard.path_to_write(path)
 
-    def is_worth_writing(self, storage: torch.UntypedStorage, file: object) -> bool:
-        path = _path_of(file)
-        if path is not None and not dry.is_real(storage):
-            self._guard.note_made_up(path)
+    def is_worth_writing(self, storage: torch.UntypedStorage) -> bool:
         return not dry.is_hollow(storage)
+
+    def is_real(self, storage: torch.UntypedStorage) -> bool:
+        return dry.is_real(storage)
+
+    def wrote_made_up(self, file: object, *, is_finished: bool) -> None:
+        if (path := _path_of(file)) is not None:
+            self._guard.note_made_up(path)
+        elif is_finished and isinstance(file, io.BytesIO):
+            self._guard.note_made_up_size(file.tell())
 
     def skipped(self, what: str) -> None:
         self.left_out[what] = None

@@ -6,16 +6,18 @@ which it then reads in that file's place.
 
 import builtins
 import contextlib
-import io
 import os
 import pathlib
 import shutil
+import sys
 from typing import Any
 
 from rankwise.dry.made_files import MadeFiles
 
 _open, _open_descriptor, _mkdir = builtins.open, os.open, os.mkdir
 _rename, _unlink, _rmdir, _truncate = os.replace, os.unlink, os.rmdir, os.truncate
+_symlink = os.symlink
+_KEEP_THE_ORIGINALS = ("_io", "posix", "rankwise")
 _OF_THE_SYSTEM = ("/dev/", "/proc/", "/sys/")
 
 
@@ -29,15 +31,17 @@ class FileGuard:
     def install(self) -> None:
         functions = {
             "mkdir": self._mkdir,
+            "open": self._open_descriptor,
             "remove": self._unlink,
             "rename": self._rename,
             "replace": self._rename,
             "rmdir": self._rmdir,
+            "symlink": self._symlink,
             "truncate": self._truncate,
             "unlink": self._unlink,
         }
-        vars(os).update(functions, open=self._open_descriptor)
-        vars(builtins)["open"] = vars(io)["open"] = self._open
+        guarded = {id(getattr(os, name)): function for name, function in functions.items()}
+        _replace_in_modules(guarded | {id(_open): self._open})
         # In Python 3.10, pathlib keeps the functions that it found when it was imported.
         if accessor := getattr(pathlib, "_normal_accessor", None):
             vars(accessor).update(functions, open=self._open)
@@ -50,9 +54,11 @@ class FileGuard:
             return path
         self.kept[real] = None
         stand_in = self._made.stand_in(real)
-        if keeps_contents and not os.path.exists(stand_in):
-            with _open(real, "rb") as old, _open(stand_in, "wb") as new:
-                shutil.copyfileobj(old, new)
+        if not os.path.exists(stand_in):
+            with _open(stand_in, "wb") as new:
+                if keeps_contents:
+                    with _open(real, "rb") as old:
+                        shutil.copyfileobj(old, new)
         return stand_in
 
     def path_to_read(self, path: str, folder: int | None = None) -> str:
@@ -64,9 +70,13 @@ class FileGuard:
     def note_made_up(self, path: str) -> None:
         self._made.note_made_up(os.path.realpath(path))
 
+    def note_made_up_size(self, size: int) -> None:
+        self._made.note_made_up_size(size)
+
     def _is_old(self, path: str) -> bool:
         # What another program or native code has put into a new folder is new too.
-        is_ours = any(map(self._made.was_made, (path, os.path.dirname(path)))) or self._made.holds(path)
+        is_in_new_folder = self._made.was_made(os.path.dirname(path)) and not _has_other_names(path)
+        is_ours = is_in_new_folder or self._made.was_made(path) or self._made.holds(path)
         is_special = path.startswith(_OF_THE_SYSTEM) and not path.startswith("/dev/shm/")
         is_stored = os.path.isfile(path) or os.path.isdir(path) or os.path.islink(path)
         if is_ours or is_special or not is_stored:
@@ -78,10 +88,10 @@ class FileGuard:
         if not isinstance(file, str | bytes | os.PathLike):
             return file
         path = os.fsdecode(file)
-        is_written = bool(flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC))
+        is_overwritten = flags & os.O_TRUNC or (flags & (os.O_WRONLY | os.O_RDWR) and not flags & os.O_APPEND)
         if flags & os.O_CREAT and not os.path.lexists(_absolute(path, folder)):
             chosen = self.path_to_write(path, folder=folder)
-        elif is_written and not flags & (os.O_APPEND | os.O_EXCL):
+        elif is_overwritten and not flags & os.O_EXCL:
             chosen = self.path_to_write(path, keeps_contents=not flags & os.O_TRUNC, folder=folder)
         else:
             chosen = self.path_to_read(path, folder)
@@ -103,6 +113,14 @@ class FileGuard:
         entry = _entry(path, dir_fd)
         if entry not in self._removed:
             _mkdir(path, mode, dir_fd=dir_fd)
+            self._made.note_made(entry)
+
+    def _symlink(
+        self, src: Any, dst: Any, target_is_directory: bool = False, *, dir_fd: int | None = None
+    ) -> None:
+        entry = _entry(dst, dir_fd)
+        if entry not in self.kept:
+            _symlink(src, dst, target_is_directory, dir_fd=dir_fd)
             self._made.note_made(entry)
 
     def _unlink(self, path: Any, *, dir_fd: int | None = None) -> None:
@@ -136,6 +154,10 @@ class FileGuard:
             self._note_moved(source, target)
 
     def _move_aside(self, source: str, stand_in: str) -> None:
+        # As a stand-in, a link would lead later writes to the file that it names.
+        if os.path.islink(source):
+            _unlink(source)
+            return
         if os.path.isdir(source):
             shutil.rmtree(source)
             return
@@ -149,6 +171,20 @@ class FileGuard:
             for name in folders + files:
                 moved = os.path.join(folder, name)
                 self._made.note_moved(source + moved.removeprefix(target), moved)
+
+
+def _replace_in_modules(replacements: dict[int, Any]) -> None:
+    """By identity, since a module such as `tarfile` keeps a function under a name of its own."""
+    for module_name, module in list(sys.modules.items()):
+        if module_name.partition(".")[0] in _KEEP_THE_ORIGINALS or type(module) is not type(sys):
+            continue
+        for name, value in list(vars(module).items()):
+            if id(value) in replacements:
+                vars(module)[name] = replacements[id(value)]
+
+
+def _has_other_names(path: str) -> bool:
+    return os.path.isfile(path) and os.lstat(path).st_nlink > 1
 
 
 def _absolute(path: str, folder: int | None) -> str:
