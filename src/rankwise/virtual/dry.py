@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from rankwise._torch.dry import kernels, peers
+from rankwise._torch.dry import kernels, peers, sharding
 from rankwise.records.dry import MadeUpRead
 from rankwise.virtual.library import native
 
@@ -24,6 +24,7 @@ def start(post_folder: Path) -> None:
     peers.replace_gloo(torch.ops.rankwise_virtual.add_absent_peers_to_group)
     kernels.prefer_flash_attention()
     kernels.judge_with(_is_worth_running)
+    sharding.search_arguments_once()
 
 
 def _is_worth_running(tensors: list[torch.Tensor], is_written: list[bool] | None) -> bool:
