@@ -51,6 +51,43 @@ def test_the_answer_says_what_the_peak_is_made_of():
     assert ran.words.startswith("fits: rank 0 needs")
 
 
+SMALL = """
+model = nn.Linear(8, 8, device=device)
+def backward():
+    model(torch.ones(8, device=device)).sum().backward()
+def train(batches, accumulated=1):
+    optimizer = torch.optim.Adam(model.parameters())
+    for batch in range(1, batches + 1):
+        backward()
+        if batch % accumulated == 0:
+            optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("ending", ["train(0)", "train(3, accumulated=4); sys.exit(0)"])
+def test_training_that_never_steps_has_no_answer(ending):
+    ran = dry_run(SMALL + ending, size=2)
+    assert {finding.code for finding in ran.findings} == {"nothing-checked"}
+    assert ran.answer.fits is None
+    assert ran.words.startswith("no answer")
+
+
+@pytest.mark.parametrize(
+    ("ending", "steps", "last_words"),
+    [
+        ("", 0, "but no training step was seen"),
+        ("train(1)", 1, "but the program ended after 1 step of 2"),
+        ("backward(); backward(); train(1)", 1, "but the program ended after 1 step of 2"),
+        ("backward(); backward(); train(9)", 2, "to spare"),
+    ],
+)
+def test_the_headline_says_if_the_program_ended_early(ending, steps, last_words):
+    ran = dry_run(SMALL + ending)
+    assert not ran.findings, ran
+    assert ran.answer.simulated[0].steps == steps
+    assert ran.words.splitlines()[0].endswith(last_words)
+
+
 def test_the_program_can_choose_the_allocator():
     growing = "for count in range(1, 9): torch.empty(count * 2**28, device=device)"
     choosing = "os.environ['PYTORCH_ALLOC_CONF'] = 'expandable_segments:True'\n"

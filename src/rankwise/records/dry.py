@@ -62,6 +62,8 @@ class RankAccount(msgspec.Struct, frozen=True, kw_only=True):
     reads: tuple[MadeUpRead, ...]
     notes: tuple[str, ...]
     findings: tuple[Finding, ...]
+    is_whole: bool
+    """It did not end before the training that it had set up."""
 
 
 class RankKind(msgspec.Struct, frozen=True, kw_only=True):
@@ -76,6 +78,7 @@ class RankKind(msgspec.Struct, frozen=True, kw_only=True):
 class Answer(msgspec.Struct, frozen=True, kw_only=True):
     world_size: int
     memory_bytes: int
+    steps_asked: int | None
     simulated: tuple[Simulated, ...]
     kinds: tuple[RankKind, ...]
     """The one that has the least to spare comes first."""

@@ -1,4 +1,4 @@
-"""Sees backward passes begin, and reads the allocator's settings."""
+"""Sees optimizers made and backward passes begin, and reads the allocator's settings."""
 
 import functools
 from collections.abc import Callable
@@ -23,6 +23,17 @@ def before_backward(callback: Callable[[], None]) -> None:
         return never_compiled(backward)
 
     replace(torch.autograd, "_engine_run_backward", announces)
+
+
+def on_new_optimizer(callback: Callable[[], None]) -> None:
+    def announces(original: Any) -> Any:
+        def patch_step_function(optimizer: torch.optim.Optimizer) -> None:
+            callback()
+            original(optimizer)
+
+        return never_compiled(patch_step_function)
+
+    replace(torch.optim.Optimizer, "_patch_step_function", announces)
 
 
 def watch_allocator_settings(callback: Callable[[str], None]) -> None:

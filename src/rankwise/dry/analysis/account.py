@@ -44,6 +44,7 @@ class Observed:
     stream_lines: Sequence[Line]
     settings: AllocatorSettings
     steps: int
+    has_idle_optimizer: bool
     communicators: int
     forward_starts: Sequence[int]
     module_changes: Sequence[tuple[int, str]]
@@ -85,6 +86,10 @@ def account_for(observed: Observed, plan: DryRun) -> RankAccount:
         notes.append(
             f"the allocator {settings.backend} is not modelled; the figures are those of torch's own"
         )
+    findings = [_out_of_memory(observed, failure, figures, reserve, plan) for failure in failures]
+    is_whole = plan.steps is None or not observed.has_idle_optimizer
+    if not is_whole:
+        findings.append(_never_stepped(observed.rank))
     return RankAccount(
         figures=figures,
         allocator=settings.name,
@@ -96,7 +101,17 @@ def account_for(observed: Observed, plan: DryRun) -> RankAccount:
         savings=savings,
         reads=tuple(observed.reads),
         notes=tuple(notes),
-        findings=tuple(_out_of_memory(observed, failure, figures, reserve, plan) for failure in failures),
+        findings=tuple(findings),
+        is_whole=is_whole,
+    )
+
+
+def _never_stepped(rank: int) -> Finding:
+    return Finding(
+        code="nothing-checked",
+        message="the program made an optimizer and ended before its first step, so training was not sized",
+        hint="its data may be too little for so many ranks, or it may have resumed a finished run.",
+        ranks=(rank,),
     )
 
 

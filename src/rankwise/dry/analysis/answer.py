@@ -35,6 +35,7 @@ def gather(
     for account, traffic in accounts:
         simulated.append(account.figures)
         findings += account.findings
+        is_whole = is_whole and account.is_whole
         all_notes.update(dict.fromkeys(account.notes))
         for read in account.reads:
             reads.setdefault((read.path, read.line, read.what), read)
@@ -42,6 +43,7 @@ def gather(
     answer = Answer(
         world_size=size,
         memory_bytes=plan.memory,
+        steps_asked=plan.steps,
         simulated=tuple(simulated),
         kinds=tuple(sorted(kinds, key=lambda kind: kind.account.figures.spare_bytes)),
         reads=tuple(reads[key] for key in sorted(reads)),
@@ -75,7 +77,16 @@ def headline(answer: Answer) -> str:
         return f"does not fit: {need}, {format_size(-figures.spare_bytes)} too much"
     if answer.fits is None:
         return f"no answer: not every rank came to the end of its steps; {need}"
-    return f"fits: {need}, with {format_size(figures.spare_bytes)} to spare"
+    return f"fits: {need}, with {format_size(figures.spare_bytes)} to spare{_reservation(answer)}"
+
+
+def _reservation(answer: Answer) -> str:
+    steps = min(figures.steps for figures in answer.simulated)
+    if steps == 0:
+        return ", but no training step was seen"
+    if steps < (answer.steps_asked or 0):
+        return f", but the program ended after {count_of(steps, 'step')} of {answer.steps_asked}"
+    return ""
 
 
 def describe(answer: Answer) -> list[str]:
@@ -105,9 +116,7 @@ def _place(read: MadeUpRead) -> str:
 
 def _coverage(answer: Answer) -> str:
     steps = max(figures.steps for figures in answer.simulated)
-    length = (
-        f"for {count_of(steps, 'step')}" if steps else "to the end, with no optimizer step or backward pass"
-    )
+    length = f"for {count_of(steps, 'step')}" if steps else "without a training step"
     if len(answer.simulated) == answer.world_size:
         return f"every rank ran {length}"
     ran = name_ranks(figures.rank for figures in answer.simulated)

@@ -72,6 +72,7 @@ class DryObserver:
             stream_lines=recorded.stream_lines,
             settings=self._allocator_settings(recorded),
             steps=self._steps.count,
+            has_idle_optimizer=self._steps.has_idle_optimizer,
             communicators=dry.communicator_count(),
             forward_starts=[at(mark) for mark in self._modules.forward_starts],
             module_changes=[(at(mark), name) for mark, name in self._modules.changes],
@@ -102,6 +103,8 @@ class DryObserver:
 
     def _notes(self) -> list[str]:
         notes = [f"{call} was skipped" for call in self._checkpoints.left_out]
+        if self._steps.counts_backward and self._steps.count:
+            notes.append("no optimizer was seen, so each backward pass counted as a step")
         if kept := [short_path(path) for path in self._guard.kept]:
             more = f" and {len(kept) - _FILES_NAMED} more" if len(kept) > _FILES_NAMED else ""
             notes.append(

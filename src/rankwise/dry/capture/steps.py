@@ -7,9 +7,8 @@ from collections.abc import Callable
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rankwise._torch.dry.training import before_backward
+from rankwise._torch.dry.training import before_backward, on_new_optimizer
 from rankwise._torch.patching import never_compiled
-from rankwise._torch.tensors.storages import live_objects
 
 
 class Steps:
@@ -33,16 +32,32 @@ class Steps:
         self._limit, self._begin, self._look, self._stop = limit, begin, look, stop
         self._first: weakref.ref[torch.optim.Optimizer] | None = None
         self._is_stepping = False
-        self._counts_backward: bool | None = None
+        self._has_optimizer = False
+
+    @property
+    def has_idle_optimizer(self) -> bool:
+        """The program set out to train, and never made an update."""
+        return self._has_optimizer and self._first is None
+
+    @property
+    def counts_backward(self) -> bool:
+        # The stages of a pipeline come to their backward passes at different times.
+        return not self._has_optimizer and "torch.distributed.pipelining" not in sys.modules
 
     def install(self) -> None:
         register_optimizer_step_pre_hook(self._before_update)
         register_optimizer_step_post_hook(self._after_update)
         before_backward(self._before_backward)
+        on_new_optimizer(self._note_optimizer)
+
+    def _note_optimizer(self) -> None:
+        if not self._has_optimizer:
+            # The backward passes so far only warmed up.
+            self._has_optimizer, self.count = True, 0
 
     @never_compiled
     def _before_update(self, optimizer: torch.optim.Optimizer, *_arguments: object) -> None:
-        self._counts_backward = False
+        self._note_optimizer()
         self.optimizers.add(optimizer)
         if self._first is None or self._first() is None:
             self._first = weakref.ref(optimizer)
@@ -59,12 +74,7 @@ class Steps:
 
     def _before_backward(self) -> None:
         self._is_stepping = False
-        if self._counts_backward is None:
-            # The stages of a pipeline come to their backward passes at different times.
-            self._counts_backward = (
-                "torch.distributed.pipelining" not in sys.modules and not live_objects()[1]
-            )
-        if self._counts_backward:
+        if self.counts_backward:
             self._next()
 
     def _next(self) -> None:
