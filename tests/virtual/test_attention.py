@@ -116,6 +116,9 @@ def test_context_parallel(device):
 def test_compiled(device):
     def program(world):
         compiled = torch.compile(scaled_dot_product_attention, backend="aot_eager")
+        halves, _ = sample(world.device, torch.bfloat16)
+        assert_close(compiled(*halves), scaled_dot_product_attention(*halves))
+        torch.compiler.reset()
         results = output_and_gradients(compiled, [t.to(world.device) for t in make_inputs()], is_causal=True)
         expected = output_and_gradients(scaled_dot_product_attention, make_inputs(), is_causal=True)
         assert_close([result.cpu() for result in results], expected)
@@ -143,7 +146,7 @@ def sample(device, dtype, width=16, value_width=None, key_heads=4, length=6, key
     shapes = (length, 4, width), (key_length, key_heads, width), (key_length, key_heads, value_width or width)
     inputs = [torch.randn(2, *shape).to(device, dtype).transpose(1, 2) for shape in shapes]
     if (mask := options.pop("mask", None)) is not None:
-        bias = torch.randn(length, key_length).to(device, dtype)
+        bias = torch.randn(length, key_length).to(device, torch.float32 if mask == "float32" else dtype)
         bias[0] = -torch.inf
         options["attn_mask"] = bias > -1 if mask == "bool" else bias.requires_grad_(mask == "learned")
     return inputs, options
@@ -153,6 +156,7 @@ CHOICES = [
     (torch.bfloat16, {}, "cudnn"),
     (torch.float16, {"is_causal": True, "key_heads": 2, "enable_gqa": True}, "cudnn"),
     (torch.bfloat16, {"mask": "bool"}, "cudnn"),
+    (torch.bfloat16, {"mask": "float32"}, "cudnn"),
     (torch.bfloat16, {"value_width": 8, "key_heads": 2, "enable_gqa": True, "is_causal": True}, "cudnn"),
     (torch.bfloat16, {"width": 12}, "flash"),
     (torch.bfloat16, {"length": 1, "key_length": 1}, "flash"),

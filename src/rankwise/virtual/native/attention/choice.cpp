@@ -44,7 +44,7 @@ bool can_be_fused(const Call& call) {
     }
   }
   if (mask && (mask->device() != query.device() || mask->dim() > 4 ||
-               (mask->dtype() != at::kBool && mask->dtype() != query.dtype()))) {
+               (mask->dtype() != at::kBool && mask->dtype() != at::kFloat && mask->dtype() != query.dtype()))) {
     return false;
   }
   return query.is_floating_point() && query.sym_size(3) == key.sym_size(3) &&
@@ -76,7 +76,7 @@ bool has_gpu_kernel(Kernel kernel, const Call& call) {
   if (!sdp::check_last_dim_stride_equals_1_dense<false>(call, false)) return false;
   if (kernel == Kernel::efficient_attention)
     return is_half ? are_multiples_of(8) : dtype == at::kFloat && are_multiples_of(4);
-  return is_half && are_multiples_of(8) && width <= 128 && value_width <= 128 && call.key.sym_size(2) != 1 &&
+  return is_half && are_multiples_of(8) && width <= 256 && value_width <= 256 && call.key.sym_size(2) != 1 &&
          !at::globalContext().deterministicAlgorithms();
 }
 

@@ -90,10 +90,12 @@ void run_flash(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 void run_cudnn(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  Forward ran({op, stack});
+  NamedArguments arguments(op, stack);
+  Forward ran(arguments);
   const at::Tensor &query = ran.call.query, none;
-  torch::jit::push(*stack, laid_out_like(query, ran.output), ran.log_sum_exp.unsqueeze(3), none, none,
-                   query.size(2), ran.call.key.size(2), ran.seed, ran.seed.clone(), none);
+  at::Tensor log_sum_exp = arguments["compute_log_sumexp"].toBool() ? ran.log_sum_exp.unsqueeze(3) : none;
+  torch::jit::push(*stack, laid_out_like(query, ran.output), log_sum_exp, none, none, query.size(2),
+                   ran.call.key.size(2), ran.seed, ran.seed.clone(), none);
 }
 
 void run_efficient(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
