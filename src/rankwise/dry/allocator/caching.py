@@ -2,7 +2,7 @@
 
 Sizes are rounded, and each stream has a pool for requests of up to 1 MiB and one for larger ones. A request
 takes the smallest free block that fits, or else new memory from the device: a segment of its own, or with
-expandable segments, more pages at the end of the pool's one segment. Memory goes back to the device only when
+expandable segments, more pages at the end of the pool's segment. Memory goes back to the device only when
 that has no more.
 """
 
@@ -17,7 +17,8 @@ UNLIMITED = 2**62
 _LARGEST_SMALL_REQUEST = MIB
 _SMALL_SEGMENT = 2 * MIB
 _LARGEST_SHARED_REQUEST = 10 * MIB
-_EXPANDABLE_ADDRESSES = 2**52
+_SEGMENT_SPACING = 2**48
+"""In pages, so that no two expandable segments of a pool share an address."""
 
 
 def round_up(size: int, grain: int) -> int:
@@ -38,6 +39,7 @@ class CachingAllocator:
         self._settings = settings
         self._max_split_size = settings.max_split_size or UNLIMITED
         self._room, self._allowed = room, allowed
+        self._expandable_size = room + room // 8
         self._place = place or self._place_below
         self._lowest_address = UNLIMITED
         self._pools: dict[tuple[int, bool], Pool] = {}
@@ -77,6 +79,7 @@ class CachingAllocator:
                     self._unmap(block)
                 elif block.is_whole_segment:
                     self._give_back(block)
+            pool.starts = [start for start in pool.starts if start.is_mapped or not start.is_whole_segment]
 
     def _request(self, requested: int, stream: int) -> tuple[int, Pool]:
         size = self._rounded(requested)
@@ -173,16 +176,21 @@ class CachingAllocator:
 
     def _place_to_grow(self, pool: Pool, size: int) -> Block:
         """The first run of free blocks that has a gap, and is long enough once its gaps are mapped."""
-        if pool.first is None:
-            pool.first = Block(0, _EXPANDABLE_ADDRESSES, pool, is_mapped=False)
-        block: Block | None = pool.first
-        while block is not None:
-            if not block.is_mapped:
-                start = block.before if block.before is not None and block.before.is_free else block
-                if _free_run(start, size) >= size:
-                    return start
-            block = block.after
-        raise OverflowError(f"a request for {size} bytes")
+        for first in pool.starts:
+            block: Block | None = first
+            while block is not None:
+                if not block.is_mapped:
+                    start = block.before if block.before is not None and block.before.is_free else block
+                    if _free_run(start, size) >= size:
+                        return start
+                block = block.after
+        # A segment has only an eighth more addresses than the device has memory, and gaps can use them up.
+        addresses = round_up(max(self._expandable_size, size), self._page_size(pool))
+        first_address = (
+            pool.starts[-1].address + _SEGMENT_SPACING * self._page_size(pool) if pool.starts else 0
+        )
+        pool.starts.append(Block(first_address, addresses, pool, is_mapped=False))
+        return pool.starts[-1]
 
     def _gaps_to_map(self, start: Block, size: int) -> list[tuple[Block, int]]:
         """Each with the bytes of it that a block of `size` at `start` needs."""

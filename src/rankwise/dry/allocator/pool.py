@@ -44,8 +44,8 @@ class Pool:
         self.is_small = is_small
         self.free: list[Block] = []
         """Those that are mapped, smallest first."""
-        self.first: Block | None = None
-        """Where its expandable segment starts."""
+        self.starts: list[Block] = []
+        """The first block of each of its expandable segments."""
 
     def first_fitting(self, size: int) -> int:
         """An index into `free`, which is its length if nothing fits."""
