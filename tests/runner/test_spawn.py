@@ -35,6 +35,13 @@ def test_ranks_see_the_callers_present_surroundings(monkeypatch, tmp_path):
     assert seen == [("plum", str(tmp_path), "0"), ("plum", str(tmp_path), "1")]
 
 
+def test_a_local_function_may_use_torchs_special_modules():
+    def program():
+        return torch.ops.aten.add(torch.ones(()), 2).item(), torch.backends.cudnn.benchmark
+
+    assert rankwise.spawn(program, ranks=1, device="cpu") == [(3, False)]
+
+
 def test_large_results_arrive_whole():
     results = rankwise.spawn(lambda world: torch.full((2_000_000,), world.rank), device="cpu")
     assert [int(result.sum()) for result in results] == [0, 2_000_000]

@@ -1,5 +1,6 @@
 """A function as a job's task: how it travels to the ranks, and how its results come back."""
 
+import importlib
 import inspect
 import io
 import marshal
@@ -82,9 +83,13 @@ def _takes_world(function: Callable[..., object], arguments: tuple[object, ...])
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name that findings need.
             return marshal.loads, (marshal.dumps(value),)
+        # cloudpickle knows only plain modules, which `torch.ops` and `torch.backends.cudnn` are not.
+        is_special_module = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
+        if is_special_module and sys.modules.get(value.__name__) is value:
+            return importlib.import_module, (value.__name__,)
         # The other side may not have the device, and must not share this side's.
         if type(value) is torch.Tensor and value.device.type not in ("cpu", "meta"):
             return value.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
