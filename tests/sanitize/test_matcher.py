@@ -39,6 +39,16 @@ def test_calls_in_a_cycle_prove_nothing_until_the_ranks_are_seen_to_stall():
     assert findings(matcher, 4) == []
 
 
+def test_first_receives_that_hold_both_hosts_are_a_deadlock():
+    """As NCCL does it: the pair's communicator is made, and then each host stays in its irecv."""
+
+    def held(peer):
+        first = call(0, "recv", peer=peer, communicator="pair", connects=True)
+        return [first, comm.Stalled((comm.Wait((0,), connecting=True),))]
+
+    assert [finding.code for finding in findings(matcher_with(held(1), held(0)))] == ["deadlock"]
+
+
 def test_a_rank_goes_on_if_any_of_its_threads_can():
     both = [call(0, "recv", peer=1), call(1, "recv", peer=2), stalled(0, 1)]
     assert findings(matcher_with(both, [call(0, "recv", peer=0), stalled(0)], [])) == []

@@ -110,7 +110,7 @@ class Wait(msgspec.Struct, frozen=True, array_like=True, gc=False):
     calls: tuple[int, ...]
     line: Line | None = None
     connecting: bool = False
-    """It waits only until the communicator of these calls is made."""
+    """It is in a first call, which makes the communicator of these calls."""
 
 
 class Stalled(_Event, frozen=True, tag=3):

@@ -41,6 +41,8 @@ class Queuing:
     after: tuple[int, ...]
     batch: int
     is_connecting: bool
+    is_linking: bool
+    """The first call of its kind on the communicator. NCCL returns from it only once it is answered."""
 
 
 @dataclass(slots=True, eq=False)

@@ -182,9 +182,9 @@ class CallListener:
         return result
 
     def _queue(self, call: Call, queuing: Queuing, thread: ThreadState, run: Run) -> Any:
-        """The host blocks here only to make the communicator, or for the whole of a barrier."""
+        """The host blocks here only to make a communicator or a link, or for the whole of a barrier."""
         is_barrier = call.op == "barrier" and queuing.on_stream
-        blocks = is_barrier or queuing.is_connecting
+        blocks = is_barrier or queuing.is_connecting or queuing.is_linking
         if is_barrier:
             queuing.is_connecting = False
         before, thread.queuing = thread.waiting, (call,)
@@ -196,7 +196,7 @@ class CallListener:
             raise
         finally:
             thread.waiting, thread.queuing, queuing.is_connecting = before, (), False
-        self._streams.connected(queuing)
+        self._streams.connected(call, queuing)
         if thread.batch is None:
             self._queued((call,))
         return result

@@ -21,6 +21,8 @@ from rankwise.sanitize.capture.threads import Instruction, Threads, ThreadState
 
 _Frontier = dict[Communicator, Sequence[Call]]
 """The latest call or batch of each communicator, which stands for all before it. Never changed in place."""
+_Link = tuple[Communicator, str, int]
+"""One direction to one peer, or with no operation and no peer, the rings that collectives use."""
 
 
 class StreamOrder:
@@ -32,6 +34,7 @@ class StreamOrder:
         self._streams: dict[Hashable, _Frontier] = {}
         self._events: dict[int, _Frontier] = {}
         self._connected: set[Communicator] = set()
+        self._links: set[_Link] = set()
 
     def plan(
         self, call: Call, device: torch.device, profile: Profile, thread: ThreadState, *, on_stream: bool
@@ -54,10 +57,12 @@ class StreamOrder:
             after=tuple([calls[0].id for calls in ahead.values()]),
             batch=thread.batch[0][0].id if thread.batch else call.id,
             is_connecting=not is_eager and communicator not in self._connected,
+            is_linking=thread.batch is None and _link_of(call, communicator) not in self._links,
         )
 
-    def connected(self, queuing: Queuing) -> None:
+    def connected(self, call: Call, queuing: Queuing) -> None:
         self._connected.add(queuing.communicator)
+        self._links.add(_link_of(call, queuing.communicator))
 
     def queued(self, calls: Sequence[Call]) -> None:
         """A call, or a whole batch, is now on the device."""
@@ -129,6 +134,12 @@ class StreamOrder:
                 frontier[communicator] = calls
                 implied.update(calls[0].queuing.after if calls[0].queuing else ())
         self._streams[stream] = {key: calls for key, calls in frontier.items() if calls[0].id not in implied}
+
+
+def _link_of(call: Call, communicator: Communicator) -> _Link:
+    if call.is_transfer:
+        return communicator, call.op, call.peer
+    return communicator, "", NO_RANK
 
 
 def _current_stream(device: torch.device) -> Hashable:

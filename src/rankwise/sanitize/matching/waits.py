@@ -89,9 +89,10 @@ class WaitGraph:
             # A batch that has returned needs only its peers. On reused ranks, its communicator may be old.
             if call and (wait.connecting or not call.is_transfer):
                 return Blocked(call, self._connection_need(call), wait.line, call, is_connecting=True)
-            if wait.connecting:
-                continue
             awaited, call = self._unanswered(rank, call_id)
+            # A pair's communicator is made, but NCCL still holds the host until the transfer is answered.
+            if wait.connecting and (call is None or call.event.communicator != "pair"):
+                continue
             if awaited is None or call is None or awaited.time_limited or call.time_limited:
                 continue
             if (need := self._need(call)).ranks:
