@@ -95,3 +95,14 @@ def test_a_build_that_fails_the_self_test_is_refused(monkeypatch, tmp_path):
     with pytest.raises(ValueError, match=r"failed its self-test .*exit status -6.*install the CPU wheel"):
         disguise.check_self_test(tmp_path / "library.so", CUDA)
     assert not list(tmp_path.iterdir())
+
+
+@needs_cpu_or_cuda_wheel
+def test_ctc_loss_does_without_cudnn():
+    def program():
+        scores, targets = torch.randn(6, 2, 4).log_softmax(2), torch.tensor([[1, 2], [3, 3]])
+        for lengths in (([6, 6], [2, 2]), (torch.tensor([6, 6]), torch.tensor([2, 2]))):
+            loss = nn.functional.ctc_loss(scores.cuda(), targets.cuda(), *lengths)
+            assert loss.item() == nn.functional.ctc_loss(scores, targets, *lengths).item()
+
+    passes(program, ranks=1)

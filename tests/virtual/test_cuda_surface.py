@@ -25,7 +25,7 @@ pytestmark = needs_cpu_or_cuda_wheel
 UNSUPPORTED = "is not supported on the virtual device"
 # Each has a test of its results, here or with attention and training.
 SERVED_OPERATORS = re.compile(
-    r"(add|b|baddb)?mm\.dtype(_out)?|batch_norm_(stats|elemt|gather_\w+|backward_\w+)|record_stream|"
+    r"_use_(cudnn|miopen)_ctc_loss.*|(add|b|baddb)?mm\.dtype(_out)?|batch_norm_(stats|elemt|gather_\w+|backward_\w+)|record_stream|"
     r"_thnn_fused_(lstm|gru)_cell|_scaled_dot_product_(cudnn|flash|efficient)_attention(_backward)?"
 )
 SUBMODULES = ("memory", "random", "graphs", "nvtx", "profiler", "nccl", "gds", "tunable")

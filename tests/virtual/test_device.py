@@ -226,7 +226,7 @@ def test_history_has_the_shape_of_cudas():
     dropped.record_stream(torch.Stream(DEVICE))
     del dropped
     states = [block["state"] for segment in memory._snapshot()["segments"] for block in segment["blocks"]]
-    assert states == ["active_allocated", "active_awaiting_free"]
+    assert states == ["active_allocated", "active_pending_free"]
     torch.accelerator.synchronize()
     trace = memory._snapshot()["device_traces"][0]
     expected = [("alloc", 12), ("alloc", 20), ("free_requested", 20), ("free_completed", 20)]

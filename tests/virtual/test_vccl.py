@@ -34,6 +34,18 @@ def test_it_refuses_what_nccl_refuses():
             call()
 
 
+@passes_on(2)
+def test_it_takes_the_dense_layouts_that_nccl_takes():
+    columns = of_rank(2, 3).t()
+    with pytest.warns(FutureWarning):
+        dist.all_reduce_coalesced([columns])
+    assert columns.tolist() == [[3, 3]] * 3
+    images = of_rank(2, 2, 2, 2).contiguous(memory_format=torch.channels_last)
+    received = torch.empty_like(images)
+    dist.all_to_all_single(received, images)
+    assert received.mean((1, 2, 3)).tolist() == [1, 2]
+
+
 @pytest.mark.parametrize("transfer", ["isend", "irecv"])
 def test_a_transfer_to_oneself_needs_its_other_half(transfer):
     def program(world):

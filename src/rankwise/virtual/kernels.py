@@ -17,9 +17,11 @@ _libraries: list[torch.library.Library] = []
 
 def register(profile: Profile) -> None:
     key = profile.dispatch_key
-    kernels = {"native_dropout": _dropout, **batch_norm.KERNELS}
+    kernels: dict[str, Callable[..., object]] = {"native_dropout": _dropout, **batch_norm.KERNELS}
     if key == "CUDA":
         kernels |= _softmax_kernels()
+        for library in ("cudnn", "miopen"):
+            kernels[f"_use_{library}_ctc_loss"] = kernels[f"_use_{library}_ctc_loss.Tensor"] = _declines
     kernels["_lazy_clone"] = torch.clone  # Copy-on-write cannot share this allocator's blocks.
     aten = torch.library.Library("aten", "IMPL")
     _libraries.append(aten)
@@ -36,6 +38,10 @@ def register(profile: Profile) -> None:
         aten.impl("_thnn_fused_gru_cell", _gru_cell, level)
         if profile.is_out_of_tree:
             aten.impl("_has_compatible_shallow_copy_type", _has_compatible_type, level)
+
+
+def _declines(*arguments: object) -> bool:
+    return False
 
 
 def _refuse_sparse_reduction(*arguments: object) -> None:

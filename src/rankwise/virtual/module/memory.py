@@ -23,7 +23,7 @@ _ACTIONS = (
     "free_completed",
     "oom",
     "active_allocated",
-    "active_awaiting_free",
+    "active_pending_free",
     "empty_cache",
 )
 _ENTRY = struct.Struct("6qP")

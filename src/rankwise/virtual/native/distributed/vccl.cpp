@@ -155,7 +155,6 @@ Started Vccl::start_allreduce(const at::Tensor& numbers, const Reduction& reduct
 
 WorkPtr Vccl::reduce_all(const Tensors& tensors, const c10d::AllreduceOptions& options) {
   TORCH_CHECK_VALUE(!tensors.empty(), "Tensor list must be nonempty");
-  check_contiguous(tensors);
   check_same_dtype(tensors, {tensors[0]});
   Reduction reduction(options.reduceOp, tensors[0].scalar_type(), size_);
   return run({"all_reduce", OpType::ALLREDUCE, {}, tensors, options.asyncOp}, [=, this](const Turn& turn) {
@@ -167,10 +166,14 @@ WorkPtr Vccl::reduce_all(const Tensors& tensors, const c10d::AllreduceOptions& o
 }
 
 WorkPtr Vccl::allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) {
-  return reduce_all({only(tensors)}, options);
+  check_contiguous({only(tensors)});
+  return reduce_all(tensors, options);
 }
 
 WorkPtr Vccl::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& options) {
+  for (const at::Tensor& tensor : tensors) {
+    TORCH_CHECK_VALUE(tensor.is_non_overlapping_and_dense(), "Tensors must be non-overlapping and dense");
+  }
   return reduce_all(tensors, options);
 }
 
@@ -344,7 +347,7 @@ WorkPtr Vccl::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
 }
 
 std::vector<int64_t> Vccl::split_bytes(const at::Tensor& tensor, const std::vector<int64_t>& splits) const {
-  TORCH_CHECK_VALUE(tensor.is_contiguous(), "Tensors must be contiguous");
+  check_contiguous({tensor});
   c10d::checkSplitSizes(splits, tensor, size_);
   auto size = static_cast<int64_t>(tensor.nbytes());
   std::vector<int64_t> sizes(size_, size / size_);

@@ -19,6 +19,14 @@ bool may_be_on_host(std::string_view op, std::string_view argument) {
          (op.starts_with("_nested_") && (argument.find("nested_") != argument.npos || argument == "offsets"));
 }
 
+// torch's table leaves the check to these kernels, and they refuse. See benchmarks/gpu/operators.py.
+bool kernel_refuses_host_scalar(std::string_view op, std::string_view argument) {
+  if (op.ends_with("_")) op.remove_suffix(1);
+  return is_among(op, {"addcdiv", "binary_cross_entropy", "mse_loss", "smooth_l1_loss"}) ||
+         (op == "addcmul" && argument != "tensor2") || (op == "lerp" && argument != "weight") ||
+         (op == "masked_fill" && argument == "mask");
+}
+
 Extent extent_of(std::string_view op, std::string_view argument) {
   bool is_selective = takes_indices(op) ||
                       is_among(op, {"gather", "index_add_", "index_copy_", "index_fill_", "index_reduce_",
@@ -41,7 +49,8 @@ Plan make_plan(const c10::OperatorHandle& op) {
         .is_generator = (is_optional ? type->containedType(0) : type)->kind() == c10::TypeKind::GeneratorType,
         .may_be_on_host = may_be_on_host(plan.name, argument.name()),
         // CUDA's check passes over arguments that are given only by keyword.
-        .may_be_host_scalar = !is_written && (!checks_devices || argument.kwarg_only()),
+        .may_be_host_scalar = !is_written && (!checks_devices || argument.kwarg_only()) &&
+                              !kernel_refuses_host_scalar(plan.name, argument.name()),
         .extent = extent_of(plan.name, argument.name()),
     });
   }

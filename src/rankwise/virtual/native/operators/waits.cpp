@@ -1,5 +1,8 @@
 #include "waits.h"
 
+#include <cmath>
+#include <map>
+
 namespace rankwise {
 namespace {
 
@@ -50,6 +53,57 @@ Wait wait_without_output_size(WaitArguments arguments) {
   return arguments[1].isNone() ? Wait::kBefore : Wait::kNever;
 }
 
+// The kernel takes a number, so a value that is on the device goes through item().
+Wait wait_for_device_value(WaitArguments arguments) {
+  return arguments.back().isTensor() && !arguments.back().toTensor().is_cpu() ? Wait::kBefore : Wait::kNever;
+}
+
+// The least of a tensor of deviations is checked on the host.
+Wait wait_to_check_deviations(WaitArguments arguments) {
+  return arguments[1].isTensor() && arguments[1].toTensor().numel() > 0 ? Wait::kBefore : Wait::kNever;
+}
+
+// With no range given, the host reads the least and the greatest value.
+Wait wait_without_range(WaitArguments arguments) {
+  return arguments[2].toScalar().toDouble() == arguments[3].toScalar().toDouble() ? Wait::kBefore
+                                                                                  : Wait::kNever;
+}
+
+// See isin_Tensor_Tensor_out in TensorCompare.cpp. Many test elements are sorted, after unique().
+Wait wait_to_sort(WaitArguments arguments) {
+  if (!arguments[0].isTensor() || !arguments[1].isTensor() || arguments[2].toBool()) return Wait::kNever;
+  auto elements = static_cast<double>(arguments[0].toTensor().numel());
+  auto few = static_cast<int64_t>(10 * std::pow(elements, 0.145));
+  return elements > 0 && arguments[1].toTensor().numel() >= few ? Wait::kBefore : Wait::kNever;
+}
+
+Wait wait_for_equal_shapes(WaitArguments arguments) {
+  return arguments[0].toTensor().sizes() == arguments[1].toTensor().sizes() ? Wait::kAfter : Wait::kNever;
+}
+
+Wait wait_unless_empty(WaitArguments arguments) {
+  return arguments[0].toTensor().numel() > 0 ? Wait::kBefore : Wait::kNever;
+}
+
+// No tag tells of these waits. benchmarks/gpu/operators.py shows them on a real GPU.
+const std::map<std::string_view, WaitRule> kUntaggedWaits = {
+    {"masked_fill_", wait_for_device_value},
+    {"index_fill_", wait_for_device_value},
+    {"normal", wait_to_check_deviations},
+    {"histc", wait_without_range},
+    {"isin", wait_to_sort},
+    {"equal", wait_for_equal_shapes},
+    {"_linalg_eigh", wait_unless_empty},
+    {"_linalg_eigvals", wait_unless_empty},
+    {"_linalg_svd", wait_unless_empty},
+    {"_to_sparse", wait_unless_empty},
+    {"cholesky", wait_unless_empty},
+    {"linalg_eig", wait_unless_empty},
+    {"linalg_eigvals", wait_unless_empty},
+    {"linalg_ldl_solve", wait_unless_empty},
+    {"linalg_matrix_exp", wait_unless_empty},
+};
+
 template <Wait wait>
 Wait always(WaitArguments) {
   return wait;
@@ -65,6 +119,7 @@ WaitRule wait_rule_of(const c10::OperatorHandle& op, std::string_view name) {
   if (takes_indices(name)) return name.ends_with("index") ? wait_to_read : wait_to_write;
   if (name == "repeat_interleave") return wait_without_output_size;
   if (name == "masked_select") return always<Wait::kBefore>;
+  if (auto found = kUntaggedWaits.find(name); found != kUntaggedWaits.end()) return found->second;
   bool is_data_dependent =
       op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
   return is_data_dependent || name == "_unique" ? always<Wait::kAfter> : always<Wait::kNever>;
