@@ -100,6 +100,7 @@ OPTIONS = {
 
 SETTINGS = (
     "device timeout reuse sanitize strict ignore packages warm_start virtual_devices virtual_memory "
+    "virtual_fusion "
     "virtual_xpu_float64 vendors known_failures lint"
 )
 

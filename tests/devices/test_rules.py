@@ -1,6 +1,7 @@
 """The virtual device follows each rule, and the doctor shows where another device does not."""
 
 import json
+import os
 import runpy
 from dataclasses import replace
 
@@ -14,7 +15,10 @@ from rankwise.devices.device import Device
 from rankwise.doctor import prediction
 from rankwise.doctor.rules import RULES, TOPICS
 from rankwise.doctor.rules import rule as rule_module
-from rankwise.session.device_choice import find
+from rankwise.session.device_choice import find, with_room_for
+from rankwise.session.drivers.spawn import returned_values, run_on_fresh_ranks
+from rankwise.session.job import Job
+from rankwise.session.rank.function import FunctionTask
 from rankwise.support.errors import UsageError
 from tests.devices import faulty_probes
 from tests.support import run_on_ranks
@@ -69,9 +73,20 @@ def test_another_error_than_the_rules_own_is_no_agreement():
 
 
 def test_a_rule_for_more_devices_than_there_are_is_untested():
-    one_gpu = Device("cuda", "cuda", "nccl", 1, is_real=True)
+    one_gpu = Device("xpu", "xpu", "xccl", 1, is_real=True)
     trial = prediction.try_rule(RULES["average"], one_gpu, find("virtual", Settings()), seconds=60)
     assert (trial.agree, trial.observed.detail) == (None, "it needs 2 devices")
+
+
+def test_ranks_that_share_a_gpu_each_pose_as_a_host():
+    one_gpu = Device("cuda", "cuda", "nccl", 1, is_real=True)
+    assert with_room_for(one_gpu, 1) == one_gpu
+
+    def program():
+        return os.environ["LOCAL_RANK"], os.environ["NCCL_HOSTID"]
+
+    job = Job(FunctionTask.of(program), with_room_for(one_gpu, 2), 2, init=False, sanitize=False)
+    assert returned_values(run_on_fresh_ranks(job)) == [("0", "rank0"), ("0", "rank1")]
 
 
 def test_the_work_that_keeps_a_real_device_busy_is_bounded():

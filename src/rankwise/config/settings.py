@@ -30,6 +30,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, rename="kebab"):
     warm_start: bool = True
     virtual_devices: Annotated[int, msgspec.Meta(ge=1, le=MAX_WORLD_SIZE)] = 2
     virtual_memory: str | int = "16GiB"
+    virtual_fusion: bool = True
+    """If not, `torch.compile` writes no C++ kernels for the virtual device."""
     virtual_xpu_float64: bool = True
     """Without it, `virtual-xpu` is a card that cannot compute in float64."""
     vendors: tuple[str, ...] = ()

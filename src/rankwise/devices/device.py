@@ -17,8 +17,12 @@ class Device:
     is_real: bool = False
     memory: str | int = 0
     """The capacity of each virtual device."""
+    fuses: bool = True
+    """Whether `torch.compile` writes C++ kernels for a virtual device."""
     rules: Profile | None = None
     """For a virtual device whose profile comes from the user's settings."""
+    is_shared: bool = False
+    """Whether all ranks use the first real device, each as if it were on a machine of its own."""
 
     @property
     def profile(self) -> Profile:

@@ -31,6 +31,8 @@ class Profile:
     """The variables that keep a process to some of the devices. The first one that is set counts."""
     hiding_variables: tuple[tuple[str, str], ...] = ()
     """The names and values that leave a process with none of the devices."""
+    sharing_variables: tuple[tuple[str, str], ...] = ()
+    """The names and values with which the backend lets ranks share a device. `{rank}` is filled in."""
     uses_level_zero: bool = False
     """Whether Intel's driver pins memory in place, and numbers the devices for the visibility variable."""
     pins_in_place: bool = True
@@ -84,6 +86,8 @@ CUDA = Profile(
     traces_host_waits=True,
     visibility_variables=("CUDA_VISIBLE_DEVICES",),
     hiding_variables=(("CUDA_VISIBLE_DEVICES", "-1"),),
+    # NCCL refuses two ranks on one GPU of one host, so each is told that it has a host of its own.
+    sharing_variables=(("NCCL_HOSTID", "rank{rank}"), ("NCCL_NET", "Socket"), ("NCCL_SOCKET_IFNAME", "lo")),
 )
 ROCM = replace(
     CUDA,

@@ -11,6 +11,7 @@ from rankwise.doctor.examination import probe_alone
 from rankwise.doctor.rules import RULES, Rule
 from rankwise.records.capabilities import Capability, Support
 from rankwise.records.finding import Finding
+from rankwise.session.device_choice import with_room_for
 from rankwise.support.suggest import unknown_name
 
 OUTCOME_WORDS: dict[Support, str] = {
@@ -61,9 +62,10 @@ def try_rule(rule: Rule, device: Device, virtual: Device, seconds: float) -> Tri
 
 
 def observe(rule: Rule, device: Device, seconds: float) -> Capability:
-    if device.is_real and device.count < rule.ranks:
+    with_room = with_room_for(device, rule.ranks)
+    if with_room is None:
         return Capability(rule.name, "untested", f"it needs {rule.ranks} devices")
-    return probe_alone(device, rule.ranks, rule.name, rule, seconds)
+    return probe_alone(with_room, rule.ranks, rule.name, rule, seconds)
 
 
 def holds(rule: Rule, seen: Capability) -> bool:

@@ -89,6 +89,15 @@ def check_room(device: Device, size: int) -> None:
         )
 
 
+def with_room_for(device: Device, size: int) -> Device | None:
+    """For probes, which may put their ranks on one real device if there are too few. None if they cannot."""
+    if not device.is_real or device.count >= size:
+        return device
+    if device.profile.sharing_variables:
+        return replace(device, is_shared=True)
+    return None
+
+
 def find(name: str, settings: Settings) -> Device:
     if name == "cpu":
         return Device(name, name, "gloo", settings.virtual_devices)
@@ -97,7 +106,15 @@ def find(name: str, settings: Settings) -> Device:
             raise DeviceUnavailable(reason)
         rules = None if profile == VIRTUAL_DEVICES.get(name) else profile
         count, memory = settings.virtual_devices, settings.virtual_memory
-        return Device(name, profile.kind, profile.backend, count, memory=memory, rules=rules)
+        return Device(
+            name,
+            profile.kind,
+            profile.backend,
+            count,
+            memory=memory,
+            rules=rules,
+            fuses=settings.virtual_fusion,
+        )
     return _find_real(name, settings)
 
 
@@ -106,7 +123,7 @@ def install(device: Device, size: int = 0) -> None:
     if device.is_virtual:
         from rankwise.virtual import installation
 
-        installation.install(device.profile, max(device.count, size), device.memory)
+        installation.install(device.profile, max(device.count, size), device.memory, fuse=device.fuses)
 
 
 def install_for_collection(name: str, settings: Settings, *, hides_real: bool = False) -> None:

@@ -37,6 +37,15 @@ def host_scalar_checked(place: Place) -> None:
     place.values().clamp(max=torch.tensor(2.0))
 
 
+@rule(
+    "So do some kernels that check for themselves, such as those of `addcdiv`, `lerp` and `mse_loss`.",
+    "`addcdiv_cuda_kernel` in `PointwiseOpsKernel.cu`",
+    error=_MIXED,
+)
+def host_scalar_in_kernel(place: Place) -> None:
+    place.values().addcdiv(place.values(), torch.tensor(2.0))
+
+
 @rule("Indices in square brackets may be on the host.", "`expandTensors` in `IndexingUtils.h`")
 def host_indices(place: Place) -> None:
     expect(place.values()[torch.tensor([2, 3])], place.values()[2:])

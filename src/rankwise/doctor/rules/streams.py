@@ -2,7 +2,7 @@
 
 import torch
 
-from rankwise.devices.conformance.place import Place, expect, require
+from rankwise.devices.conformance.place import Place, Untested, expect, require
 from rankwise.doctor.rules.rule import Topic, keep_busy, need_accelerator
 
 TOPIC = Topic("Streams")
@@ -110,6 +110,8 @@ def pageable_source(place: Place) -> None:
 )
 def copy_between_devices(place: Place) -> None:
     need_accelerator(place)
+    if torch.accelerator.device_count() < 2:
+        raise Untested("it needs 2 devices")
     if place.rank == 0:
         values = place.blank(4)
         keep_busy(place)

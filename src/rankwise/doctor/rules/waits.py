@@ -112,6 +112,21 @@ def repeats_with_size(place: Place) -> None:
     read_copy_after(place, repeat)
 
 
+@rule("A fill waits, if its value is a tensor on the device.", "`masked_fill__cuda` in `Indexing.cu`")
+def tensor_as_number(place: Place) -> None:
+    read_copy_after(place, lambda values: values.masked_fill(values > 0, values.sum()))
+
+
+@rule("`svd`, `eigh` and what is built on them wait.", "`_linalg_svd_out` in `BatchLinearAlgebra.cpp`")
+def decomposition(place: Place) -> None:
+    read_copy_after(place, lambda values: torch.linalg.svdvals(values.view(2, 2)))
+
+
+@rule("`isin` waits, if it has many values to look among.", "`isin_sorting` in `TensorCompare.cpp`")
+def search_by_sorting(place: Place) -> None:
+    read_copy_after(place, lambda values: torch.isin(values, values.repeat(8)))
+
+
 @rule("A `query()` that is true counts as a wait.", "`cudaEventQuery` in `cuda_runtime_api.h`")
 def true_query(place: Place) -> None:
     def poll(values: torch.Tensor) -> None:

@@ -83,7 +83,7 @@ class LocalSite(Crew):
         if self._log_files is not None:
             self._log_files.begin(environments)
         for local_rank, rank in enumerate(placement.ranks):
-            index = 0 if self._options.has_virtual_local_rank else local_rank
+            index = 0 if self._options.has_virtual_local_rank or job.device.is_shared else local_rank
             self.send(rank, pickle.dumps(Assignment(job, rank, index, folder, environments[local_rank])))
 
     def tell(self, rank: int, order: Order) -> None:
@@ -115,6 +115,10 @@ class LocalSite(Crew):
         if self._options.has_virtual_local_rank:
             accelerator = Accelerator(job.device.kind, job.device.count)
             environment.update(accelerator.environment_for([rank - placement.first_rank]), LOCAL_RANK="0")
+        if job.device.is_shared:
+            environment["LOCAL_RANK"] = "0"
+            for name, value in job.device.profile.sharing_variables:
+                environment[name] = value.format(rank=rank)
         return environment
 
     def _is_to_be_told(self, news: News) -> bool:
