@@ -1,8 +1,12 @@
-"""Staging beside torch's `StateDictStager` and a plain copy: `python benchmarks/staging.py`."""
+"""Staging beside torch's `StateDictStager` and a plain copy: `python benchmarks/staging.py`.
+
+With the argument `accelerator`, the state is on this machine's accelerator, and every copy is pinned.
+"""
 
 import ctypes
 import gc
 import statistics
+import sys
 import time
 
 import torch
@@ -10,7 +14,8 @@ from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 
 from rankwise.staging import Stager
 
-ROUNDS = 21
+PINS = sys.argv[1:] == ["accelerator"]
+ROUNDS = 3 if PINS else 21
 
 
 def seconds(action):
@@ -29,17 +34,19 @@ def medians(actions):
 
 
 def plain_copy(state):
-    pairs = [(tensor.clone(), tensor) for tensor in state.values()]
+    pairs = [(torch.empty(tensor.shape, pin_memory=PINS).fill_(0), tensor) for tensor in state.values()]
 
     def copy():
         for target, source in pairs:
-            target.copy_(source)
+            target.copy_(source, non_blocking=PINS)
+        if PINS:
+            torch.accelerator.synchronize()
 
     return copy
 
 
 def repeated_calls(title, state):
-    theirs, private, shared = StateDictStager(), Stager(False), Stager(False, share_memory=True)
+    theirs, private, shared = StateDictStager(PINS), Stager(PINS), Stager(PINS, share_memory=True)
     times = medians(
         {
             "plain copy": plain_copy(state),
@@ -69,10 +76,10 @@ def first_call(make_stager, state, *, prepare):
 def first_calls(title, state):
     copy = plain_copy(state)
     contenders = {
-        "StateDictStager": (StateDictStager, False),
-        "Stager": (lambda: Stager(False), False),
-        "Stager, prepared": (lambda: Stager(False), True),
-        "Stager, shared, prepared": (lambda: Stager(False, share_memory=True), True),
+        "StateDictStager": (lambda: StateDictStager(PINS), False),
+        "Stager": (lambda: Stager(PINS), False),
+        "Stager, prepared": (lambda: Stager(PINS), True),
+        "Stager, shared, prepared": (lambda: Stager(PINS, share_memory=True), True),
     }
     print(title)
     for name, (make, prepare) in contenders.items():
@@ -92,7 +99,7 @@ def memory(title, state):
     print(title)
     for name, share_memory in (("Stager", False), ("Stager, shared", True)):
         before = resident_bytes()
-        with Stager(False, share_memory) as stager:
+        with Stager(PINS, share_memory) as stager:
             copies = [stager.stage(state), stager.stage(state)]
             each = (resident_bytes() - before) / len(copies)
             print(f"  {name:<18}{each / size:6.3f}× the bytes of the state")
@@ -100,8 +107,9 @@ def memory(title, state):
 
 
 def main():
-    large = {f"tensor{index}": torch.ones(4096, 4096) for index in range(16)}
-    small = {f"tensor{index}": torch.ones(32, 32) for index in range(20_000)}
+    device = torch.accelerator.current_accelerator() if PINS else "cpu"
+    large = {f"tensor{index}": torch.ones(4096, 4096, device=device) for index in range(16)}
+    small = {f"tensor{index}": torch.ones(32, 32, device=device) for index in range(20_000)}
     memory("Resident memory for each copy, 1 GiB", large)
     memory("Resident memory for each copy, 20,000 tensors of 4 KiB", small)
     repeated_calls("20,000 tensors of 4 KiB", small)

@@ -14,7 +14,7 @@ $ rankwise doctor --against virtual
 
 Each rule has a small program, its probe, and this page is generated from them. The third column says what the
 probe does on CUDA and NCCL, according to the source beside it. Where it hangs or races there, the virtual
-device gives a finding. **No probe has run on a real GPU yet.**
+device gives a finding. [The measurements](measurements.md#on-a-real-gpu) say which have run on a real GPU.
 [Devices](devices.md#checking-the-virtual-device-against-a-gpu) describes the command.
 
 The files are torch's, except for NCCL's `nccl.h` and CUDA 13.0's `cuda_runtime_api.h`. Torch's headers,
