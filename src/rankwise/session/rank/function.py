@@ -82,13 +82,18 @@ def _takes_world(function: Callable[..., object], arguments: tuple[object, ...])
     return next(iter(signature.parameters)) == "world"
 
 
+def _is_special_module(value: object) -> bool:
+    if not isinstance(value, types.ModuleType) or type(value) is types.ModuleType:
+        return False
+    return sys.modules.get(value.__name__) is value
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name that findings need.
             return marshal.loads, (marshal.dumps(value),)
         # cloudpickle knows only plain modules, which `torch.ops` and `torch.backends.cudnn` are not.
-        is_special_module = isinstance(value, types.ModuleType) and type(value) is not types.ModuleType
-        if is_special_module and sys.modules.get(value.__name__) is value:
+        if _is_special_module(value):
             return importlib.import_module, (value.__name__,)
         # The other side may not have the device, and must not share this side's.
         if type(value) is torch.Tensor and value.device.type not in ("cpu", "meta"):
