@@ -19,5 +19,11 @@ pytestmark = [pytest.mark.slow, needs_cpu_or_cuda_wheel]
 def test_the_peaks_are_within_two_percent(model, allocated, reserved):
     ran = dry_run_file(SCRIPT, model, size=1, device="virtual-cuda", steps=3)
     assert not ran.findings, ran
+    assert not ran.answer.notes
     (figures,) = ran.answer.simulated
     assert (figures.peak_bytes, figures.peak_reserved_bytes) == pytest.approx((allocated, reserved), rel=0.02)
+
+
+def test_the_answer_says_that_convolutions_need_more():
+    ran = dry_run_file(SCRIPT, "convolutions", size=1, device="virtual-cuda", steps=3)
+    assert "note: the scratch memory of convolutions is not counted" in ran.words

@@ -14,6 +14,7 @@ from rankwise.dry.analysis.allowance import estimate_allowance
 from rankwise.dry.plan import DryRun
 from rankwise.memory.analysis.explain import ADVICE, out_of_memory
 from rankwise.memory.analysis.holdings import place_of
+from rankwise.memory.analysis.origin import forward_operator
 from rankwise.memory.analysis.replay import DeviceHistory
 from rankwise.memory.analysis.spikes import find_spike
 from rankwise.memory.analysis.trace import FailedAllocation, Numbers, Trace, highest
@@ -86,6 +87,8 @@ def account_for(observed: Observed, plan: DryRun) -> RankAccount:
         notes.append(
             f"the allocator {settings.backend} is not modelled; the figures are those of torch's own"
         )
+    if _trains_convolutions(trace):
+        notes.append("the scratch memory of convolutions is not counted; on a GPU it can take gigabytes")
     findings = [_out_of_memory(observed, failure, figures, reserve, plan) for failure in failures]
     is_whole = plan.steps is None or not observed.has_idle_optimizer
     if not is_whole:
@@ -104,6 +107,11 @@ def account_for(observed: Observed, plan: DryRun) -> RankAccount:
         findings=tuple(findings),
         is_whole=is_whole,
     )
+
+
+def _trains_convolutions(trace: Trace) -> bool:
+    nodes = {origin.backward.node for origin in trace.origins if origin.backward is not None}
+    return "convolution" in map(forward_operator, nodes)
 
 
 def _never_stepped(rank: int) -> Finding:
