@@ -103,6 +103,7 @@ class Worlds:
         self._troubled_pids: set[int] = set()
         """The processes above one that failed. When they fail too, that is only an echo."""
         self._failed_alone: list[Member] = []
+        self._failed_since_poll: set[Member] = set()
 
     def admit(self, hello: event_log.Hello) -> Member:
         if hello.size > 1:
@@ -153,6 +154,7 @@ class Worlds:
             if is_last or (world.is_whole and self._all_have_exited(world)):
                 self._conclude(self.open.pop(name))
         self._conclude_lone_processes()
+        self._failed_since_poll.clear()
         tidings, self._tidings = self._tidings, Tidings()
         return tidings
 
@@ -175,6 +177,7 @@ class Worlds:
                 self._tidings.supervised += entry.checked
             case event_log.Failed() if not member.state.stopped:
                 member.state.failures.append(entry.failure)
+                self._drop_early_echoes(member)
                 self._note_trouble(member, is_fault=True)
             case event_log.Left():
                 self._leave(member, entry.status)
@@ -201,6 +204,13 @@ class Worlds:
             self._note_trouble(member, is_fault=True)
         elif member.world is not None:
             member.world.watchers.rank_ended(state.rank, cleanly=True)
+
+    def _drop_early_echoes(self, failed: Member) -> None:
+        """Logs are read one after the other, so a parent's failure may be heard just before its cause."""
+        for earlier in list(self._failed_alone):
+            if earlier in self._failed_since_poll and earlier.hello.pid in failed.hello.ancestors:
+                self._failed_alone.remove(earlier)
+        self._failed_since_poll.add(failed)
 
     def _note_trouble(self, member: Member, *, is_fault: bool) -> None:
         if member.world is not None:
