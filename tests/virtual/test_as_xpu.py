@@ -19,7 +19,7 @@ from tests.virtual.test_as_cuda import needs_cpu_or_cuda_wheel
 from tests.virtual.test_cuda_surface import declared_members, other_failure, sample_arguments
 from tests.virtual.test_training import batch, make_model, on_one_cpu, sharded, train
 
-pytestmark = [pytest.mark.slow, needs_cpu_or_cuda_wheel]  # It compiles the device once more.
+pytestmark = [pytest.mark.slow, needs_cpu_or_cuda_wheel]
 NO_FLOAT64 = Settings(virtual_xpu_float64=False)
 
 

@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rankwise._native.build import CACHE_VARIABLE, BuildError, Unit, build
-from rankwise.devices.profile import VIRTUAL
+from rankwise._native.build import CACHE_VARIABLE, BuildError, build
 from rankwise.virtual.library import build_library
 from tests.support import outside_environment, run_command
 
@@ -23,8 +22,8 @@ def source(tmp_path, monkeypatch):
     return path
 
 
-def build_one(source):
-    return build("answer", [Unit([source])])
+def build_one(source, abridged=None):
+    return build("answer", [source.parent], ["-O1"], abridged)
 
 
 def test_concurrent_builds_compile_once(source, capsys):
@@ -66,8 +65,30 @@ def test_a_cache_that_cannot_be_written_is_named(source, monkeypatch):
         build_one(source)
 
 
-def test_the_device_compiles_without_a_warning():
-    assert build_library(VIRTUAL).with_suffix(".log").read_text() == ""
+@pytest.mark.parametrize(("stand_in", "answer"), [("#define CHAR_BIT 7", 7), ("// Too short.", 8)])
+def test_an_abridged_header_is_used_only_if_it_compiles(source, tmp_path_factory, stand_in, answer):
+    abridged = tmp_path_factory.mktemp("abridged headers")
+    (abridged / "limits.h").write_text(stand_in)
+    source.write_text("#include <limits.h>\n" + source.read_text().replace("42", "CHAR_BIT"))
+    assert ctypes.CDLL(str(build_one(source, abridged))).answer() == answer
+
+
+def test_a_changed_header_is_compiled_anew(source):
+    source.write_text('#include "answer.h"\n' + source.read_text().replace("42", "ANSWER"))
+    for answer in (1, 2):
+        source.with_name("answer.h").write_text(f"#define ANSWER {answer}")
+        assert ctypes.CDLL(str(build_one(source))).answer() == answer
+
+
+def test_the_device_compiles_with_the_abridged_headers():
+    assert build_library().with_suffix(".log").read_text() == ""
+
+
+@pytest.mark.slow  # It compiles the device once more. A user's build spends no time on warnings.
+def test_the_device_compiles_without_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setenv(CACHE_VARIABLE, str(tmp_path))
+    monkeypatch.setenv("CXX", f"{os.environ.get('CXX') or 'g++'} -Wall -Wextra")
+    assert build_library.__wrapped__().with_suffix(".log").read_text() == ""
 
 
 def test_with_no_compiler_auto_takes_the_cpu_and_virtual_is_refused(tmp_path):

@@ -2,12 +2,17 @@
 
 import os
 import time
+import warnings
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
+from tests.support import run_on_ranks
 from tests.virtual.helpers import on_virtual, passes_on
+from tests.virtual.test_as_cuda import needs_cpu_or_cuda_wheel
 
 DEVICE = "virtual"
 
@@ -304,3 +309,33 @@ def test_the_default_group_is_the_devices_and_still_serves_the_cpu():
 def test_groups_name_their_backend_and_gloo_takes_device_ids():
     assert dist.new_group(backend="vccl")._get_backend_name() == "vccl"
     dist.barrier(dist.new_group(backend="gloo"), device_ids=[dist.get_rank()])
+
+
+def sum_with_a_late_rank(world, group):
+    total = torch.full((1,), world.rank + 1.0, device=world.device)
+    dist.barrier()
+    time.sleep(1.5 * world.rank)
+    try:
+        dist.all_reduce(total, group=group)
+        return total.item()
+    except RuntimeError as error:
+        return "timed out" if "Timed out" in str(error) else str(error)
+
+
+@pytest.mark.parametrize("device", ["virtual", pytest.param("virtual-cuda", marks=needs_cpu_or_cuda_wheel)])
+@pytest.mark.parametrize("is_by_group", [False, True])
+def test_a_time_out_can_be_set_and_then_extended_for_one_call(device, is_by_group):
+    def program(world):
+        group, short = dist.new_group(), timedelta(seconds=0.2)
+        dist.all_reduce(torch.ones(1, device=world.device), group=group)
+        torch.accelerator.synchronize()
+        if is_by_group:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", FutureWarning)  # From torch 2.14 on it has a public name.
+                c10d._set_pg_timeout(short, group)
+        else:
+            group._get_backend(world.device)._set_default_timeout(short)
+        c10d._add_ephemeral_timeout_for_all_pgs(timedelta(seconds=60))
+        return [sum_with_a_late_rank(world, group) for _ in range(2)]
+
+    assert run_on_ranks(program, device=device, sanitize=False).values[0] == [3, "timed out"]

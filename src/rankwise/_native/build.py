@@ -1,6 +1,5 @@
 """Compiles C++ against the installed torch, once for each torch build, into the user's cache."""
 
-import contextlib
 import hashlib
 import os
 import platform
@@ -11,7 +10,6 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -22,25 +20,24 @@ _TORCH = Path(torch.__file__).parent
 _SHARED_HEADERS = sorted(Path(__file__).parent.glob("*.h"))
 _COMPILERS = ("g++", "clang++", "c++")
 _GET_A_COMPILER = "install g++ or clang (`apt install g++`, `dnf install gcc-c++`), or name one in CXX"
+_GCC_SHORTCUTS = ["--param=ggc-min-heapsize=2000000"]  # Collect no garbage below 2 GB.
 
 
 class BuildError(UsageError):
     """The library cannot be had. One line that says why and what to do."""
 
 
-class Unit(NamedTuple):
-    """Sources compiled as one file, because torch's headers cost far more than the code."""
+def build(title: str, folders: Sequence[Path], flags: Sequence[str], abridged: Path | None = None) -> Path:
+    """The shared library, compiled now unless it is cached. `title` is like `virtual device`.
 
-    sources: Sequence[Path]
-    flags: Sequence[str] = ("-O2",)
-
-
-def build(title: str, units: Sequence[Unit], headers: Sequence[Path] = ()) -> Path:
-    """The shared library, compiled now unless it is cached. `title` is like `virtual device`."""
-    headers = [*_SHARED_HEADERS, *headers]
-    shared = _digest(_torch_build(), *_common_flags(), *(header.read_bytes() for header in headers))
-    keys = [_digest(shared, *unit.flags, *(path.read_bytes() for path in unit.sources)) for unit in units]
-    library = cache_folder() / f"{title.replace(' ', '-')}-{_digest(*keys)}.so"
+    The folders' sources are compiled as one file, because torch's headers cost more than the code.
+    `abridged` has short stand-ins for long headers. Where they do not compile, the real ones are used.
+    """
+    sources = [path for folder in folders for path in sorted(folder.glob("*.cpp"))]
+    headers = [path for folder in (*folders, abridged) if folder for path in sorted(folder.rglob("*.h"))]
+    flags = [*_common_flags(), *flags]
+    texts = [path.read_bytes() for path in (*_SHARED_HEADERS, *headers, *sources)]
+    library = cache_folder() / f"{title.replace(' ', '-')}-{_digest(_torch_build(), *flags, *texts)}.so"
     if _is_whole(library):
         return library
     compiler = _find_compiler(title)
@@ -51,7 +48,7 @@ def build(title: str, units: Sequence[Unit], headers: Sequence[Path] = ()) -> Pa
         with FileLock(library.with_suffix(".lock")):
             if not _is_whole(library):
                 print(f"rankwise: compiling the {title} for torch {torch.__version__}, once", file=sys.stderr)
-                _compile(title, compiler, dict(zip(keys, units, strict=True)), library)
+                _compile(title, compiler, sources, flags, abridged, library)
     except OSError as error:
         raise BuildError(
             f"cannot build the {title} in {library.parent}: {error.strerror}; "
@@ -70,7 +67,7 @@ def _torch_build() -> str:
 
 def _common_flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    return ["-std=c++20", "-fPIC", "-DNDEBUG", "-fvisibility=hidden", "-Wall", "-Wextra", abi]
+    return ["-std=c++20", "-fPIC", "-DNDEBUG", "-fvisibility=hidden", "-pipe", abi]
 
 
 def _digest(*parts: str | bytes) -> str:
@@ -105,41 +102,33 @@ def _find_compiler(title: str) -> list[str]:
     raise BuildError(f"the {title} needs a C++ compiler and none was found; {_GET_A_COMPILER}")
 
 
-def _compile(title: str, compiler: list[str], units: dict[str, Unit], library: Path) -> None:
-    """Objects are kept, so a build that was interrupted, or differs in one unit, reuses the others."""
-    objects = {key: library.with_name(f"unit-{_digest(key, *compiler)}.o") for key in units}
-    missing = [key for key in units if not _is_whole(objects[key])]
+def _compile(
+    title: str,
+    compiler: list[str],
+    sources: list[Path],
+    flags: list[str],
+    abridged: Path | None,
+    library: Path,
+) -> None:
+    shortcuts = [*(_GCC_SHORTCUTS if _is_gcc(compiler) else []), *(["-I", str(abridged)] if abridged else [])]
     log = library.with_suffix(".log")
-    log.write_bytes(b"")
-    with tempfile.TemporaryDirectory(dir=library.parent, prefix="draft-") as folder:
-        drafts = {key: Path(folder, f"{key}.o") for key in missing}
-        _run_all(title, [[*compiler, *_unit_arguments(units[key], drafts[key])] for key in missing], log)
-        for key, draft in drafts.items():
-            _publish(draft, objects[key])
-        linked = Path(folder, library.name)
-        inputs = [*map(str, objects.values()), f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
-        _run_all(title, [[*compiler, "-shared", *inputs, "-o", str(linked)]], log)
-        _publish(linked, library)
+    with tempfile.TemporaryDirectory(dir=library.parent, prefix="draft-") as folder, log.open("wb") as output:
+        whole, draft = Path(folder, "whole.cpp"), Path(folder, library.name)
+        whole.write_bytes(b"".join(b'#include "%s"\n' % os.fsencode(path.absolute()) for path in sources))
+        with_torch = ["-isystem", str(_TORCH / "include"), f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
+        arguments = [*flags, "-shared", str(whole), *with_torch, "-o", str(draft)]
+        for command in ([*compiler, *shortcuts, *arguments], [*compiler, *arguments]):
+            ran = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, check=False)
+            if ran.returncode == 0:
+                _publish(draft, library)
+                return
+    raise BuildError(
+        f"{compiler[0]} could not compile the {title} for torch {torch.__version__} (see {log}); "
+        f"it needs C++20: {_GET_A_COMPILER}"
+    )
 
 
-def _unit_arguments(unit: Unit, target: Path) -> list[str]:
-    source = target.with_suffix(".cpp")
-    source.write_bytes(b"".join(b'#include "%s"\n' % os.fsencode(path.absolute()) for path in unit.sources))
-    include = ["-isystem", str(_TORCH / "include")]
-    return [*_common_flags(), *unit.flags, *include, "-c", str(source), "-o", str(target)]
-
-
-def _run_all(title: str, commands: list[list[str]], log: Path) -> None:
-    with log.open("ab") as output, contextlib.ExitStack() as running:
-        processes = []
-        for command in commands:
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-            running.enter_context(process)
-            running.callback(process.kill)
-            processes.append(process)
-        statuses = [process.wait() for process in processes]
-    if any(statuses):
-        raise BuildError(
-            f"{commands[0][0]} could not compile the {title} for torch {torch.__version__} (see {log}); "
-            f"it needs C++20: {_GET_A_COMPILER}"
-        )
+def _is_gcc(compiler: list[str]) -> bool:
+    """`c++` may be either, and clang defines gcc's macros too."""
+    macros = subprocess.run([*compiler, "-dM", "-E", "-xc++", os.devnull], capture_output=True, check=False)
+    return b"__GNUC__" in macros.stdout and b"__clang__" not in macros.stdout

@@ -57,7 +57,7 @@ def check_torch_build(profile: Profile) -> None:
 
 def check_self_test(library: Path, profile: Profile) -> None:
     """The disguise rests on torch's insides, so each build must pass once, in a process of its own."""
-    receipt = library.with_suffix(".tested")
+    receipt = library.with_suffix(f".{profile.kind}-tested")
     if receipt.exists():
         return
     command = [sys.executable, "-c", _SELF_TEST, profile.kind, *sys.path]

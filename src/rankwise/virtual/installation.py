@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rankwise._torch.comm import custom_backend, device_trace
-from rankwise._torch.device import custom_device
+from rankwise._torch.device import custom_device, timeouts
 from rankwise.devices.accelerator import hide_real_devices, registered_kind
 from rankwise.devices.profile import Profile, adopt, virtual_name
 from rankwise.support.errors import UsageError
@@ -56,10 +56,10 @@ def prepare(profile: Profile) -> None:
     if (taken_by := custom_device.custom_device_name()) != custom_device.UNCLAIMED:
         raise UsageError(f"the virtual device cannot be used beside the out-of-tree device {taken_by}")
     if profile.is_out_of_tree:
-        library.build_library(profile)
+        library.build_library()
     else:
         disguise.check_torch_build(profile)
-        disguise.check_self_test(library.build_library(profile), profile)
+        disguise.check_self_test(library.build_library(), profile)
 
 
 def register(profile: Profile, devices: int, capacity: int) -> None:
@@ -81,6 +81,8 @@ def register(profile: Profile, devices: int, capacity: int) -> None:
         dist.Backend.register_backend(profile.backend, _make_backend, devices=[profile.kind])
         custom_device.make_default_in_groups(profile.kind)
         custom_backend.introduce(profile.kind, profile.backend)
+        timeouts.add_methods(profile.backend, torch.ops.rankwise_virtual.extend_timeout)
+        timeouts.reach_out_of_tree(profile.kind, profile.backend)
         device_trace.offer_trace(device_module)
     else:
         disguise.put_on(profile, _make_backend)

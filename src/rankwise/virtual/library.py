@@ -8,11 +8,13 @@ from pathlib import Path
 
 import torch
 
-from rankwise._native.build import BuildError, Unit, build
+from rankwise._native.build import BuildError, build
 from rankwise._torch.device.operator_table import device_checked_operators
 from rankwise.devices.profile import Profile
 
 _NATIVE = Path(__file__).parent / "native"
+_PARTS = ("core", "operators", "attention", "dry", "distributed")
+_OPTIMISATION = ("-O1", "-fvisibility-inlines-hidden", "-fno-plt")
 
 OwnerOfFile = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p)
 FaultHandler = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)
@@ -36,23 +38,22 @@ _loaded: ctypes.CDLL | None = None
 
 
 @functools.cache
-def build_library(profile: Profile) -> Path:
+def build_library() -> Path:
+    """One library serves every profile."""
     if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
         raise BuildError("the virtual device needs a build of torch that has torch.distributed and gloo")
-    flags = [] if profile.is_out_of_tree else [f"-DRANKWISE_AS_{profile.dispatch_key}"]
-    gather_single = f"-DRANKWISE_HAS_GATHER_SINGLE={int(_backend_declares('gather_single'))}"
-    units = [
-        Unit(_sources("core"), ["-O2", *flags]),
-        Unit(_sources("operators", "attention", "dry"), ["-O2", "-DAT_PER_OPERATOR_HEADERS", *flags]),
-        # Its time goes on the network, and optimising it would double the time to build.
-        Unit(_sources("distributed"), ["-O0", gather_single, *flags]),
+    flags = [
+        *_OPTIMISATION,
+        "-DAT_PER_OPERATOR_HEADERS",
+        f"-DRANKWISE_HAS_GATHER_SINGLE={int(_backend_declares('gather_single'))}",
+        f"-DRANKWISE_HAS_EPHEMERAL_TIMEOUT={int(_backend_declares('addEphemeralTimeout'))}",
     ]
-    return build("virtual device", units, sorted(_NATIVE.glob("*/*.h")))
+    return build("virtual device", [_NATIVE / part for part in _PARTS], flags, _NATIVE / "abridged")
 
 
 def load(profile: Profile) -> ctypes.CDLL:
     global _loaded
-    path = build_library(profile)
+    path = build_library()
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
@@ -90,10 +91,6 @@ def _hand_over(profile: Profile, library: ctypes.CDLL) -> None:
 
 def _c_strings(values: Collection[object]) -> "ctypes.Array[ctypes.c_char_p]":
     return (ctypes.c_char_p * len(values))(*(str(each).encode() for each in values))
-
-
-def _sources(*folders: str) -> list[Path]:
-    return [path for folder in folders for path in sorted((_NATIVE / folder).glob("*.cpp"))]
 
 
 def _backend_declares(method: str) -> bool:

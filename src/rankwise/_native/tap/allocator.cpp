@@ -79,8 +79,8 @@ RANKWISE_EXPORT void rankwise_tap_allocator(bool tap) {
 // Watches for the free of a storage that is older than the tap.
 RANKWISE_EXPORT void rankwise_adopt(c10::StorageImpl* storage) {
   c10::DataPtr& pointer = storage->_mutable_data_ptr_no_checks();
-  bool is_ours =
-      pointer.get_deleter() == log_and_free || pointer.compare_exchange_deleter(original_deleter, log_and_free);
+  bool is_ours = pointer.get_deleter() == log_and_free ||
+                 pointer.compare_exchange_deleter(original_deleter, log_and_free);
   std::lock_guard lock(mutex);
   if (is_ours && !seen.live_blocks.contains(pointer.get())) {
     add_block(pointer.get(), storage->nbytes(), kNone, 0);

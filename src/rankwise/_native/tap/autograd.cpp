@@ -129,7 +129,8 @@ Id current_stack() {
 
 Id current_site(Id stack) {
   Thread& thread = this_thread();
-  Site site{stack, seen.name(thread.op ? thread.op->name() : nullptr), kNone, thread.last_forward_stack, false};
+  Site site{stack, seen.name(thread.op ? thread.op->name() : nullptr), kNone, thread.last_forward_stack,
+            false};
   if (!thread.evaluations.empty()) {
     const Evaluation& evaluation = thread.evaluations.back();
     site.node = seen.name(evaluation.node);

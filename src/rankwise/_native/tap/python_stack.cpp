@@ -42,7 +42,8 @@ Id python_stack() {
     return code != outermost_code && depth < frames.size();
   });
   std::lock_guard lock(mutex);
-  auto [id, is_new] = seen.stack_ids.add({reinterpret_cast<const char*>(frames.data()), depth * sizeof(Frame)});
+  auto [id, is_new] =
+      seen.stack_ids.add({reinterpret_cast<const char*>(frames.data()), depth * sizeof(Frame)});
   if (is_new) keep_stack(frames.data(), depth);
   return id;
 }

@@ -30,7 +30,7 @@ class Options:
 def replace_backend(
     name: str, make: MakeBackend, class_members: dict[str, Any], instance_members: dict[str, Any]
 ) -> None:
-    """A class such as `ProcessGroupNCCL`. An instance's member is a property, or takes the backend first."""
+    """A class such as `ProcessGroupNCCL`. The instance's members are as for `add_members`."""
 
     class IsBackend(type):
         def __instancecheck__(cls, instance: object) -> bool:
@@ -42,15 +42,20 @@ def replace_backend(
 
     class_name = f"ProcessGroup{name.upper()}"
     stand_in = IsBackend(class_name, (), {"__new__": new, "Options": Options, **class_members})
-    for member_name, member in (_shared_members() | instance_members).items():
-        if not hasattr(_Backend, member_name):
-            setattr(_Backend, member_name, property(functools.partial(_bind, stand_in, member_name, member)))
+    add_members(name, _shared_members() | instance_members)
     vars(dist.distributed_c10d)[f"_{name.upper()}_AVAILABLE"] = True
     for module in (dist, dist.distributed_c10d, torch._C._distributed_c10d):
         vars(module)[class_name] = stand_in
     # DDP's logger insists on the vendor's timer, which is compiled out.
     logger: Any = dist.Logger
     logger.set_runtime_stats_and_log = lambda self: None
+
+
+def add_members(backend_name: str, members: dict[str, Any]) -> None:
+    """Each is a property, or takes the backend first. Those that torch has for every backend are left."""
+    for name, member in members.items():
+        if not hasattr(_Backend, name):
+            setattr(_Backend, name, property(functools.partial(_bind, backend_name, name, member)))
 
 
 def _shared_members() -> dict[str, Any]:
@@ -61,9 +66,9 @@ def _shared_members() -> dict[str, Any]:
     }
 
 
-def _bind(stand_in: type, name: str, member: Any, backend: Any) -> Any:
+def _bind(backend_name: str, name: str, member: Any, backend: Any) -> Any:
     """The backend is of the class that all backends share, and the others must not gain the member."""
-    if not isinstance(backend, stand_in):
+    if backend.name() != backend_name:
         raise AttributeError(f"the backend {backend.name()} has no {name}")
     return member.__get__(backend) if isinstance(member, property) else functools.partial(member, backend)
 

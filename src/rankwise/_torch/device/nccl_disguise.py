@@ -54,17 +54,11 @@ def replace_nccl(make: MakeBackend, unsupported: Callable[[str], str]) -> None:
 
 def _members() -> dict[str, Any]:
     return {
-        "_add_ephemeral_timeout": _extend_timeout,
         "_group_end": _end_group,
         "_group_start": lambda backend: backend._start_coalescing(),
         "bound_device_id": property(lambda backend: dist.group.WORLD and dist.group.WORLD.bound_device_id),
         "get_error": lambda backend: torch._C._distributed_c10d.ErrorType.SUCCESS,
     }
-
-
-def _extend_timeout(backend: Any, timeout: timedelta) -> None:
-    """NCCL takes the extension back after the next collective. Here it stays."""
-    backend.set_timeout(_TIMEOUT + timeout)
 
 
 def _end_group(backend: Any) -> None:

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from rankwise import _native
-from rankwise._native.build import Unit, build
+from rankwise._native.build import build
 from rankwise.support.errors import UsageError
 from rankwise.support.switches import shared
 
@@ -48,8 +48,7 @@ class TapLog(NamedTuple):
 
 @functools.cache
 def _library() -> ctypes.PyDLL:
-    sources = Unit(sorted(_SOURCES.glob("*.cpp")))
-    library = ctypes.PyDLL(str(build("memory tap", [sources], headers=[_SOURCES / "log.h"])))
+    library = ctypes.PyDLL(str(build("memory tap", [_SOURCES], ["-O2"])))
     library.rankwise_position.restype = ctypes.c_int64
     library.rankwise_adopt.argtypes = [ctypes.c_void_p]
     return library

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from rankwise._torch.device import cuda_disguise, data_parallel, gloo_refusal, nccl_disguise
+import torch
+
+from rankwise._torch.device import cuda_disguise, data_parallel, gloo_refusal, nccl_disguise, timeouts
 from rankwise._torch.device.custom_device import MakeBackend
 from rankwise.virtual import state
 from rankwise.virtual.cuda import deepspeed, functions
@@ -21,5 +23,6 @@ def add_the_rest(make_backend: MakeBackend) -> None:
     cuda_disguise.replace_libraries(functions.Runtime(), functions.Nvtx())
     data_parallel.add_copies()
     nccl_disguise.replace_nccl(make_backend, state.unsupported)
+    timeouts.add_methods(state.profile.backend, torch.ops.rankwise_virtual.extend_timeout)
     gloo_refusal.refuse_when_gloo_serves_cuda(state.unsupported)
     deepspeed.serve_extensions()

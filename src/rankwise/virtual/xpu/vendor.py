@@ -74,7 +74,7 @@ def add_the_rest(make_backend: MakeBackend) -> None:
     stream: Any = device_module.Stream
     stream.sycl_queue = stream.cuda_stream
     del stream.cuda_stream
-    level_zero.use_loader(str(library.build_library(state.profile)))
+    level_zero.use_loader(str(library.build_library()))
 
 
 def _properties(device: DeviceLike = None) -> DeviceProperties:

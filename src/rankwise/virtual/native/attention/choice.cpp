@@ -43,8 +43,9 @@ bool can_be_fused(const Call& call) {
       return false;
     }
   }
-  if (mask && (mask->device() != query.device() || mask->dim() > 4 ||
-               (mask->dtype() != at::kBool && mask->dtype() != at::kFloat && mask->dtype() != query.dtype()))) {
+  if (mask &&
+      (mask->device() != query.device() || mask->dim() > 4 ||
+       (mask->dtype() != at::kBool && mask->dtype() != at::kFloat && mask->dtype() != query.dtype()))) {
     return false;
   }
   return query.is_floating_point() && query.sym_size(3) == key.sym_size(3) &&
@@ -164,7 +165,7 @@ void register_attention_choice() {
   library("aten", c10::DispatchKey::CompositeImplicitAutograd).impl("scaled_dot_product_attention", attend);
   library("aten").impl("_fused_sdp_choice", tell_choice);
   // In a build for CUDA, the composite would ask a driver.
-  if (kDeviceType == c10::kCUDA) at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(tell_choice);
+  if (own_device_type == c10::kCUDA) at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(tell_choice);
 }
 
 }  // namespace rankwise

@@ -148,7 +148,7 @@ void run_forward_on_device(const c10::OperatorHandle& op, c10::DispatchKeySet ke
   auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
   c10::Device device = arguments[0].toTensor().device();
   c10::OptionalDeviceGuard guard;
-  if (device.type() == kDeviceType &&
+  if (device.type() == own_device_type &&
       arguments[*op.schema().argumentIndexWithName("dropout_p")].toDouble() > 0) {
     guard.reset_device(device);
     catch_up(current_stream(device.index()));

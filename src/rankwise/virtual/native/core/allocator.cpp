@@ -128,7 +128,8 @@ bool make_room(Graveyard& graveyard, size_t size, c10::DeviceIndex device, const
   notify_out_of_memory(device, size, room);
   using c10::CachingAllocator::format_size;
   TORCH_CHECK_WITH(
-      OutOfMemoryError, false, kDeviceType == c10::kPrivateUse1 ? "Virtual device" : c10::DeviceTypeName(kDeviceType),
+      OutOfMemoryError, false,
+      own_device_type == c10::kPrivateUse1 ? "Virtual device" : c10::DeviceTypeName(own_device_type),
       " out of memory. Tried to allocate ", format_size(size), ". ", device_at(device),
       " has a total capacity of ", format_size(device_capacity()), " of which ", format_size(room),
       " is free. ", format_size(allocated), " is allocated by PyTorch.",
@@ -229,7 +230,8 @@ struct DeviceAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
     c10::DeviceIndex device = current_device();
     if (size == 0) return {nullptr, device_at(device)};
-    if (is_dry()) return adopt(dry_allocator()->allocate(size), size, device, is_checking() ? user_site() : Site{});
+    if (is_dry())
+      return adopt(dry_allocator()->allocate(size), size, device, is_checking() ? user_site() : Site{});
     void* memory = allocate_on_host(size, device, c10::alloc_cpu, c10::free_cpu);
     return adopt({memory, memory, c10::free_cpu, c10::kCPU}, size, device,
                  is_checking() ? user_site() : Site{});
@@ -282,7 +284,7 @@ c10::Allocator* device_allocator() {
 
 void register_allocators() {
   // A build of torch for CUDA has registered its own.
-  c10::SetAllocator(kDeviceType, device_allocator(), /*priority=*/UINT8_MAX);
+  c10::SetAllocator(own_device_type, device_allocator(), /*priority=*/UINT8_MAX);
   register_host_allocators();
 }
 
@@ -318,7 +320,7 @@ c10::DataPtr adopt(c10::DataPtr memory, size_t size, c10::DeviceIndex device, Si
 Block* block_of(const c10::DataPtr& pointer) { return pointer.cast_context<Block>(free_block); }
 
 void record_stream(const c10::DataPtr& pointer, c10::Stream stream) {
-  TORCH_CHECK(stream.device_type() == kDeviceType,
+  TORCH_CHECK(stream.device_type() == own_device_type,
               "record_stream() needs a stream of the tensor's device type");
   Block* block = block_of(pointer);
   if (!block) return;

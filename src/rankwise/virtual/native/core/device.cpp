@@ -1,6 +1,7 @@
 // Devices, streams and events, as torch's generic accelerator interface sees them.
 #include "device.h"
 
+#include <c10/core/TensorOptions.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <pthread.h>
 
@@ -9,6 +10,7 @@
 
 #include "allocator.h"
 #include "gpu_trace.h"
+#include "profile.h"
 #include "python_stack.h"
 #include "streams.h"
 
@@ -36,7 +38,7 @@ Clock clock_of_event(void* event) {
 }
 
 struct DeviceGuard final : c10::impl::DeviceGuardImplInterface {
-  c10::DeviceType type() const override { return kDeviceType; }
+  c10::DeviceType type() const override { return own_device_type; }
   c10::DeviceIndex deviceCount() const noexcept override {
     return static_cast<c10::DeviceIndex>(device_count());
   }
@@ -139,8 +141,10 @@ RANKWISE_EXPORT void rankwise_configure(int count, size_t capacity) {
 }
 
 RANKWISE_EXPORT void rankwise_register_device() {
+  own_dispatch_key = c10::parseDispatchKey(profile::text("dispatch_key"));
+  own_device_type = c10::dispatchKeyToDeviceType(own_dispatch_key);
   register_allocators();
-  c10::impl::registerDeviceGuard(kDeviceType, &immortal<DeviceGuard>());
+  c10::impl::registerDeviceGuard(own_device_type, &immortal<DeviceGuard>());
   pthread_atfork([] { state_mutex.lock(); }, [] { state_mutex.unlock(); },
                  [] {
                    state_mutex.unlock();

@@ -11,16 +11,10 @@
 
 namespace rankwise {
 
-#ifdef RANKWISE_AS_CUDA
-constexpr auto kDeviceType = c10::DeviceType::CUDA;
-constexpr auto kDispatchKey = c10::DispatchKey::CUDA;
-#elif defined(RANKWISE_AS_XPU)
-constexpr auto kDeviceType = c10::DeviceType::XPU;
-constexpr auto kDispatchKey = c10::DispatchKey::XPU;
-#else
-constexpr auto kDeviceType = c10::DeviceType::PrivateUse1;
-constexpr auto kDispatchKey = c10::DispatchKey::PrivateUse1;
-#endif
+// Which of torch's devices this one is. Set from the profile before anything is registered, and then only
+// read, so that one build serves every profile.
+inline c10::DeviceType own_device_type = c10::DeviceType::PrivateUse1;
+inline c10::DispatchKey own_dispatch_key = c10::DispatchKey::PrivateUse1;
 
 constexpr int kMaxDevices = 127;
 constexpr const char* kUnsupported = " is not supported on the virtual device; run this with --device cpu";
@@ -46,6 +40,6 @@ c10::DeviceIndex resolve(c10::DeviceIndex index);
 // Throws in a process that was forked after the device had been used.
 void check_usable();
 
-inline c10::Device device_at(c10::DeviceIndex index) { return {kDeviceType, index}; }
+inline c10::Device device_at(c10::DeviceIndex index) { return {own_device_type, index}; }
 
 }  // namespace rankwise

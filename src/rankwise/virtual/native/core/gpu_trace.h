@@ -16,27 +16,27 @@ inline uintptr_t handle_of(const void* event) { return reinterpret_cast<uintptr_
 
 inline void event_recorded(const void* event, c10::Stream stream) {
   if (const auto* python = c10::impl::GPUTrace::get_trace())
-    (*python)->trace_gpu_event_record(kDeviceType, handle_of(event), handle_of(stream));
+    (*python)->trace_gpu_event_record(own_device_type, handle_of(event), handle_of(stream));
 }
 
 inline void stream_waits(c10::Stream stream, const void* event) {
   if (const auto* python = c10::impl::GPUTrace::get_trace())
-    (*python)->trace_gpu_event_wait(kDeviceType, handle_of(event), handle_of(stream));
+    (*python)->trace_gpu_event_wait(own_device_type, handle_of(event), handle_of(stream));
 }
 
 inline void host_waits(c10::Stream stream) {
   if (const auto* python = c10::impl::GPUTrace::get_trace())
-    (*python)->trace_gpu_stream_synchronization(kDeviceType, handle_of(stream));
+    (*python)->trace_gpu_stream_synchronization(own_device_type, handle_of(stream));
 }
 
 inline void host_waits(const void* event) {
   if (const auto* python = c10::impl::GPUTrace::get_trace())
-    (*python)->trace_gpu_event_synchronization(kDeviceType, handle_of(event));
+    (*python)->trace_gpu_event_synchronization(own_device_type, handle_of(event));
 }
 
 inline void host_waits_for_device() {
   if (const auto* python = c10::impl::GPUTrace::get_trace())
-    (*python)->trace_gpu_device_synchronization(kDeviceType);
+    (*python)->trace_gpu_device_synchronization(own_device_type);
 }
 
 }  // namespace rankwise::gpu_trace

@@ -5,7 +5,15 @@
 
 namespace rankwise {
 
-enum class Action : int32_t { kAlloc, kFreeRequested, kFreeCompleted, kOutOfMemory, kLive, kAwaitingFree, kEmptied };
+enum class Action : int32_t {
+  kAlloc,
+  kFreeRequested,
+  kFreeCompleted,
+  kOutOfMemory,
+  kLive,
+  kAwaitingFree,
+  kEmptied
+};
 
 // The Python stack if the history wants one for this action. Call without the state lock.
 const Frame* traced_stack(Action action);

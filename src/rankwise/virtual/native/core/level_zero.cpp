@@ -1,5 +1,5 @@
 // Stands in for Intel's Level Zero loader, with one driver, as far as pinning needs it.
-#ifdef RANKWISE_AS_XPU
+// The library is loaded privately, so only code that opens it by its path finds these names.
 #include <cstdint>
 #include <string_view>
 
@@ -54,4 +54,3 @@ RANKWISE_EXPORT uint32_t zeDriverGetExtensionFunctionAddress(void*, const char* 
 
 }  // namespace level_zero
 }  // namespace rankwise
-#endif

@@ -17,8 +17,8 @@ namespace {
 constexpr size_t kLongestLetter = 16 << 20;
 constexpr std::chrono::milliseconds kLookForLetterEvery{5};
 
-// Shared by the ranks, and read by session/supervisor/letters.py. A rank that waits for the letter `letters/NAME`
-// says so with the file `awaited/RANK.SENDER.NAME`.
+// Shared by the ranks, and read by session/supervisor/letters.py. A rank that waits for the letter
+// `letters/NAME` says so with the file `awaited/RANK.SENDER.NAME`.
 auto& post_folder = immortal<std::filesystem::path>();
 auto& post_mutex = immortal<std::mutex>();
 // All members of a group make their groups in one order, so a count tells two with the same members apart.
@@ -86,7 +86,8 @@ class AbsentPeers final : public c10d::Backend {
   // `members` are numbered as in the whole run.
   AbsentPeers(int rank, std::vector<int64_t> members)
       : Backend(rank, static_cast<int>(members.size())), members_(std::move(members)) {
-    std::string_view spelled(reinterpret_cast<const char*>(members_.data()), members_.size() * sizeof(int64_t));
+    std::string_view spelled(reinterpret_cast<const char*>(members_.data()),
+                             members_.size() * sizeof(int64_t));
     std::lock_guard guard(post_mutex);
     name_ = c10::str(std::hash<std::string_view>()(spelled), "-", groups_made[members_]++);
   }
@@ -125,7 +126,8 @@ class AbsentPeers final : public c10d::Backend {
   }
 
   WorkPtr send(Tensors& tensors, int peer, int tag) override {
-    if (moves(Type::SEND, tensors, {})) write_letter(next_letter(c10::str(rank_, "-", peer, "-", tag)), tensors[0]);
+    if (moves(Type::SEND, tensors, {}))
+      write_letter(next_letter(c10::str(rank_, "-", peer, "-", tag)), tensors[0]);
     return done(tensors);
   }
 
@@ -135,7 +137,8 @@ class AbsentPeers final : public c10d::Backend {
   }
 
   WorkPtr recvAnysource(Tensors&, int) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, "a dry run cannot tell the sender of a recv from any source; give src=");
+    TORCH_CHECK_NOT_IMPLEMENTED(false,
+                                "a dry run cannot tell the sender of a recv from any source; give src=");
   }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& options) override {
@@ -163,7 +166,8 @@ class AbsentPeers final : public c10d::Backend {
     return spread(inputs.at(0), outputs.empty() ? Tensors{} : outputs[0]);
   }
 
-  WorkPtr reduce_scatter(Tensors& outputs, Lists& inputs, const c10d::ReduceScatterOptions& options) override {
+  WorkPtr reduce_scatter(Tensors& outputs, Lists& inputs,
+                         const c10d::ReduceScatterOptions& options) override {
     spread(inputs.at(0).at(rank_), outputs);
     return reduce_in_place(outputs, options.reduceOp);
   }

@@ -1,4 +1,4 @@
-// CUDA's autocast rules for the device. It is compiled with the backend because both need all of ATen.
+// CUDA's autocast rules for the device.
 #include <ATen/autocast_mode.h>
 
 #include "../operators/aliases.h"
@@ -18,16 +18,16 @@ bool is_castable(const at::Tensor& tensor) {
 void cast_all(c10::IValue* begin, c10::IValue* end, at::ScalarType type) {
   for (c10::IValue* value = begin; value != end; ++value) {
     map_tensors(*value, [&](const at::Tensor& tensor) {
-      return at::autocast::cached_cast(type, tensor, kDeviceType);
+      return at::autocast::cached_cast(type, tensor, own_device_type);
     });
   }
 }
 
 at::ScalarType widest_type(c10::IValue* begin, c10::IValue* end) {
-  at::ScalarType type = at::autocast::get_autocast_dtype(kDeviceType);
+  at::ScalarType type = at::autocast::get_autocast_dtype(own_device_type);
   for (c10::IValue* value = begin; value != end; ++value) {
     for_each_tensor(*value, [&](const at::Tensor& tensor) {
-      type = at::autocast::prioritize(type, tensor, kDeviceType);
+      type = at::autocast::prioritize(type, tensor, own_device_type);
     });
   }
   return type;
@@ -40,7 +40,7 @@ void run_autocast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   c10::IValue* end = stack->data() + stack->size();
   c10::IValue* begin = end - arguments.size();
   if (policy == CastPolicy::lower_precision_fp)
-    cast_all(begin, end, at::autocast::get_autocast_dtype(kDeviceType));
+    cast_all(begin, end, at::autocast::get_autocast_dtype(own_device_type));
   if (policy == CastPolicy::fp32) cast_all(begin, end, at::kFloat);
   if (policy == CastPolicy::promote) cast_all(begin, end, widest_type(begin, end));
   if (policy == CastPolicy::fp32_set_opt_dtype && is_castable(begin->toTensor())) {
@@ -66,7 +66,7 @@ void register_policy(torch::Library& aten, std::initializer_list<const char*> op
 }  // namespace
 
 RANKWISE_EXPORT void rankwise_register_autocast() {
-  if (kDeviceType != c10::kPrivateUse1) return;  // Every build of torch has CUDA's rules and XPU's.
+  if (own_device_type != c10::kPrivateUse1) return;  // Every build of torch has CUDA's rules and XPU's.
   library("_", kAutocastKey).fallback(torch::CppFunction::makeFallthrough());
   torch::Library& aten = library("aten", kAutocastKey);
 #define RANKWISE_NAME(...) #__VA_ARGS__,

@@ -1,5 +1,6 @@
 #include "communicator.h"
 
+#include <ATen/ops/zeros.h>
 #include <ATen/record_function.h>
 #include <unistd.h>
 
@@ -33,7 +34,7 @@ c10::DeviceIndex device_of(const Operation& operation) {
   for (const Tensors* tensors : {&operation.reads, &operation.writes}) {
     for (const at::Tensor& tensor : *tensors) {
       TORCH_CHECK_VALUE(is_on_device(tensor) && tensor.layout() == at::kStrided, "Tensors must be ",
-                        kDeviceType, " and dense, but ", operation.name, " got one on ", tensor.device());
+                        own_device_type, " and dense, but ", operation.name, " got one on ", tensor.device());
       TORCH_CHECK_VALUE(!device || *device == tensor.device().index(),
                         "Expected all tensors to be on the same ", "device, but found at least two devices, ",
                         device_at(*device), " and ", tensor.device(), "! (in ", operation.name, ")");

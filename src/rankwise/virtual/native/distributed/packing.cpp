@@ -1,5 +1,9 @@
 #include "packing.h"
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/zeros.h>
+
 #include "../core/profile.h"
 #include "../operators/aliases.h"
 
@@ -26,7 +30,7 @@ const char* reduction_name(const Op& op) {
 
 void check_contiguous(const Tensors& tensors) {
   for (const at::Tensor& tensor : tensors) {
-    TORCH_CHECK_VALUE(tensor.layout() == at::kStrided, "Tensors must be ", kDeviceType, " and dense");
+    TORCH_CHECK_VALUE(tensor.layout() == at::kStrided, "Tensors must be ", own_device_type, " and dense");
     TORCH_CHECK_VALUE(tensor.is_contiguous(tensor.suggest_memory_format()), "Tensors must be contiguous");
   }
 }

@@ -7,7 +7,7 @@ namespace rankwise {
 
 RANKWISE_EXPORT void rankwise_remove_ddp_timer() {
   auto no_timer = [](c10::Device) { return std::unique_ptr<c10d::Timer>(); };
-  c10d::TimerRegistry()->Register(kDeviceType, no_timer, c10::REGISTRY_PREFERRED);
+  c10d::TimerRegistry()->Register(own_device_type, no_timer, c10::REGISTRY_PREFERRED);
 }
 
 }  // namespace rankwise

@@ -75,7 +75,15 @@ void add_vccl_to_group(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   auto group = torch::jit::pop(*stack).toCustomClass<c10d::ProcessGroup>();
   c10::intrusive_ptr<c10d::Backend> backend =
       c10::make_intrusive<Vccl>(group->getBackend(c10::kCPU), group->getStore(), global_rank);
-  group->setBackend(kDeviceType, c10d::ProcessGroup::CUSTOM, backend);
+  group->setBackend(own_device_type, c10d::ProcessGroup::CUSTOM, backend);
+}
+
+// For the versions of torch whose Backend has no such method. The group only carries the backend here.
+void extend_timeout(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  std::chrono::milliseconds more{torch::jit::pop(*stack).toInt()};
+  auto carrier = torch::jit::pop(*stack).toCustomClass<c10d::ProcessGroup>();
+  // torch's wrapper for debugging has the backend's name, and on NCCL too it hides the method.
+  if (auto* vccl = dynamic_cast<Vccl*>(carrier->getBackend(c10::kCPU).get())) vccl->extend_timeout(more);
 }
 
 // torch has c10d's kernels for CUDA and for an out-of-tree device, and leaves XPU's to Intel's library.
@@ -87,7 +95,7 @@ void run_as_out_of_tree(const c10::OperatorHandle& op, torch::jit::Stack* stack)
   auto group = argument.toCustomClass<c10d::ProcessGroup>();
   auto carrier = c10::make_intrusive<c10d::ProcessGroup>(group->getRank(), group->getSize());
   carrier->setBoundDeviceId(group->getBoundDeviceId());
-  carrier->setBackend(c10::kPrivateUse1, c10d::ProcessGroup::CUSTOM, group->getBackend(kDeviceType));
+  carrier->setBackend(c10::kPrivateUse1, c10d::ProcessGroup::CUSTOM, group->getBackend(own_device_type));
   argument = carrier;
   op.callBoxedForDispatchKey(c10::DispatchKey::PrivateUse1, *stack);
 }
@@ -97,7 +105,7 @@ void add_missing_kernels() {
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     auto op = name.name.starts_with("c10d::") ? dispatcher.findSchema(name) : std::nullopt;
     if (op && op->hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1) &&
-        !op->hasKernelForDispatchKey(kDispatchKey)) {
+        !op->hasKernelForDispatchKey(own_dispatch_key)) {
       library("c10d").impl(c10::toString(name).c_str(), boxed<run_as_out_of_tree>());
     }
   }
@@ -120,7 +128,15 @@ c10::intrusive_ptr<c10d::Backend> Vccl::split(const c10::intrusive_ptr<c10d::Sto
 // The call may start after the program has let go of the group.
 WorkPtr Vccl::run(const Operation& operation, Start start) {
   auto self = c10::intrusive_ptr<Vccl>::reclaim_copy(this);
-  return communicators_.run(operation, [self, start](const Turn& turn) { return start(turn); });
+  return communicators_.run(operation, [self, start, extension = watchdog_.claim()](const Turn& turn) {
+    Started started = start(turn);
+    if (extension.count() == 0) return started;
+    started.deliver = [self, extension, deliver = started.deliver] {
+      self->watchdog_.take_back(extension);
+      deliver();
+    };
+    return started;
+  });
 }
 
 void Vccl::check_one_for_each_rank(const Tensors& tensors) const {
@@ -428,6 +444,8 @@ RANKWISE_EXPORT void rankwise_register_vccl() {
   add_missing_kernels();
   define_for_python<add_vccl_to_group>(
       "add_vccl_to_group(__torch__.torch.classes.c10d.ProcessGroup group, int global_rank) -> ()");
+  define_for_python<extend_timeout>(
+      "extend_timeout(__torch__.torch.classes.c10d.ProcessGroup carrier, int milliseconds) -> ()");
 }
 
 }  // namespace rankwise

@@ -8,6 +8,7 @@
 #include "../core/profile.h"
 #include "communicator.h"
 #include "packing.h"
+#include "watchdog.h"
 
 namespace rankwise {
 
@@ -22,9 +23,11 @@ class Vccl final : public c10d::Backend {
 
   const std::string getBackendName() const override { return profile::text("backend"); }
   c10::intrusive_ptr<Options> getBackendOptions() override { return gloo_->getBackendOptions(); }
-  void setTimeout(std::chrono::milliseconds timeout) override {
-    if (profile::flag("has_watchdog")) gloo_->setTimeout(timeout);
-  }
+  void setTimeout(std::chrono::milliseconds timeout) override { watchdog_.set(timeout); }
+  void extend_timeout(std::chrono::milliseconds more) { watchdog_.extend(more); }
+#if RANKWISE_HAS_EPHEMERAL_TIMEOUT
+  void addEphemeralTimeout(const std::chrono::milliseconds& more) override { extend_timeout(more); }
+#endif
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return gloo_->getSequenceNumberForGroup(); }
   bool supportsCoalescing() const override { return true; }
@@ -80,6 +83,7 @@ class Vccl final : public c10d::Backend {
   void check_root(int64_t rank) const;
 
   c10::intrusive_ptr<c10d::Backend> gloo_;
+  Watchdog watchdog_{*gloo_};
   Communicators communicators_;
   std::deque<at::Tensor> sent_to_self_;  // Only the running batch touches it.
 };

@@ -33,7 +33,7 @@ class VcclWork final : public c10d::Work {
   c10::Device device_;
   Tensors outputs_;
   bool blocks_host_;
-  c10::Event end_{kDeviceType};
+  c10::Event end_{own_device_type};
 };
 
 }  // namespace rankwise

@@ -104,8 +104,8 @@ class DryCall {
     bool keeps_positions = known_ == Contents::kMadeUp && holds_whole_numbers(source.scalar_type());
     at::ScalarType dtype = keeps_positions ? source.scalar_type() : target.scalar_type();
     if (known_ != Contents::kHollow && is_affordable(target.storage().nbytes(), dtype)) return compute();
-    TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()), "copy_ cannot expand a tensor of shape ",
-                source.sizes(), " to ", target.sizes());
+    TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()),
+                "copy_ cannot expand a tensor of shape ", source.sizes(), " to ", target.sizes());
     skip_kernel(unchanged_shapes());
   }
 
@@ -113,7 +113,8 @@ class DryCall {
     if (known_ == Contents::kHollow) {
       bool is_steered = !takes_indices(plan_.name);
       for (size_t index = 1; index < operands_.size(); ++index)
-        is_steered |= contents_of(*operands_[index].tensor.unsafeGetTensorImpl(), is_on_device_) != Contents::kReal;
+        is_steered |=
+            contents_of(*operands_[index].tensor.unsafeGetTensorImpl(), is_on_device_) != Contents::kReal;
       if (is_steered) note_made_up_read(plan_.name);
       KernelScope scope;
       skip_kernel(*shapes_by_rule(op_, plan_, arguments_, is_on_device_));
@@ -135,7 +136,8 @@ class DryCall {
 
   bool has_meta_kernel() const {
     using Key = c10::DispatchKey;
-    return op_.hasKernelForDispatchKey(Key::Meta) || op_.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) ||
+    return op_.hasKernelForDispatchKey(Key::Meta) ||
+           op_.hasKernelForDispatchKey(Key::CompositeImplicitAutograd) ||
            op_.hasKernelForDispatchKey(Key::CompositeExplicitAutograd) ||
            op_.hasKernelForDispatchKey(Key::CompositeExplicitAutogradNonFunctional);
   }
@@ -167,7 +169,9 @@ class DryCall {
 
   bool are_worth_computing(const Shapes& shapes) const {
     bool are_worth = true;
-    auto weigh = [&](const at::Tensor& tensor) { are_worth &= is_affordable(tensor.nbytes(), tensor.scalar_type()); };
+    auto weigh = [&](const at::Tensor& tensor) {
+      are_worth &= is_affordable(tensor.nbytes(), tensor.scalar_type());
+    };
     for (const c10::IValue& result : shapes.results) for_each_tensor(result, weigh);
     for (const Operand& operand : operands_) {
       if (operand.is_written) weigh(operand.tensor);
@@ -317,7 +321,8 @@ void run_dry(const c10::OperatorHandle& op, torch::jit::Stack* stack, bool is_on
 RANKWISE_EXPORT void rankwise_start_dry_run() {
   start_dry_memory();
   watch_host_operators();
-  define_for_python<settle_compiled_kernel>("settle_compiled_kernel(Tensor[] tensors, bool[] is_written) -> bool");
+  define_for_python<settle_compiled_kernel>(
+      "settle_compiled_kernel(Tensor[] tensors, bool[] is_written) -> bool");
   define_for_python<settle_unknown_kernel>("settle_unknown_kernel(Tensor[] tensors) -> bool");
 }
 

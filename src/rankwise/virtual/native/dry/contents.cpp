@@ -74,7 +74,8 @@ c10::Allocator* dry_allocator() {
 }
 
 void* map_unwritten(size_t size) {
-  void* address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* address =
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   TORCH_CHECK_WITH(OutOfMemoryError, address != MAP_FAILED, "out of memory. Tried to allocate ", size,
                    " bytes, for which this machine has no addresses even in a dry run");
   return enrol(address, size);
@@ -118,7 +119,8 @@ Contents contents_of(const c10::TensorImpl& tensor, bool is_on_device) {
   if (!tensor.has_storage() || tensor.numel() == 0) return Contents::kReal;
   Contents marked = contents_at(tensor.storage().data());
   if (marked != Contents::kReal) return marked;
-  bool is_computed = is_worth_computing(tensor.storage().nbytes(), tensor.dtype().toScalarType(), is_on_device);
+  bool is_computed =
+      is_worth_computing(tensor.storage().nbytes(), tensor.dtype().toScalarType(), is_on_device);
   return is_computed ? Contents::kReal : Contents::kHollow;
 }
 
@@ -154,6 +156,8 @@ RANKWISE_EXPORT const void* rankwise_made_up_reads(size_t* count) {
   return reads.data();
 }
 
-RANKWISE_EXPORT int rankwise_contents_at(const void* address) { return static_cast<int>(contents_at(address)); }
+RANKWISE_EXPORT int rankwise_contents_at(const void* address) {
+  return static_cast<int>(contents_at(address));
+}
 
 }  // namespace rankwise

@@ -59,16 +59,19 @@ std::vector<c10::IValue> results_by_rule(const Plan& plan, Values arguments, boo
     at::ScalarType dtype = weights.defined() ? weights.scalar_type() : at::kLong;
     return {meta_tensor({std::max<int64_t>(arguments[2].toInt(), 1)}, dtype)};
   }
-  TORCH_CHECK_NOT_IMPLEMENTED(is_named(plan, {"_unique", "_unique2", "unique_consecutive"}), "the size of what ",
-                              plan.name, " returns depends on values that a dry run does not have");
+  TORCH_CHECK_NOT_IMPLEMENTED(is_named(plan, {"_unique", "_unique2", "unique_consecutive"}),
+                              "the size of what ", plan.name,
+                              " returns depends on values that a dry run does not have");
   std::vector<c10::IValue> results{meta_tensor({self.numel()}, self.scalar_type()),
-                                   meta_tensor(self.sizes(), at::kLong), meta_tensor({self.numel()}, at::kLong)};
+                                   meta_tensor(self.sizes(), at::kLong),
+                                   meta_tensor({self.numel()}, at::kLong)};
   results.resize(plan.result_count);
   return results;
 }
 
 // The rows take the positions in turn, so that each position is picked equally often.
-void pick_evenly(const c10::OperatorHandle& op, const Plan& plan, Values arguments, const at::Tensor& picked) {
+void pick_evenly(const c10::OperatorHandle& op, const Plan& plan, Values arguments,
+                 const at::Tensor& picked) {
   const at::Tensor& scores = arguments[0].toTensor();
   std::optional<int> dim_at = op.schema().argumentIndexWithName("dim");
   if (scores.dim() == 0 || (dim_at && arguments[*dim_at].isNone())) return;
@@ -94,9 +97,11 @@ bool is_sized_by_values(const c10::OperatorHandle& op, const Plan& plan, Values 
          (op.hasTag(at::Tag::dynamic_output_shape) && plan.qualified_name.starts_with("aten::"));
 }
 
-ShapesPtr shapes_by_rule(const c10::OperatorHandle& op, const Plan& plan, Values arguments, bool is_on_device) {
+ShapesPtr shapes_by_rule(const c10::OperatorHandle& op, const Plan& plan, Values arguments,
+                         bool is_on_device) {
   if (takes_indices(plan.name)) return shapes_of_masked_read(op, plan, arguments, is_on_device);
-  TORCH_CHECK_NOT_IMPLEMENTED(!op.schema().is_mutable(), "a dry run cannot tell the size of out= in ", plan.name);
+  TORCH_CHECK_NOT_IMPLEMENTED(!op.schema().is_mutable(), "a dry run cannot tell the size of out= in ",
+                              plan.name);
   return std::make_shared<Shapes>(Shapes{results_by_rule(plan, arguments, is_on_device), {}});
 }
 

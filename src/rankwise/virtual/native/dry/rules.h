@@ -8,7 +8,8 @@ namespace rankwise {
 // Whether the size of the result depends on values, so that no meta kernel can tell it.
 bool is_sized_by_values(const c10::OperatorHandle& op, const Plan& plan, Values arguments);
 // For such a call. A mask without values selects every element, and all such values differ.
-ShapesPtr shapes_by_rule(const c10::OperatorHandle& op, const Plan& plan, Values arguments, bool is_on_device);
+ShapesPtr shapes_by_rule(const c10::OperatorHandle& op, const Plan& plan, Values arguments,
+                         bool is_on_device);
 
 // Whether the operator picks positions by comparing values, as a router picks experts.
 bool picks_positions(const Plan& plan);

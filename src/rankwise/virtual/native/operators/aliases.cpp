@@ -144,7 +144,7 @@ at::Tensor Aliases::to_device(const at::Tensor& host, c10::DeviceIndex device, L
     return convert_parts(host, device_at(device),
                          [&](const at::Tensor& part) { return to_device(part, device, launch); });
   }
-  return relabel(host, device_storage(host, device, launch), kDispatchKey);
+  return relabel(host, device_storage(host, device, launch), own_dispatch_key);
 }
 
 }  // namespace rankwise

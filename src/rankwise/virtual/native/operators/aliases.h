@@ -8,7 +8,7 @@
 namespace rankwise {
 
 inline bool is_on_device(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.device().type() == kDeviceType;
+  return tensor.defined() && tensor.device().type() == own_device_type;
 }
 
 // Throws if the tensor's memory is gone, as after `untyped_storage().resize_(0)`.

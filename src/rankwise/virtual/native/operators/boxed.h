@@ -33,7 +33,7 @@ void for_each_tensor(const c10::IValue& value, Visit&& visit) {
 }
 
 // Registrations last as long as the process.
-inline torch::Library& library(const char* name_space, c10::DispatchKey key = kDispatchKey) {
+inline torch::Library& library(const char* name_space, c10::DispatchKey key = own_dispatch_key) {
   return *new torch::Library(torch::Library::IMPL, name_space, key, __FILE__, __LINE__);
 }
 

@@ -15,7 +15,7 @@ void check_dtype(c10::ScalarType dtype, const char* op) {
   if (!profile::lists("missing_dtypes", dtype)) return;
   std::string name(c10::getDtypeNames(dtype).first);
   // Programs and logs know SYCL's words for it.
-  bool is_aspect = kDeviceType == c10::kXPU && c10::toRealValueType(dtype) == at::kDouble;
+  bool is_aspect = own_device_type == c10::kXPU && c10::toRealValueType(dtype) == at::kDouble;
   TORCH_CHECK(!is_aspect, "Required aspect fp64 is not supported on the device (", op, " in ", name, ")");
   TORCH_CHECK(false, name, " is not supported on ", profile::text("kind"), " (in ", op, ")");
 }

@@ -20,7 +20,7 @@ c10::DeviceIndex device_of_call(const Plan& plan, Arguments arguments) {
     const Plan::Argument& role = plan.arguments[index];
     for_each_tensor(arguments[index], [&](const at::Tensor& tensor) {
       c10::Device found = tensor.device();
-      if (!device && found.type() == kDeviceType) device = found;
+      if (!device && found.type() == own_device_type) device = found;
       bool is_excused =
           found.is_cpu() && (role.may_be_on_host || (role.may_be_host_scalar && tensor.dim() == 0));
       if (found != device && !is_excused) other = found;
@@ -30,18 +30,18 @@ c10::DeviceIndex device_of_call(const Plan& plan, Arguments arguments) {
               "Expected all tensors to be on the same device, but found at least two devices, ", *device,
               " and ", *other, "! (in ", plan.name, ")");
   for (const c10::IValue& argument : arguments) {
-    if (argument.isDevice() && argument.toDevice().type() == kDeviceType)
+    if (argument.isDevice() && argument.toDevice().type() == own_device_type)
       return resolve(argument.toDevice().index());
   }
   // With no tensor or device of ours, nothing but a generator can have brought the call here.
-  TORCH_CHECK(device, "Expected a 'cpu' device type for generator but found '", kDeviceType, "'");
+  TORCH_CHECK(device, "Expected a 'cpu' device type for generator but found '", own_device_type, "'");
   return device->index();
 }
 
 void move_to_host(c10::IValue& value, const Plan::Argument& role, c10::DeviceIndex device, Aliases& aliases) {
   if (role.is_generator) {
     value = draw_from(value.isNone() ? default_generator(device) : value.toGenerator());
-  } else if (value.isDevice() && value.toDevice().type() == kDeviceType) {
+  } else if (value.isDevice() && value.toDevice().type() == own_device_type) {
     value = c10::Device(c10::kCPU);
   } else {
     map_tensors(value, [&](const at::Tensor& tensor) {
@@ -119,7 +119,8 @@ void run_copy(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   Aliases aliases("copy_");
   if (writes_device) arguments[0] = aliases.to_host(target, true);
   if (reads_device) arguments[1] = aliases.to_host(source, false);
-  if (is_dry() && reads_device && is_blocking && contents_of(*source.unsafeGetTensorImpl(), true) != Contents::kReal)
+  if (is_dry() && reads_device && is_blocking &&
+      contents_of(*source.unsafeGetTensorImpl(), true) != Contents::kReal)
     note_made_up_read("copy to the host");
   deferral.call(stack);
   stack->back() = target;

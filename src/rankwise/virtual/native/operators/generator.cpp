@@ -22,7 +22,7 @@ uint64_t scramble(uint64_t value) {  // SplitMix64's finaliser.
 class DeviceGenerator final : public c10::GeneratorImpl {
  public:
   explicit DeviceGenerator(c10::DeviceIndex device)
-      : GeneratorImpl(device_at(device), c10::DispatchKeySet(kDispatchKey)) {}
+      : GeneratorImpl(device_at(device), c10::DispatchKeySet(own_dispatch_key)) {}
 
   void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
   uint64_t current_seed() const override { return state_.seed; }
@@ -90,7 +90,7 @@ const at::Generator& default_generator(c10::DeviceIndex device) {
 }
 
 at::Generator draw_from(at::Generator generator) {
-  TORCH_CHECK(generator.device().type() == kDeviceType, "Expected a '", kDeviceType,
+  TORCH_CHECK(generator.device().type() == own_device_type, "Expected a '", own_device_type,
               "' device type for generator but found '", generator.device().type(), "'");
   std::lock_guard guard(generator.mutex());
   uint64_t offset = generator.get_offset();

@@ -39,7 +39,7 @@ struct CommonHooks : Interface {
   }
   at::Generator getNewGenerator(c10::DeviceIndex device) const override { return new_generator(device); }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return at::getHostAllocator(kDeviceType); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return at::getHostAllocator(own_device_type); }
   c10::Device getDeviceFromPtr(void* address) const override {
     Lock lock;
     for (const Block* block = first_block(lock); block; block = block->next) {
@@ -50,47 +50,49 @@ struct CommonHooks : Interface {
   }
 };
 
-#ifdef RANKWISE_AS_CUDA
-struct Hooks final : CommonHooks<at::CUDAHooksInterface> {
+struct CudaHooks final : CommonHooks<at::CUDAHooksInterface> {
   bool hasCUDA() const override { return true; }
 };
 
-// A build without CUDA has already made and cached an object that refuses everything.
-void install_hooks() {
-  static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
-  new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
-}
-#elif defined(RANKWISE_AS_XPU)
-struct Hooks final : CommonHooks<at::XPUHooksInterface> {
+struct XpuHooks final : CommonHooks<at::XPUHooksInterface> {
   bool hasXPU() const override { return true; }
   // torch asks SYCL, which knows nothing of a range that was imported into the driver.
   bool isPinnedPtr(const void* address) const override { return is_from_pinned_allocator(address); }
 };
 
-void install_hooks() {
-  static_assert(sizeof(Hooks) == sizeof(at::XPUHooksInterface));
-  new (const_cast<at::XPUHooksInterface*>(&at::detail::getXPUHooks())) Hooks;
-  // torch allows one accelerator, so a build for CUDA gets the hooks of a build without.
-  new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) at::CUDAHooksInterface;
-}
-#else
-struct Hooks final : CommonHooks<at::PrivateUse1HooksInterface> {
+struct OutOfTreeHooks final : CommonHooks<at::PrivateUse1HooksInterface> {
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t size) const override {
     resize_storage(storage, size);
   }
 };
 
-void install_hooks() { at::RegisterPrivateUse1HooksInterface(new Hooks); }
-#endif
+// A build without the vendor has already made and cached an object that refuses everything.
+template <class Hooks, class Interface>
+void overwrite(const Interface& cached) {
+  static_assert(sizeof(Hooks) == sizeof(Interface));
+  new (const_cast<Interface*>(&cached)) Hooks;
+}
+
+void install_hooks() {
+  if (own_device_type == c10::kCUDA) {
+    overwrite<CudaHooks>(at::detail::getCUDAHooks());
+  } else if (own_device_type == c10::kXPU) {
+    overwrite<XpuHooks>(at::detail::getXPUHooks());
+    // torch allows one accelerator, so a build for CUDA gets the hooks of a build without.
+    overwrite<at::CUDAHooksInterface>(at::detail::getCUDAHooks());
+  } else {
+    at::RegisterPrivateUse1HooksInterface(new OutOfTreeHooks);
+  }
+}
 
 }  // namespace
 
 RANKWISE_EXPORT void rankwise_register_hooks() {
-  at::setHostAllocator(kDeviceType, &immortal<HostAllocator>(), /*priority=*/UINT8_MAX);
+  at::setHostAllocator(own_device_type, &immortal<HostAllocator>(), /*priority=*/UINT8_MAX);
   install_hooks();
 }
 
 // Until this has run, torch says that no memory is pinned.
-RANKWISE_EXPORT void rankwise_start_hooks() { at::globalContext().lazyInitDevice(kDeviceType); }
+RANKWISE_EXPORT void rankwise_start_hooks() { at::globalContext().lazyInitDevice(own_device_type); }
 
 }  // namespace rankwise

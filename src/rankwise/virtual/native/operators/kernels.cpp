@@ -25,7 +25,7 @@ at::Tensor empty(at::IntArrayRef size, Maybe<at::ScalarType> dtype, Maybe<at::La
                  Maybe<at::Device> device, Maybe<bool> pin_memory, Maybe<at::MemoryFormat> format) {
   check_not_pinned(pin_memory);
   c10::DeviceGuard guard(device.value_or(device_at(-1)));
-  return at::detail::empty_generic(size, device_allocator(), c10::DispatchKeySet(kDispatchKey),
+  return at::detail::empty_generic(size, device_allocator(), c10::DispatchKeySet(own_dispatch_key),
                                    c10::dtype_or_default(dtype), format);
 }
 
@@ -33,8 +33,8 @@ at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride, Maybe<at:
                          Maybe<at::Layout>, Maybe<at::Device> device, Maybe<bool> pin_memory) {
   check_not_pinned(pin_memory);
   c10::DeviceGuard guard(device.value_or(device_at(-1)));
-  return at::detail::empty_strided_generic(size, stride, device_allocator(),
-                                           c10::DispatchKeySet(kDispatchKey), c10::dtype_or_default(dtype));
+  return at::detail::empty_strided_generic(
+      size, stride, device_allocator(), c10::DispatchKeySet(own_dispatch_key), c10::dtype_or_default(dtype));
 }
 
 at::Tensor scalar_tensor(const at::Scalar& number, Maybe<at::ScalarType> dtype, Maybe<at::Layout> layout,
@@ -96,7 +96,7 @@ void run_resize_storage(const c10::OperatorHandle&, torch::jit::Stack* stack) {
 }
 
 c10::DispatchKey on_device(c10::DispatchKey layout) {
-  return c10::toRuntimePerBackendFunctionalityKey(layout, c10::toBackendComponent(kDispatchKey));
+  return c10::toRuntimePerBackendFunctionalityKey(layout, c10::toBackendComponent(own_dispatch_key));
 }
 
 // A backend's fallback loses to a composite kernel, which would compute the same thing another way.
@@ -154,7 +154,7 @@ torch::CppFunction replacement(const c10::OperatorHandle& op, c10::DispatchKey k
 // made to do what it does in a build without CUDA.
 void displace_gpu_kernels(const std::vector<c10::OperatorHandle>& operators) {
   using Key = c10::DispatchKey;
-  if (kDispatchKey != Key::CUDA) return;
+  if (own_dispatch_key != Key::CUDA) return;
   torch::Library& autograd = library("aten", Key::AutogradCUDA);
   for (Key key :
        {Key::CUDA, Key::SparseCUDA, Key::SparseCsrCUDA, Key::NestedTensorCUDA, Key::QuantizedCUDA}) {
@@ -196,7 +196,7 @@ void register_aten() {
   // FSDP counts on these being one kernel, with no padded copies.
   for (const char* name : {"_chunk_cat", "_chunk_cat.out"}) aten.impl(name, boxed<run_on_host>());
 
-  route(kDispatchKey, operators,
+  route(own_dispatch_key, operators,
         {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to",
          "set_", "_nested_view_from_buffer"});
   aten.impl("set_", boxed<run_set_empty>());

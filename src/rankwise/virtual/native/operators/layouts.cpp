@@ -16,7 +16,7 @@ Impl& as(const at::Tensor& tensor) {
 }
 
 c10::DispatchKeySet keys_for(c10::DispatchKey layout, c10::Device device) {
-  auto backend = c10::toBackendComponent(device.is_cpu() ? c10::DispatchKey::CPU : kDispatchKey);
+  auto backend = c10::toBackendComponent(device.is_cpu() ? c10::DispatchKey::CPU : own_dispatch_key);
   return c10::DispatchKeySet(c10::toRuntimePerBackendFunctionalityKey(layout, backend));
 }
 

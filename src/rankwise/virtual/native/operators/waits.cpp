@@ -39,8 +39,8 @@ Wait wait_to_read(WaitArguments arguments) {
   return indices.device_masks || indices.host_positions ? Wait::kBefore : Wait::kNever;
 }
 
-// See canDispatchToMaskedFill in TensorAdvancedIndexingUtils.h. A host number under one device mask is a plain
-// fill. With any other index it is sent to the device by a blocking copy.
+// See canDispatchToMaskedFill in TensorAdvancedIndexingUtils.h. A host number under one device mask is a
+// plain fill. With any other index it is sent to the device by a blocking copy.
 Wait wait_to_write(WaitArguments arguments) {
   if (!is_host_number(arguments[2].toTensor())) return wait_to_read(arguments);
   Indices indices(arguments[1]);
