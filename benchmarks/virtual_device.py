@@ -5,16 +5,24 @@ Times are processor times, the least of interleaved rounds, so a busy machine mo
 
 import functools
 import os
+import resource
+import shlex
+import subprocess
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
 
 import rankwise.virtual
+from rankwise.support.cache import CACHE_VARIABLE
+from rankwise.virtual.library import build_library
 
 STEPS = 10_000
+BUILD_ROUNDS = 3
 VARIANTS = {"cpu": ("cpu", True), "checker off": ("virtual", False), "checker on": ("virtual", True)}
 
 Step = Callable[[], object]
@@ -77,9 +85,41 @@ def memory_growth() -> None:
     )
 
 
+def seconds_in_children(step: Step) -> float:
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    step()
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def build_with_an_empty_cache() -> None:
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, {CACHE_VARIABLE: cache}):
+        build_library.cache_clear()
+        build_library()
+    build_library.cache_clear()
+
+
+def parse_backend_header() -> None:
+    """What any process-group backend in C++ pays before its own first line."""
+    compiler = shlex.split(os.environ.get("CXX", "")) or ["g++"]
+    include = Path(torch.__file__).parent / "include"
+    command = [*compiler, "-std=c++20", "-fsyntax-only", "-isystem", str(include), "-xc++", "-"]
+    subprocess.run(command, input=b"#include <torch/csrc/distributed/c10d/Backend.hpp>", check=True)
+
+
+def first_build(rounds: int) -> None:
+    steps = (build_with_an_empty_cache, parse_backend_header)
+    times = [[seconds_in_children(step) for step in steps] for _ in range(rounds)]
+    ours, floor = map(min, zip(*times, strict=True))
+    print(
+        f"the first build: {ours:.1f} s, {ours / floor:.2f}× the {floor:.1f} s to parse torch's Backend.hpp"
+    )
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     rankwise.virtual.install()
     compare("adding 16 numbers", small_operator, repeats=2000, rounds=50)
     compare("Transformer step, width 256", transformer_step, repeats=1, rounds=12)
     memory_growth()
+    first_build(BUILD_ROUNDS)
