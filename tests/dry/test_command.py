@@ -28,6 +28,17 @@ for step in range(1000):
 """
 
 
+def test_what_is_computed_from_a_collective_is_no_communication_buffer():
+    source = """
+    from torch.distributed._functional_collectives import all_reduce
+    weight = nn.Parameter(torch.ones(2**20, device=device))
+    summed = all_reduce(weight.detach(), "sum", dist.group.WORLD)
+    loss = (summed * weight[:256, None]).square_().sum()
+    """
+    (kind,) = dry_run(source, size=2).answer.kinds
+    assert kind.account.timeline.device.peak.kinds["communication buffers"] == 2**22
+
+
 def test_the_answer_says_what_the_peak_is_made_of():
     ran = dry_run(TRAINING, size=4)
     assert not ran.findings, ran

@@ -38,6 +38,8 @@ _IN_PYTHON = {
     r"distributed/fsdp/.*all_gather": Purpose.FSDP_ALL_GATHER,
     r"distributed/fsdp/.*:_init_(sharded_param|param_handle_from_params)$": Purpose.FSDP_SHARDS,
     r"distributed/fsdp/.*:_move_\w+_to_device$": Purpose.FSDP_MOVE,
+    # Any operator on a collective's result passes through here.
+    r"distributed/_functional_collectives\.py:__torch_dispatch__$": Purpose.UNKNOWN,
     r"distributed/(distributed_c10d|_functional_collectives)\.py:": Purpose.COLLECTIVE,
     r"nn/parallel/distributed\.py:(_ddp_init_helper|_pre_forward)$": Purpose.DDP_BUCKETS,
     r"nn/modules/.*:(__init__|_apply)$|nn/parameter\.py:": Purpose.PARAMETERS,
