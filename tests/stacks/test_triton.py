@@ -79,6 +79,47 @@ def test_races(case):
     assert [source[:20] for source in ran.sources] == ["kernels.copy_columns", "used.get(case, targe"]
 
 
+def test_pinned_memory_is_the_kernels_until_the_host_waits():
+    def program(kernels, device):
+        source, target, filled = (torch.ones(8, 8).pin_memory() for _ in range(3))
+        for _ in range(2):
+            kernels.copy_columns[(1,)](source, target, 8, ROWS=8, COLUMNS=4)
+        source.sum(), source[:, 4:].zero_(), target[:, 4:].sum()
+        target[:, 3:].sum()
+        torch.accelerator.synchronize()
+        kernels.double[(1,)](source, target, 8, 8)
+        source[0].zero_()
+        torch.accelerator.synchronize()
+        target.add_(source.zero_())
+
+        with torch.Stream(device):
+            filled.copy_(torch.ones(8, 8, device=device), non_blocking=True)
+        kernels.double[(1,)](filled, torch.empty(8, device=device), 8, 8)
+        torch.accelerator.synchronize()
+
+    ran = run(program)
+    assert [finding.message for finding in ran.findings] == [
+        "the host reads a tensor that the kernel copy_columns may still be filling",
+        "the host writes a tensor that the kernel double may still be reading",
+        "double reads memory on the default stream that copy_ may still be writing on stream 1",
+    ], ran
+    assert [ran.sources[1], ran.sources[3]] == ["target[:, 3:].sum()", "source[0].zero_()"]
+
+
+def test_pinned_memory_that_a_kernel_picks_from_races_only_as_a_whole():
+    def program(kernels, device):
+        bins, lock = torch.zeros(128**2).pin_memory(), torch.zeros(1, device=device).int()
+        squares = torch.arange(128, device=device) ** 2
+        kernels.count_into[(1,)](bins, squares, torch.ones(128, device=device), lock, 128)
+        bins[5:9].zero_()
+        bins.sum()
+        torch.accelerator.synchronize()
+
+    ran = run(program)
+    assert ran.codes == ["host-race"], ran
+    assert ran.sources[1] == "bins.sum()"
+
+
 def test_a_kernel_waits_for_what_a_peer_sends():
     def program(kernels, device):
         source, target = torch.ones(8, device=device), torch.empty(8, device=device)

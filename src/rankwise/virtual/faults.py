@@ -156,22 +156,33 @@ def _stream_race(fault: Fault, rank: int | None) -> _Wording:
     return "stream-race", message, hint, earlier.at(rank) + later.at(rank)
 
 
-_WAIT_FOR_COPY = "synchronize the copy's stream, or an event recorded after it, or drop non_blocking=True."
+_COPY = "copy_"
+
+
+def _user_of_host_memory(side: Side) -> tuple[str, str]:
+    """What it is called, and how to wait for it."""
+    if side.op != _COPY:
+        return f"the kernel {side.op}", "synchronize the kernel's stream, or an event recorded after it."
+    wait = "synchronize the copy's stream, or an event recorded after it, or drop non_blocking=True."
+    return "a non-blocking copy", wait
 
 
 def _host_race(fault: Fault, rank: int | None) -> _Wording:
-    copy, use = fault.earlier, fault.later
-    doing = "from the device may still be filling" if copy.writes else "to the device may still be reading"
-    message = f"the host {use.verb} a tensor that a non-blocking copy {doing}"
-    return "host-race", message, f"first {_WAIT_FOR_COPY}", copy.at(rank) + use.at(rank)
+    earlier, use = fault.earlier, fault.later
+    user, wait = _user_of_host_memory(earlier)
+    if earlier.op == _COPY:
+        user += " from the device" if earlier.writes else " to the device"
+    message = (
+        f"the host {use.verb} a tensor that {user} may still be {'filling' if earlier.writes else 'reading'}"
+    )
+    return "host-race", message, f"first {wait}", earlier.at(rank) + use.at(rank)
 
 
 def _changed_under_copy(fault: Fault, rank: int | None) -> _Wording:
-    message = (
-        "pinned memory was changed, outside torch, while a non-blocking copy may still have been reading it"
-    )
+    user, wait = _user_of_host_memory(fault.earlier)
+    message = f"pinned memory was changed, outside torch, while {user} may still have been reading it"
     locations = fault.earlier.at(rank) + fault.later.at(rank, "the host waits only here")
-    return "host-race", message, f"before writing to it, as through NumPy, {_WAIT_FOR_COPY}", locations
+    return "host-race", message, f"before writing to it, as through NumPy, {wait}", locations
 
 
 def _reused_too_early(fault: Fault, rank: int | None) -> _Wording:

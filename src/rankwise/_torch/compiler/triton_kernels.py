@@ -98,14 +98,24 @@ def await_peers(kind: str) -> None:
 
 def touch_bytes(kernel: str, touches: list[tuple[torch.Tensor, bool, Runs, bool]]) -> None:
     """Each has a tensor, whether it was written, where in its storage, and whether those bytes are exact."""
-    for wanted in (True, False):
-        reads: list[torch.Tensor] = []
-        writes: list[torch.Tensor] = []
-        with unobserved():
+    touch = torch.ops.rankwise_virtual.touch_for_kernel
+    with unobserved():
+        for wanted in (True, False):
+            reads: list[torch.Tensor] = []
+            writes: list[torch.Tensor] = []
             for tensor, is_written, runs, is_exact in touches:
-                for offset, rows, distance, length in runs if is_exact == wanted else ():
-                    view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-                    view.set_(tensor.untyped_storage(), offset, (rows, length), (distance, 1))
-                    (writes if is_written else reads).append(view)
+                if is_exact == wanted and not tensor.is_cpu:
+                    (writes if is_written else reads).extend(_views(tensor, runs))
             if reads or writes:
-                torch.ops.rankwise_virtual.touch_for_kernel(kernel, reads, writes, not wanted)
+                touch(kernel, reads, writes, not wanted)
+        # The device follows one piece of pinned memory for each call, and takes all its bytes as touched.
+        for tensor, is_written, runs, is_exact in touches:
+            for view in _views(tensor, runs) if tensor.is_cpu else ():
+                pieces = [view if is_exact else view[:1, :1]]
+                touch(kernel, [] if is_written else pieces, pieces if is_written else [], False)
+
+
+def _views(tensor: torch.Tensor, runs: Runs) -> Iterator[torch.Tensor]:
+    for offset, rows, distance, length in runs:
+        view = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        yield view.set_(tensor.untyped_storage(), offset, (rows, length), (distance, 1))

@@ -41,7 +41,8 @@ CODES = (
         "host-race",
         "The host touches memory that a non-blocking copy may still be using.",
         'After `.to("cpu", non_blocking=True)` the result may not be there yet, and after such a copy '
-        "from pinned memory the source may not have been read yet.",
+        "from pinned memory the source may not have been read yet. A Triton kernel that is given pinned "
+        "memory counts as such a copy.",
         "Synchronize the copy's stream, or an event recorded after it, before the host reads or writes.",
     ),
     Code(

@@ -128,9 +128,8 @@ class Pointers:
             faults.report(faults.Sighting(route, functools.partial(self._out_of_bounds, message, route)))
         touches = []
         for argument in self._arguments:
-            if argument.tensor.device.type == state.kind:
-                touches.append((argument.tensor, False, *argument.read.runs()))
-                touches.append((argument.tensor, True, *argument.written.runs()))
+            touches.append((argument.tensor, False, *argument.read.runs()))
+            touches.append((argument.tensor, True, *argument.written.runs()))
         touch_bytes(self._kernel, touches)
 
     def _access(
