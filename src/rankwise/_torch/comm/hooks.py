@@ -1,7 +1,7 @@
 """Tells one listener of every communication call, wait and group, whoever makes it and on whatever thread.
 
 Calls are seen in the dispatcher at BackendSelect: below autograd, tensor subclasses and compiled code, and
-above every backend. The hooks stay for the life of the process and do nothing while there is no listener.
+above every backend. The hooks do nothing while there is no listener.
 """
 
 import functools
@@ -86,10 +86,21 @@ def listen(listener: Listener | None) -> None:
     _listener = listener
 
 
-@functools.cache
 def install() -> None:
-    _hook_operators()
-    _hook_wait_tensor()
+    if not _libraries:
+        _hook_operators()
+        _hook_wait_tensor()
+    _hook_python()
+
+
+def remove_idle_kernels() -> None:
+    """A kernel in Python doubles the host's time for a call, even if it only passes the call on."""
+    while _listener is None and _libraries:
+        _libraries.pop()._destroy()
+
+
+@functools.cache
+def _hook_python() -> None:
     _hook_group_methods()
     _hook_work()
     _hook_group_lifetime()

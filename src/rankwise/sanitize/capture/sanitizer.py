@@ -36,6 +36,11 @@ def preload() -> None:
     note_thread_starts()
 
 
+def unload() -> None:
+    """For a process that inherited the hooks and starts no sanitizer."""
+    comm_hooks.remove_idle_kernels()
+
+
 class Sanitizer:
     """Implements `Instrument`."""
 
