@@ -47,10 +47,10 @@ def test_an_ignored_call_runs():
 
 def test_a_crash_of_the_sanitizer_is_a_warning_and_the_call_still_runs():
     def program(world):
-        from rankwise.sanitize.capture import recorder
+        from rankwise.sanitize.capture import forms
 
         if world.rank == 0:
-            recorder.describe = None
+            forms.describe = None
         total = torch.ones(1)
         dist.all_reduce(total)
         dist.all_reduce(total)

@@ -20,6 +20,7 @@ import torch
 from rankwise._torch.patching import never_compiled, replace, required
 
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+_current_stream: Callable[[int], torch.Stream] = required(torch._C, "_accelerator_getStream")
 _KINDS_WITH_A_TRACE = ("cuda", "xpu")
 
 
@@ -78,6 +79,11 @@ def handle_of(stream: torch.Stream) -> Hashable:
             stream.record_event()
         _handles[key] = _latest_record.stream
     return _handles[key]
+
+
+def current_handle(device: torch.device) -> Hashable:
+    """That of the device's current stream. torch's public function takes longer to check its argument."""
+    return handle_of(_current_stream(device.index))
 
 
 def offer_trace(module: ModuleType) -> None:
@@ -153,7 +159,7 @@ def _hook_item() -> None:
     def kernel(keys: Any, tensor: torch.Tensor) -> Any:
         if _listener is None or tensor.is_cpu or tensor.is_meta:
             return overload._handle.redispatch_boxed(keys & _BELOW, tensor)
-        stream = handle_of(torch.accelerator.current_stream(tensor.device))
+        stream = current_handle(tensor.device)
         return _wait_in(functools.partial(overload._handle.redispatch_boxed, keys & _BELOW, tensor), stream)
 
     _libraries.append(library := torch.library.Library("aten", "IMPL"))

@@ -43,7 +43,7 @@ _ARGUMENTS_RELIED_ON = {
 _unbox_group: Callable[[Any], dist.ProcessGroup] = required(dist.ProcessGroup, "unbox")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Operator:
     """Positions are None where the operator has no such argument."""
 
@@ -57,6 +57,19 @@ class Operator:
     splits_at: int | None
     async_at: int | None
     timeout_at: int | None
+
+    def options(self, args: Sequence[Any]) -> tuple[object, ...]:
+        """All arguments but the tensors and the group, in a form that can be a key."""
+        options: list[object] = []
+        for value in args[self.group_at + 1 :]:
+            if type(value) is list:
+                options.append(tuple(value))
+            else:
+                options.append(value if isinstance(value, int) else None)
+        if self.reduction_at is not None:
+            # `.op()` would first raise and catch an AttributeError.
+            options.append(args[self.reduction_at]._get_method("op")())
+        return tuple(options)
 
     def group(self, args: Sequence[Any]) -> dist.ProcessGroup:
         return _unbox_group(args[self.group_at])

@@ -28,6 +28,10 @@ class Communicator(NamedTuple):
     """`NO_RANK` for the one of the whole group."""
 
 
+Link = tuple[Communicator, str, int]
+"""One direction to one peer, or with no operation and no peer, the rings that collectives use."""
+
+
 @dataclass(slots=True, eq=False)
 class Queuing:
     """Where a call stands on the device."""
@@ -41,8 +45,8 @@ class Queuing:
     after: tuple[int, ...]
     batch: int
     is_connecting: bool
-    is_linking: bool
-    """The first call of its kind on the communicator. NCCL returns from it only once it is answered."""
+    new_link: Link | None
+    """Set for the first call on a link. Outside a batch, NCCL returns from it only once it is answered."""
 
 
 @dataclass(slots=True, eq=False)
@@ -91,15 +95,6 @@ class Call:
     def shares_order_with(self, other: "Call") -> bool:
         same = self.group is other.group and self.backend == other.backend
         return same and not self.is_transfer and not other.is_transfer
-
-
-def accesses(
-    collective: Collective, inputs: list[torch.Tensor], outputs: list[torch.Tensor], is_root: bool
-) -> tuple[Sequence[torch.Tensor], Sequence[torch.Tensor]]:
-    """What this rank's part of the call reads, and what it writes."""
-    reads = inputs if collective.senders.includes(is_root=is_root) else ()
-    writes = outputs if collective.receivers.includes(is_root=is_root) else ()
-    return reads, writes
 
 
 def info(tensor: torch.Tensor, *, strides: bool = True) -> TensorInfo:

@@ -15,7 +15,8 @@ from rankwise._torch.comm.registry import source_of
 from rankwise._torch.tensors.access import storage_of
 from rankwise.records import comm
 from rankwise.sanitize.capture.calls import Call, Queuing
-from rankwise.sanitize.capture.recorder import LONGEST_OWN_TIMEOUT_SECONDS, Recorder
+from rankwise.sanitize.capture.forms import LONGEST_OWN_TIMEOUT_SECONDS
+from rankwise.sanitize.capture.recorder import Recorder
 from rankwise.sanitize.capture.threads import Instruction, Started, ThreadState
 
 __tracebackhide__ = True
@@ -184,7 +185,9 @@ class CallListener:
     def _queue(self, call: Call, queuing: Queuing, thread: ThreadState, run: Run) -> Any:
         """The host blocks here only to make a communicator or a link, or for the whole of a barrier."""
         is_barrier = call.op == "barrier" and queuing.on_stream
-        blocks = is_barrier or queuing.is_connecting or queuing.is_linking
+        blocks = (
+            is_barrier or queuing.is_connecting or (queuing.new_link is not None and thread.batch is None)
+        )
         if is_barrier:
             queuing.is_connecting = False
         before, thread.queuing = thread.waiting, (call,)
@@ -196,7 +199,8 @@ class CallListener:
             raise
         finally:
             thread.waiting, thread.queuing, queuing.is_connecting = before, (), False
-        self._streams.connected(call, queuing)
+        if queuing.new_link is not None:
+            self._streams.connected(queuing.new_link)
         if thread.batch is None:
             self._queued((call,))
         return result

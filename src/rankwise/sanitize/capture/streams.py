@@ -15,14 +15,12 @@ import torch
 from rankwise._torch.comm import device_trace
 from rankwise.devices.profile import Profile
 from rankwise.records.comm import NO_RANK
-from rankwise.sanitize.capture.calls import Call, Communicator, Queuing
+from rankwise.sanitize.capture.calls import Call, Communicator, Link, Queuing
 from rankwise.sanitize.capture.groups import Group
 from rankwise.sanitize.capture.threads import Instruction, Threads, ThreadState
 
 _Frontier = dict[Communicator, Sequence[Call]]
 """The latest call or batch of each communicator, which stands for all before it. Never changed in place."""
-_Link = tuple[Communicator, str, int]
-"""One direction to one peer, or with no operation and no peer, the rings that collectives use."""
 
 
 class StreamOrder:
@@ -34,21 +32,24 @@ class StreamOrder:
         self._streams: dict[Hashable, _Frontier] = {}
         self._events: dict[int, _Frontier] = {}
         self._connected: set[Communicator] = set()
-        self._links: set[_Link] = set()
+        self._links: set[Link] = set()
 
     def plan(
-        self, call: Call, device: torch.device, profile: Profile, thread: ThreadState, *, on_stream: bool
+        self, call: Call, device: torch.device, profile: Profile, thread: ThreadState, on_stream: bool
     ) -> Queuing:
         """Where a call is about to be queued. `on_stream` is for one that is not asynchronous."""
         assert call.group is not None
-        device_trace.install(device.type, traces_host_waits=profile.traces_host_waits)
         is_eager = call.group.is_bound and profile.splits_groups
         uses_pair = call.is_transfer and thread.batch is None and not is_eager
         communicator = Communicator(call.group, call.backend, call.peer if uses_pair else NO_RANK)
-        stream = _current_stream(device)
-        ahead = dict(self._streams.get(stream, {}))
+        link = (communicator, call.op, call.peer) if call.is_transfer else (communicator, "", NO_RANK)
+        is_new = link not in self._links
+        if is_new:
+            device_trace.install(device.type, traces_host_waits=profile.traces_host_waits)
+        stream = device_trace.current_handle(device)
+        ahead = self._streams.get(stream, {})
         if latest := self._latest.get(communicator):
-            ahead[communicator] = latest
+            ahead = ahead | {communicator: latest}
         return Queuing(
             communicator,
             device,
@@ -56,27 +57,28 @@ class StreamOrder:
             on_stream,
             after=tuple([calls[0].id for calls in ahead.values()]),
             batch=thread.batch[0][0].id if thread.batch else call.id,
-            is_connecting=not is_eager and communicator not in self._connected,
-            is_linking=thread.batch is None and _link_of(call, communicator) not in self._links,
+            is_connecting=is_new and not is_eager and communicator not in self._connected,
+            new_link=link if is_new else None,
         )
 
-    def connected(self, call: Call, queuing: Queuing) -> None:
-        self._connected.add(queuing.communicator)
-        self._links.add(_link_of(call, queuing.communicator))
+    def connected(self, link: Link) -> None:
+        self._connected.add(link[0])
+        self._links.add(link)
 
     def queued(self, calls: Sequence[Call]) -> None:
         """A call, or a whole batch, is now on the device."""
         queuing = calls[-1].queuing
         assert queuing is not None
-        self._latest = self._latest | {queuing.communicator: calls}
+        newest = {queuing.communicator: calls}
+        self._latest = self._latest | newest
         if queuing.on_stream:
-            self._follow(queuing.stream, {queuing.communicator: calls})
+            self._follow(queuing.stream, newest)
 
     def waited(self, calls: Sequence[Call]) -> None:
         """On a device that has a trace, wait() shows there as a wait for an event."""
         queuing = calls[0].queuing
         if queuing is not None and not device_trace.has_trace(queuing.device.type):
-            self._follow(_current_stream(queuing.device), {queuing.communicator: calls})
+            self._follow(device_trace.current_handle(queuing.device), {queuing.communicator: calls})
 
     def latest_calls(self, group: Group | None = None) -> list[Call]:
         latest: list[Call] = []
@@ -134,16 +136,6 @@ class StreamOrder:
                 frontier[communicator] = calls
                 implied.update(calls[0].queuing.after if calls[0].queuing else ())
         self._streams[stream] = {key: calls for key, calls in frontier.items() if calls[0].id not in implied}
-
-
-def _link_of(call: Call, communicator: Communicator) -> _Link:
-    if call.is_transfer:
-        return communicator, call.op, call.peer
-    return communicator, "", NO_RANK
-
-
-def _current_stream(device: torch.device) -> Hashable:
-    return device_trace.handle_of(torch.accelerator.current_stream(device))
 
 
 def _calls_of(frontier: _Frontier) -> list[Call]:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from rankwise._torch.comm.replica_hooks import is_sharded_module_frame
 from rankwise.records.comm import Origin
+from rankwise.sanitize.collectives import PICKLING_FUNCTIONS
 from rankwise.sanitize.guesses.source import CallSource, find_call
 from rankwise.sanitize.guesses.subjects import Subject, subject_of
 from rankwise.support.frames import Owner, owner_of, route_of, with_origins
@@ -58,6 +59,8 @@ class CallSite:
     subject: Subject
     codes: list[CodeType]
     """Kept so that their ids, which are in the key of this site, are not used again."""
+    moves_objects: bool
+    """The call is one of those that a function such as `all_gather_object` makes."""
     done: set[str] = field(default_factory=set)
     """The checks that have nothing more to learn here."""
 
@@ -114,7 +117,11 @@ def _study(frames: list[FrameType]) -> CallSite:
     origin = _origin(frames, _api(through), subject)
     user_depth = owners.index(Owner.USER) if Owner.USER in owners else caller
     modules = (depth for depth, frame in enumerate(frames[:caller]) if is_sharded_module_frame(frame))
-    return CallSite(origin, entry, part, direct, user_depth, next(modules, None), sources, subject, codes)
+    module_depth = next(modules, None)
+    moves_objects = any(code.co_name in PICKLING_FUNCTIONS for code in codes)
+    return CallSite(
+        origin, entry, part, direct, user_depth, module_depth, sources, subject, codes, moves_objects
+    )
 
 
 def _origin(frames: list[FrameType], api: str, subject: Subject) -> Origin:

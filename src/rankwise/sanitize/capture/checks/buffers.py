@@ -25,13 +25,11 @@ class _Span(NamedTuple):
 def check_buffers(
     outlet: Outlet, call: Call, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]
 ) -> None:
-    if reads is writes and len(reads) == 1 and _is_plainly_dense(reads[0]):
-        return
     collective = call.collective
     if not collective.packs_inputs:
         _check_dense(outlet, call, reads)
     if collective.packs_outputs:
-        _check_dense(outlet, call, [t for t in writes if not _is_plainly_dense(t) and _repeats(t)])
+        _check_dense(outlet, call, [t for t in writes if not is_plainly_dense(t) and _repeats(t)])
     elif writes is not reads:
         _check_dense(outlet, call, writes)
     if collective.payload is Payload.ROWS and call.group and len(call.group.members) > 1:
@@ -45,7 +43,7 @@ def check_buffers(
         outlet.stop_at(outlet.finding("aliased-output", message, hint, [(call.route, show(writes[0]))]))
 
 
-def _is_plainly_dense(tensor: torch.Tensor) -> bool:
+def is_plainly_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is not torch.strided or tensor.is_contiguous()
 
 
@@ -55,7 +53,7 @@ def _repeats(tensor: torch.Tensor) -> bool:
 
 def _check_dense(outlet: Outlet, call: Call, tensors: Sequence[torch.Tensor]) -> None:
     for tensor in tensors:
-        if not _is_plainly_dense(tensor) and not is_dense(tensor.shape, tensor.stride()):
+        if not is_plainly_dense(tensor) and not is_dense(tensor.shape, tensor.stride()):
             what = "whose elements share" if _repeats(tensor) else "with gaps in"
             message = f"{call.name} is given a tensor {what} memory"
             hint = (
