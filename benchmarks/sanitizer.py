@@ -1,9 +1,11 @@
 """What the communication sanitizer costs, beside plain torchrun and TORCH_DISTRIBUTED_DEBUG=DETAIL.
 
-    python benchmarks/sanitizer.py [speed] [matching] [memory] [--rounds N] [--calls N]
+    python benchmarks/sanitizer.py [speed] [call] [matching] [memory] [--rounds N] [--calls N]
 
 `speed` keeps two gloo ranks alive under each launcher and lets them take turns, so that a machine whose
 speed drifts slows all alike. A figure is the median of the turns' ratios to torchrun.
+`call` gives the calling thread's processor time for a small all_reduce on one rank, in the same way. Its
+floor is a dispatcher kernel in Python that only passes the call on.
 `matching` replays recorded events as 1,024 ranks. `memory` makes a million calls, which takes minutes.
 """
 
@@ -41,6 +43,18 @@ CONTENDERS = {
     "rankwise exec": ([*RANKWISE[:3], "exec", "--device", "cpu", "--", *TORCHRUN], {}),
     "DETAIL": (TORCHRUN, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}),
 }
+ALONE = [*TORCHRUN[:4], "--nproc-per-node=1", TORCHRUN[5]]
+RANKWISE_ALONE = [*RANKWISE[:4], "-n", "1", "--device"]
+CONTENDERS_ALONE = {
+    "torchrun": (ALONE, {}),
+    "the floor": (ALONE, {"EMPTY_KERNEL": "1"}),
+    "rankwise run": ([*RANKWISE_ALONE, "cpu"], {}),
+    "with --no-sanitize": ([*RANKWISE_ALONE, "cpu", "--no-sanitize"], {}),
+}
+CONTENDERS_ON_VIRTUAL = {
+    "virtual, --no-sanitize": ([*RANKWISE_ALONE, "virtual", "--no-sanitize"], {"DEVICE": "virtual"}),
+    "virtual": ([*RANKWISE_ALONE, "virtual"], {"DEVICE": "virtual"}),
+}
 WARM_UP, TURNS = 3, 20
 MARK = "result: "
 
@@ -53,7 +67,7 @@ def make_step(workload):
     from torch.distributed.fsdp import fully_shard
 
     if workload == "all_reduce":
-        small = torch.zeros(8)
+        small = torch.zeros(8, device=os.environ.get("DEVICE", "cpu"))
         return lambda: dist.all_reduce(small)
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 512, 0.0, batch_first=True) for _ in range(4)))
@@ -73,6 +87,19 @@ def make_step(workload):
     return step
 
 
+def add_empty_kernel():
+    import torch
+
+    overload = torch.ops.c10d.allreduce_.default
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    redispatch = overload._handle.redispatch_boxed
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl(
+        overload, lambda keys, *args: redispatch(keys & below, *args), "BackendSelect", with_keyset=True
+    )
+    return library
+
+
 def tell(result):
     if os.environ["RANK"] == "0":
         print(MARK + json.dumps(result), flush=True)
@@ -81,14 +108,16 @@ def tell(result):
 def take_turns():
     """Time each workload that is named on this rank's FIFO."""
     step_of = functools.cache(make_step)
+    clock = time.thread_time if os.environ["WORLD_SIZE"] == "1" else time.perf_counter
+    _library = add_empty_kernel() if "EMPTY_KERNEL" in os.environ else None
     with Path(os.environ["TURNS"], os.environ["RANK"]).open() as turns:
         for workload in map(str.strip, turns):
             step, repeats = step_of(workload), 100 if workload == "all_reduce" else 3
             step()
-            started = time.perf_counter()
+            started = clock()
             for _ in range(repeats):
                 step()
-            tell({workload: (time.perf_counter() - started) / repeats})
+            tell({workload: (clock() - started) / repeats})
 
 
 def resident_mebibytes(pid):
@@ -129,7 +158,7 @@ def record_events():
 def as_rank(job, calls):
     import torch.distributed as dist
 
-    dist.init_process_group("gloo")
+    dist.init_process_group("vccl" if "DEVICE" in os.environ else "gloo")
     {"speed": take_turns, "memory": lambda: watch_memory(calls), "record": record_events}[job]()
     dist.barrier()
     dist.destroy_process_group()
@@ -161,10 +190,10 @@ def launch(launcher, *arguments):
 
 
 @contextlib.contextmanager
-def timer(launcher, variables):
+def timer(launcher, variables, size=2):
     """A function that gives the seconds of a workload on the launcher's waiting ranks."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        fifos = [Path(folder, rank) for rank in "01"]
+        fifos = [Path(folder, rank) for rank in map(str, range(size))]
         for fifo in fifos:
             os.mkfifo(fifo)
         told = results(stack.enter_context(start(launcher, "speed", TURNS=folder, **variables)))
@@ -195,12 +224,24 @@ def speed(options):
     rounds = [dict(one_round()) for _ in range(options.rounds)]
     for workload in WORKLOADS:
         turns = [turn for one in rounds for turn in one[workload]]
-        print(
-            f"{workload}: torchrun takes {statistics.median(turn['torchrun'] for turn in turns) * 1e3:.2f} ms"
-        )
-        for name in list(turns[0])[1:]:
-            low, middle, high = statistics.quantiles(turn[name] / turn["torchrun"] for turn in turns)
-            print(f"  {name:20} {middle:.2f}× (quartiles {low:.2f} and {high:.2f})")
+        print_ratios(workload, turns)
+
+
+def print_ratios(title, turns):
+    peer, *others = turns[0]
+    print(f"{title}: {peer} takes {statistics.median(turn[peer] for turn in turns) * 1e6:,.1f} µs")
+    for name in others:
+        low, middle, high = statistics.quantiles(turn[name] / turn[peer] for turn in turns)
+        print(f"  {name:20} {middle:.2f}× (quartiles {low:.2f} and {high:.2f})")
+
+
+def call(options):
+    for contenders in (CONTENDERS_ALONE, CONTENDERS_ON_VIRTUAL):
+        with contextlib.ExitStack() as stack:
+            timers = {name: stack.enter_context(timer(*how, size=1)) for name, how in contenders.items()}
+            count = WARM_UP + options.rounds * TURNS
+            turns = [{name: timers[name]("all_reduce") for name in timers} for _ in range(count)]
+        print_ratios("One call's processor time", turns[WARM_UP:])
 
 
 def matching(_options, ranks=1024):
@@ -232,9 +273,11 @@ def memory(options):
 
 
 def main():
-    parts = {"speed": speed, "matching": matching, "memory": memory}
+    parts = {"speed": speed, "call": call, "matching": matching, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["speed", "matching"], help="default: speed matching")
+    parser.add_argument(
+        "parts", nargs="*", default=["speed", "call", "matching"], help="default: all but memory"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--calls", type=int, default=1_000_000)
     parser.add_argument("--as-rank", help=argparse.SUPPRESS)
