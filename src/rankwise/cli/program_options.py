@@ -10,12 +10,16 @@ import click
 
 from rankwise.cli.output import Output, json_option, strict_option
 from rankwise.config.settings import load_project
+from rankwise.devices.device import Device
+from rankwise.dry.plan import DryRun
+from rankwise.launch.process.program import Program
 from rankwise.records.ignoring import ignore_rules, under_settings
 from rankwise.records.record_file import write_record
 from rankwise.records.run import Run
 from rankwise.session.device_choice import AUTO, Choice, device_names, one_device_name
 from rankwise.session.drivers.ending import SIGNAL_STATUS, Ending
 from rankwise.session.environment import describe_environment
+from rankwise.session.job import Job
 from rankwise.support.files import reserve
 
 Command = Callable[..., int]
@@ -74,6 +78,24 @@ class Request:
     def announce(self, choice: Choice) -> None:
         if choice.reason:
             click.echo(f"rankwise: using {choice}", err=True)
+
+    def job(self, program: Program, device: Device, size: int, dry: DryRun | None = None) -> Job:
+        from rankwise.session.rank.script import ScriptTask
+
+        return Job(
+            ScriptTask(program),
+            device,
+            size,
+            init=False,
+            timeout=self.timeout,
+            sanitize=self.sanitize,
+            ignore=self.ignore,
+            track_memory=self.track_memory,
+            is_script=True,
+            strict=self.strict,
+            is_device_named=self.is_device_named or dry is not None,
+            dry=dry,
+        )
 
     def report(self, ending: Ending, **own_fields: object) -> int:
         """Returns the exit status. `own_fields` are what the command adds to the JSON."""

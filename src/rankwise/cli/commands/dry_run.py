@@ -16,7 +16,7 @@ from rankwise.records.dry import Answer
 from rankwise.session.device_choice import choose_for_dry_run
 from rankwise.session.drivers.ending import Ending
 from rankwise.session.drivers.templates import Templates
-from rankwise.session.job import Job, check_world_size
+from rankwise.session.job import check_world_size
 from rankwise.support.files import reserve, write_atomically
 
 _ENOUGH_TO_PRELOAD = 3
@@ -76,24 +76,10 @@ def command(script: str, arguments: tuple[str, ...], size: int, html: Path | Non
     from rankwise.launch.crew import Terminal
     from rankwise.launch.forking import python_threads
     from rankwise.session.drivers.conclusion import conclude
-    from rankwise.session.rank.script import ScriptTask
     from rankwise.session.supervisor.outcomes import to_outcome
     from rankwise.session.supervisor.relay import run_dry
 
-    job = Job(
-        ScriptTask(program),
-        choice.device,
-        size,
-        init=False,
-        timeout=request.timeout,
-        sanitize=request.sanitize,
-        ignore=request.ignore,
-        track_memory=request.track_memory,
-        is_script=True,
-        strict=request.strict,
-        is_device_named=True,
-        dry=plan,
-    )
+    job = request.job(program, choice.device, size, plan)
     templates.fork([job.device], python_threads(), has_run_user_code=False)
     result = run_dry(job, plan, templates.for_job(job.device), Terminal(), request.output.echo_ranks)
     verdict = conclude(job, result)

@@ -10,7 +10,7 @@ from rankwise.cli.torchrun_options import read_flags, torchrun_options, whole_fl
 from rankwise.launch.process.program import Program
 from rankwise.session.device_choice import Choice, choose
 from rankwise.session.drivers.templates import Templates
-from rankwise.session.job import Job, check_world_size
+from rankwise.session.job import check_world_size
 from rankwise.support.errors import UsageError
 
 _EVERY_DEVICE = ("auto", "gpu")
@@ -42,21 +42,8 @@ def command(script: str, arguments: tuple[str, ...], **given: Any) -> int:
     request.announce(choice)
 
     from rankwise.session.drivers.scripts import ScriptRun
-    from rankwise.session.rank.script import ScriptTask
 
-    job = Job(
-        ScriptTask(program),
-        choice.device,
-        size,
-        init=False,
-        timeout=request.timeout,
-        sanitize=request.sanitize,
-        ignore=request.ignore,
-        track_memory=request.track_memory,
-        is_script=True,
-        strict=request.strict,
-        is_device_named=request.is_device_named,
-    )
+    job = request.job(program, choice.device, size)
     run = ScriptRun(script, job, request.output.echo_ranks, options, templates)
     return request.report(run.launch(rendezvous, request.settings))
 
