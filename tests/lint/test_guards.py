@@ -100,6 +100,14 @@ def test_a_guard_waits_for_the_hand_edits_below_it(body):
     assert "must be ported first" in findings(code)[0].hint
 
 
+def test_a_guard_does_not_wait_for_an_annotation():
+    after = fixed("if torch.cuda.is_available():\n    block: torch.cuda.StreamContext = x.cuda()")
+    assert (
+        after
+        == "if torch.accelerator.is_available():\n    block: torch.cuda.StreamContext = x.to(DEVICE_TYPE)"
+    )
+
+
 def test_a_guard_waits_for_a_rule_that_is_switched_off():
     code = 'backend = "nccl" if torch.cuda.is_available() else "gloo"'
     assert is_left_alone(code, ignore=("hard-coded-backend",))

@@ -94,7 +94,9 @@ def _flags(context: Context, node: cst.BaseExpression, written: str) -> Iterator
     if name in cuda_api.QUERIES and not is_arithmetic:
         yield Flag(DEVICE, node, f"`{module}.{name}` sees only {label} devices", hint, fix, Role.GUARD)
     else:
-        yield Flag(DEVICE, node, message, hint, fix, Role.USE)
+        # Naming a type runs nothing on the device, so no guard needs to wait for it.
+        role = Role.OTHER if _is_type(context.tree, node) else Role.USE
+        yield Flag(DEVICE, node, message, hint, fix, role)
     if name != written:
         yield Flag(DEPRECATED, node, f"`{module}.{written}` is deprecated", hint, fix)
 
