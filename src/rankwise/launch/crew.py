@@ -9,13 +9,13 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from rankwise.launch.process.stacks import DUMP_SIGNAL, Stack
-from rankwise.launch.process.uplink import Descriptors, Entry
+from rankwise.launch.process.uplink import POSTED, Descriptors, Entry
 from rankwise.launch.template import Template
 from rankwise.launch.template_server import kill_group
 from rankwise.launch.wire import FrameSplitter, FrameWriter
@@ -83,9 +83,15 @@ class _Member:
                 os.close(descriptor)
         self._sent, self._published = FrameSplitter(), FrameSplitter()
 
-    def read(self, descriptor: int) -> bytes:
+    @property
+    def waking(self) -> set[int]:
+        """Half an event means a full pipe, and a rank that waits to write the rest."""
+        halfway = [self.events] if self._published.pending else []
+        return self.open & {self.control, self.stdout, self.stderr, *halfway}
+
+    def read(self, descriptor: int, ready: Set[int]) -> bytes:
         """What is there now, without blocking."""
-        if descriptor not in self.open or not _ready([descriptor], 0):
+        if descriptor not in ready or descriptor not in self.open:
             return b""
         try:
             data = os.read(descriptor, _PIPE_BYTES)
@@ -96,21 +102,25 @@ class _Member:
             os.close(descriptor)
         return data
 
-    def news(self, *, last: bool) -> Iterator[News]:
-        """Messages are read first and given last, so all that came before them is given before them."""
-        sent = self._sent.feed(self.read(self.control))
-        while last and (data := self.read(self.control)):
-            sent += self._sent.feed(data)
-        if published := self._published.feed(self.read(self.events)):
+    def read_messages(self, ready: Set[int], *, last: bool) -> list[Sent]:
+        frames = self._sent.feed(self.read(self.control, ready))
+        while last and (data := self.read(self.control, _ready(self.open & {self.control}, 0))):
+            frames += self._sent.feed(data)
+        return [Sent(self.rank, frame) for frame in frames]
+
+    def read_pipes(self, ready: Set[int]) -> Iterator[News]:
+        frames = self._published.feed(self.read(self.events, ready))
+        if published := [frame for frame in frames if not frame.startswith(POSTED)]:
             yield Published(self.rank, published)
-        if data := self.read(self.stdout):
+        if data := self.read(self.stdout, ready):
             yield Printed(self.rank, "stdout", data)
-        if data := self.read(self.stderr):
+        if data := self.read(self.stderr, ready):
             yield Printed(self.rank, "stderr", data)
-        yield from (Sent(self.rank, frame) for frame in sent)
+        yield from (Sent(self.rank, frame[1:]) for frame in frames if frame.startswith(POSTED))
 
     def read_stack(self) -> Stack:
-        return Stack.parse(self.read(self.stacks).decode(errors="replace"))
+        dump = self.read(self.stacks, _ready(self.open & {self.stacks}, 0))
+        return Stack.parse(dump.decode(errors="replace"))
 
     def close(self) -> None:
         while self.open:
@@ -149,19 +159,22 @@ class Crew:
 
     def poll(self, timeout: float) -> list[News]:
         """Wait for news. Published events do not end the wait, so they cost the ranks no context switch."""
-        waking = [
-            descriptor
-            for member in self._members.values()
-            for descriptor in member.open & {member.control, member.stdout, member.stderr}
-        ]
-        if exits := [template.fileno() for template in self._templates if template.alive]:
-            _ready([*waking, *exits], timeout)
+        members = list(self._members.values())
+        waking = [end for one in members for end in one.waking]
+        exits = [template.fileno() for template in self._templates if template.alive]
+        ready = _ready([*waking, *exits], timeout if exits else 0)
         for template in self._templates:
-            template.collect_exits()
+            if template.fileno() in ready:
+                template.collect_exits()
+        statuses = {one: one.template.exit_status(one.pid) for one in members}
+        # Messages are read first and given last, so all that came before them is given before them.
+        messages = {one: one.read_messages(ready, last=statuses[one] is not None) for one in members}
+        ready = _ready((end for one in members for end in one.open), 0)
         news: list[News] = []
-        for member in list(self._members.values()):
-            status = member.template.exit_status(member.pid)
-            news += member.news(last=status is not None)
+        for member, status in statuses.items():
+            if not ready.isdisjoint(member.open):
+                news += member.read_pipes(ready)
+            news += messages[member]
             if status is not None:
                 news.append(Exited(member.rank, status, member.read_stack()))
                 self._members.pop(member.rank).close()
@@ -175,7 +188,7 @@ class Crew:
                 os.kill(member.pid, DUMP_SIGNAL)
         deadline = time.monotonic() + _DUMP_SECONDS
         for member in members:
-            _ready(list(member.open & {member.stacks}), max(deadline - time.monotonic(), 0))
+            _ready(member.open & {member.stacks}, max(deadline - time.monotonic(), 0))
         time.sleep(0.03)  # A dump is written a word at a time, and has no end mark.
         return {member.rank: member.read_stack() for member in members}
 
@@ -193,11 +206,11 @@ class Crew:
             self._members.popitem()[1].close()
 
 
-def _ready(descriptors: Sequence[int], timeout: float) -> bool:
+def _ready(descriptors: Iterable[int], timeout: float) -> set[int]:
     poller = select.poll()
     for descriptor in descriptors:
         poller.register(descriptor, select.POLLIN)
-    return bool(poller.poll(timeout * 1000))
+    return {descriptor for descriptor, _ in poller.poll(timeout * 1000)}
 
 
 def _allow_descriptors(count: int) -> None:

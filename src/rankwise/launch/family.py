@@ -8,11 +8,11 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_SECONDS = 10
+_STAT_BYTES = 4096
 
 _libc = ctypes.CDLL(None)
 
@@ -63,7 +63,8 @@ def send_signal(pid: int, number: int) -> None:
 def _parent_of(pid: int) -> int:
     """0 for a process that has ended, and for the first of all."""
     try:
-        state, parent = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:2]
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            state, parent, _ = file.read(_STAT_BYTES).rpartition(b")")[2].split(maxsplit=2)
     except (OSError, ValueError):
         return 0
     return 0 if state == b"Z" else int(parent)

@@ -29,6 +29,7 @@ class Terms(msgspec.Struct, frozen=True):
 def write_terms(folder: Path, terms: Terms) -> None:
     draft = folder / "terms.draft"
     draft.write_bytes(msgspec.json.encode(terms))
+    (folder / "terms").unlink(missing_ok=True)  # ext4 goes to the disk for a file that replaces another.
     draft.replace(folder / "terms")
 
 

@@ -13,6 +13,9 @@ from rankwise.launch.process import stacks
 from rankwise.launch.process.shutdown import forget_inherited_exit_handlers, leave
 from rankwise.launch.wire import FrameWriter, read_frame
 
+POSTED = b"\xff"
+"""Marks a message among the events. No checker has this number."""
+
 _libc = ctypes.CDLL(None)
 
 
@@ -35,6 +38,10 @@ class Uplink:
         """Wakes the supervisor."""
         self.publish = FrameWriter(descriptors.events).write
         """Cheaper: read in bulk some milliseconds later, and always before what is sent after it."""
+
+    def post(self, frame: bytes) -> None:
+        """Like `send`, for a message that can wait. It travels as an event, so it may overtake sent ones."""
+        self.publish(POSTED + frame)
 
     def receive(self) -> bytes | None:
         return read_frame(self._descriptors.control)

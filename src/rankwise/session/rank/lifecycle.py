@@ -101,7 +101,7 @@ class Rank:
                 self._set_up()
                 before = _leakable_state()
                 self.host.start(self.job.scope)
-                self._send(Started())
+                self.uplink.post(encode(Started()))
                 self.job.task.run(self)
                 self.end_instruments()
                 self._wait_for_device()
@@ -118,7 +118,11 @@ class Rank:
         return getpid() != self._pid
 
     def send(self, topic: str, value: object) -> None:
-        self._send(Data(topic, msgspec.to_builtins(value, str_keys=True, enc_hook=str)))
+        self._send(_data(topic, value))
+
+    def post(self, topic: str, value: object) -> None:
+        """Like `send`, but it does not wake the supervisor, which would take a core from a rank."""
+        self.uplink.post(encode(_data(topic, value)))
 
     def describe(self, error: BaseException, traceback: str | None = None) -> Failure:
         return failures.describe(error, self.host, traceback)
@@ -217,7 +221,7 @@ class Rank:
         if job.is_script or job.may_crash or self.has_concluded:
             return
         if job.device.kind != "cpu" and accelerator_has_started():
-            self._send(Returned())
+            self.uplink.post(encode(Returned()))
             torch.accelerator.synchronize()
             if job.init:  # The test may have left another device selected.
                 torch.accelerator.synchronize(self.world.device)
@@ -246,6 +250,10 @@ class Rank:
             backend, store=dist.PrefixStore("rankwise", store), rank=world.rank, world_size=world.size
         )
         default_group.put_device_first(world.device.type, world.backend)
+
+
+def _data(topic: str, value: object) -> Data:
+    return Data(topic, msgspec.to_builtins(value, str_keys=True, enc_hook=str))
 
 
 def _leakable_state() -> tuple[object, set[threading.Thread]]:
