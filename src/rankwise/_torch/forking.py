@@ -28,6 +28,12 @@ def import_slow_modules() -> None:
                 importlib.import_module(name)
 
 
+def clear_trace_rules() -> None:
+    """`init_process_group` does this too, and a fork would copy a page for most things that it frees."""
+    rules = sys.modules.get("torch._dynamo.trace_rules")
+    getattr(rules, "clear_lru_cache", bool)()  # Optional: only speed depends on it.
+
+
 def accelerator_has_started() -> bool:
     """Whether this process, or the one it was forked from, has a device context."""
     accelerator = torch.accelerator.current_accelerator()

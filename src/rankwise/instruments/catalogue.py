@@ -21,7 +21,7 @@ class Checker(NamedTuple):
     """Work that a process needs only once, which a template does for all its ranks."""
 
 
-_FEATURES = Checker("feature", 4, features.instrument)
+_FEATURES = Checker("feature", 4, features.instrument, preload=features.preload)
 CHECKERS = [
     # First, because the first instrument that explains an error keeps the others from hearing of it.
     Checker("usage", 3, usage.instrument, usage.watcher),
@@ -33,7 +33,7 @@ CHECKERS = [
         communication.preload,
     ),
     Checker("device", 1, device.instrument, device.watcher, device.preload),
-    Checker("memory", 2, memory.instrument),
+    Checker("memory", 2, memory.instrument, preload=memory.preload),
     _FEATURES,
 ]
 IN_PLAIN_TESTS = [Checker("device", 1, device.explainer), _FEATURES]

@@ -9,7 +9,11 @@ from rankwise.virtual.placement import PlacementWatcher
 
 
 def preload(device: Device) -> None:
+    from rankwise._torch.compiler import dynamo, origins
+
     importlib.import_module("rankwise.virtual.instrument")
+    dynamo.keep_out()
+    origins.install()
 
 
 def instrument(scope: Scope) -> Instrument:

@@ -1,7 +1,15 @@
 """Warns of CUDA's features that switch themselves off on another accelerator."""
 
+import importlib
+
+from rankwise.devices.device import Device
 from rankwise.instruments.scope import Scope
 from rankwise.records.instrument import Instrument
+
+
+def preload(device: Device) -> None:
+    if device.kind != "cpu":
+        importlib.import_module("rankwise.devices.gated_features")
 
 
 def instrument(scope: Scope) -> Instrument | None:

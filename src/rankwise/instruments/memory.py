@@ -1,7 +1,9 @@
 """Explains out-of-memory errors, passes on what trackers find, and tracks the whole program if asked to."""
 
 import contextlib
+import importlib
 
+from rankwise.devices.device import Device
 from rankwise.instruments.scope import Scope
 from rankwise.memory.live import oom
 from rankwise.memory.live.listening import Listener, listeners, on_rank
@@ -33,14 +35,20 @@ class MemoryInstrument:
 
     def finish(self) -> None:
         """A tracker concludes when it ends. A spike is no news, since nearly every program has one."""
-        with ignore("memory-spike"):
-            self._tracking.close()
+        if self._tracks:
+            with ignore("memory-spike"):
+                self._tracking.close()
 
     def stop(self) -> None:
         try:
             self.finish()
         finally:
             listeners.remove(self._listener)
+
+
+def preload(device: Device) -> None:
+    if device.kind != "cpu":
+        importlib.import_module("rankwise._torch.memory.allocator_history")
 
 
 def instrument(scope: Scope) -> MemoryInstrument:

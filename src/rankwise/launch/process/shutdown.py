@@ -18,13 +18,21 @@ from typing import Any, NoReturn
 
 _exit = os._exit
 _libc = ctypes.CDLL(None)
+_last_forgotten = -1
+"""The index of a `weakref.finalize`."""
 
 
 def forget_inherited_exit_handlers() -> None:
+    """Where the parent has done this too, only what it has registered since is touched, and so copied."""
+    global _last_forgotten
     atexit._clear()
     finalize: Any = weakref.finalize
-    for finalizer in finalize._registry:
-        finalizer.atexit = False
+    known = _last_forgotten
+    for entry in reversed(finalize._registry.values()):
+        if entry.index <= known:
+            break
+        entry.atexit = False
+        _last_forgotten = max(_last_forgotten, entry.index)
     finalize._registered_with_atexit = False
     # These two serve whichever process runs them, and are registered only on import.
     atexit.register(logging.shutdown)

@@ -80,9 +80,10 @@ class Driver:
             lease_folder = internals.base_temp(config).parent
         self._pool = Pool(terminal, lease_folder, jobs=jobs, preload=preload)
 
-    def get_ready(self, devices: Collection[Device]) -> None:
+    def get_ready(self, devices: Collection[Device], in_copy: Callable[[], object] = bool) -> None:
+        """`in_copy` is called in each copy of this process."""
         if self._options.settings.warm_start:
-            self.pool.fork_templates(devices, harmless_threads(self._config))
+            self.pool.fork_templates(devices, harmless_threads(self._config), in_copy)
         # Now, before any test has changed the environment that the canary's ranks would get.
         for device in devices:
             canary.prove(Scope(device, 1, self._options.ignore))

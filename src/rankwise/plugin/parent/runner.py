@@ -79,7 +79,7 @@ class RankRunner:
         references = [entry.same_as.device for entry in plans if entry.same_as]
         self._driver.open(len(plans) + RUNS_FOR_A_REFERENCE * len(references))
         with task.inherited_by_forks(session, self._random_state):
-            self._driver.get_ready(dict.fromkeys(devices + references))
+            self._driver.get_ready(dict.fromkeys(devices + references), task.adopt_session)
         if torchrun := self._options.torchrun:
             pool = self._driver.pool
             pool.cluster = lead_or_serve(torchrun, session, pool, self._options, self._task)

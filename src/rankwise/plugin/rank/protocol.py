@@ -42,10 +42,11 @@ _PARENT_PLUGINS = ("rankwise-runner", "rankwise-recorder", "_cov", "_cov_context
 
 
 class RankSession:
-    def __init__(self, session: pytest.Session, rank: "Rank") -> None:
+    """Made in the template where that is a fork of pytest, and otherwise in each rank."""
+
+    def __init__(self, session: pytest.Session) -> None:
         self._session = session
         self._config = config = session.config
-        self._rank = config.stash[IN_RANK] = rank
         self._items = by_key(internals.collected_items(session))
         self._failure: Failure | None = None
         self._failed_subtests: list[Failure] = []
@@ -53,11 +54,15 @@ class RankSession:
         for name in _PARENT_PLUGINS:
             if config.pluginmanager.hasplugin(name):
                 config.pluginmanager.unregister(name=name)
-        internals.send_output_to_standard_streams(config)
         self._item: pytest.Item | None = None
         config.pluginmanager.register(self, "rankwise-rank")
         internals.keep_only(config, self, _REPORTING_HOOKS)
         internals.keep_standard_protocol(config)
+
+    def enter(self, rank: "Rank") -> None:
+        """Once in each rank."""
+        self._rank = self._config.stash[IN_RANK] = rank
+        internals.send_output_to_standard_streams(self._config)
         atexit.register(self._tear_down_at_exit)
 
     def collect(self, key: str, path: Path) -> None:
@@ -185,7 +190,7 @@ class RankSession:
         data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
         if failure is not None:
             data["longrepr"] = failure.traceback
-        self._rank.send(REPORT, {"report": _with_text_keys(data), "failure": msgspec.to_builtins(failure)})
+        self._rank.post(REPORT, {"report": _with_text_keys(data), "failure": msgspec.to_builtins(failure)})
 
 
 def _with_text_keys(value: object) -> object:

@@ -18,12 +18,13 @@ from rankwise.plugin.variants import VARIANT
 if TYPE_CHECKING:
     from rankwise.session.rank.lifecycle import Rank
 
-__all__ = ["EXIT", "RandomState", "TestTask", "inherited_by_forks"]
+__all__ = ["EXIT", "RandomState", "TestTask", "adopt_session", "inherited_by_forks"]
 
 _WORDS_IN_STATE = 624
 _MOST_REFILLS_ON_IMPORT = 64
 
 _inherited: "tuple[pytest.Session, object] | None" = None
+_adopted: RankSession | None = None
 _session: RankSession | None = None
 
 
@@ -55,6 +56,13 @@ def inherited_by_forks(session: pytest.Session, random_state: RandomState) -> It
         _inherited, _session = None, outer
 
 
+def adopt_session() -> None:
+    """Runs in a template that is a fork of pytest, so that its ranks need not each do this."""
+    global _adopted
+    assert _inherited is not None
+    _adopted = RankSession(_inherited[0])
+
+
 @dataclass
 class TestTask:
     __test__ = False
@@ -83,13 +91,15 @@ class TestTask:
 
     def prepare(self, rank: "Rank") -> None:
         global _session
-        if _session is None and _inherited is not None:
-            session, random_state = _inherited
-            _session = RankSession(session, rank)
+        if _session is None and _inherited is not None and _adopted is not None:
+            _, random_state = _inherited
+            _session = _adopted
+            _session.enter(rank)
             if isinstance(random_state, tuple):
                 random.setstate(random_state)
         elif _session is None:
-            _session = RankSession(self.invocation.start_session(rank), rank)
+            _session = RankSession(self.invocation.start_session(rank))
+            _session.enter(rank)
         _session.collect(self.key, self.path)
 
     def run(self, rank: "Rank") -> None:

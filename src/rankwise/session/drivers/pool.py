@@ -51,9 +51,11 @@ class Pool:
     def why_not_forked(self) -> str:
         return self._templates.why_not_forked
 
-    def fork_templates(self, devices: Iterable[Device], harmless_threads: Set[int]) -> None:
+    def fork_templates(
+        self, devices: Iterable[Device], harmless_threads: Set[int], in_copy: Callable[[], object] = bool
+    ) -> None:
         """Copy this process now. Without such a copy, or where it is unsafe, a new interpreter is used."""
-        self._templates.fork(devices, harmless_threads)
+        self._templates.fork(devices, harmless_threads, in_copy=in_copy)
 
     def run(self, job: Job, echo: Echo | None, *, keep_devices: bool = False, here: bool = False) -> Result:
         """`here` keeps the job off the cluster's other machines.

@@ -43,13 +43,19 @@ class Templates:
         self._extra.append(Template.start(_RANK_MODULE))
 
     def fork(
-        self, devices: Iterable[Device], harmless_threads: Set[int], *, has_run_user_code: bool = True
+        self,
+        devices: Iterable[Device],
+        harmless_threads: Set[int],
+        *,
+        has_run_user_code: bool = True,
+        in_copy: Callable[[], object] = bool,
     ) -> None:
-        """Copy this process now, with all that it has imported."""
+        """Copy this process now, with all that it has imported. `in_copy` is called in each copy."""
         self._has_run_user_code = has_run_user_code
         try:
             for device in devices:
                 self._forked[device] = _fork_template(harmless_threads)
+                self._forked[device].call(in_copy)
         except _ForkIsUnsafe as reason:
             self.why_not_forked = str(reason)
 
@@ -123,6 +129,7 @@ def _fork_template(harmless_threads: Set[int]) -> Template:
 def _get_ready(device: Device, has_many_jobs: bool) -> None:
     """Runs in the template."""
     from rankwise._torch.forking import import_slow_modules
+    from rankwise.session.rank.warming import warm_up
 
     importlib.import_module(_RANK_MODULE)
     install(device)
@@ -132,6 +139,8 @@ def _get_ready(device: Device, has_many_jobs: bool) -> None:
         # If this fails, so does the instrument's start, and that is reported.
         with contextlib.suppress(Exception):
             checker.preload(device)
+    if has_many_jobs:
+        warm_up()
 
 
 def _backward_works(device: str) -> bool:
