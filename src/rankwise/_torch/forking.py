@@ -2,7 +2,9 @@
 
 import contextlib
 import importlib
+import linecache
 import sys
+import traceback
 import warnings
 
 import torch
@@ -14,6 +16,17 @@ _SLOW_MODULES = (
     "torch.distributed.fsdp",
     "torch.distributed.tensor",
     "torch.distributed.tensor.parallel",
+    "torch.profiler._cupti_monitor",  # In 2.13, by the first `record_function`.
+)
+_CALLERS_OF_DTENSOR = (
+    "torch._subclasses.fake_tensor",
+    "torch.distributed.fsdp._fully_shard._fsdp_param",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group",
+    "torch.distributed.fsdp._fully_shard._fully_shard",
+    "torch.distributed.tensor._dispatch",
+    "torch.distributed.tensor._sharding_prop",
+    "torch.optim.adam",
+    "torch.optim.optimizer",
 )
 # torch draws 64 bits when it is given no seed; people choose smaller numbers.
 _LARGEST_CHOSEN_SEED = 2**40
@@ -26,6 +39,14 @@ def import_slow_modules() -> None:
         for name in _SLOW_MODULES:
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
+
+
+def read_sources_for_dtensor() -> None:
+    """It takes a traceback for each new operator, and so reads the file of every frame. Each is optional."""
+    traceback.extract_stack()
+    for name in _CALLERS_OF_DTENSOR:
+        if path := getattr(sys.modules.get(name), "__file__", None):
+            linecache.getlines(path)
 
 
 def clear_trace_rules() -> None:

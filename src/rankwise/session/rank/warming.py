@@ -6,10 +6,9 @@ is better filled before the fork. Nothing here may start a thread or a device, o
 
 import contextlib
 import sys
-import traceback
 
 from rankwise._torch.comm import worlds
-from rankwise._torch.forking import clear_trace_rules
+from rankwise._torch.forking import clear_trace_rules, read_sources_for_dtensor
 from rankwise.launch.pages import use_huge_pages
 from rankwise.launch.process.shutdown import forget_inherited_exit_handlers
 from rankwise.sanitize.guesses.source import find_call
@@ -22,7 +21,7 @@ def warm_up() -> None:
         worlds.listen(lambda _world: None)
         worlds.listen(None)
         _look_at_own_call()
-    traceback.extract_stack()  # DTensor does so for each new operator, which reads every caller's file.
+    read_sources_for_dtensor()
     clear_trace_rules()
     forget_inherited_exit_handlers()  # A template never runs them.
     use_huge_pages()
