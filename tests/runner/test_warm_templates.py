@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from rankwise._torch.forking import accelerator_has_started
 from tests.runner.suite import run_suite
 
 EXIT_HANDLERS = """
@@ -70,3 +72,12 @@ def test_memory_in_use_moves_into_huge_pages_and_empty_memory_stays_empty():
     huge_mib, grown_mib = map(int, done.stdout.split())
     assert huge_mib >= 28
     assert grown_mib < 32
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_asking_for_a_gpu_spoils_forks_only_where_there_is_one(gpus, monkeypatch):
+    """The patches stand in for a fork of a CUDA build that has called `torch.cuda.is_available()`."""
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert accelerator_has_started() == bool(gpus)

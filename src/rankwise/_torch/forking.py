@@ -61,7 +61,9 @@ def accelerator_has_started() -> bool:
     if accelerator is None:
         return False
     module = torch.get_device_module(accelerator)
-    return any(getattr(module, name, bool)() for name in ("_is_in_bad_fork", "is_initialized"))
+    seems_started = any(getattr(module, name, bool)() for name in ("_is_in_bad_fork", "is_initialized"))
+    # With a CUDA build and no GPU, merely asking for one marks every later fork as bad.
+    return seems_started and module.device_count() > 0
 
 
 def try_backward(device: str) -> None:

@@ -128,10 +128,7 @@ def install(device: Device, size: int = 0) -> None:
 
 def install_for_collection(name: str, settings: Settings, *, hides_real: bool = False) -> None:
     """A virtual device, in pytest's own process. Not beside a real one, which ordinary tests may be using."""
-    from rankwise.devices.accelerator import count_devices
-
-    real = _real_kind()
-    if real is None or hides_real or count_devices(real) == 0:
+    if hides_real or _real_kind() is None:
         install(find(name, settings))
 
 
@@ -189,9 +186,10 @@ def _why_no_virtual_device(profile: Profile) -> str | None:
 
 
 def _real_kind() -> str | None:
-    from rankwise.devices.accelerator import registered_kind
+    from rankwise.devices.accelerator import count_devices, registered_kind
 
-    return None if is_installed() else registered_kind()
+    kind = None if is_installed() else registered_kind()
+    return kind if kind is not None and count_devices(kind) > 0 else None
 
 
 def _find_real(name: str, settings: Settings) -> Device:
