@@ -118,7 +118,16 @@ def _keep_logical_indices(lowering: ModuleType, kind: str) -> None:
 
         return function
 
-    replace(lowering, "_make_reduction_inner", as_for_triton)
+    def on_a_copy(make_reduction: Any) -> Any:
+        def function(x: Any, **options: Any) -> Any:
+            if x.get_device().type == kind and options.get("reduction_type") in ("argmax", "argmin"):
+                x = lowering.TensorBox(lowering.ir.ExternKernel.require_contiguous(x))
+            return make_reduction(x, **options)
+
+        return function
+
+    # Before 2.13, the C++ kernels cannot carry an index beside each value.
+    replace(lowering, "_make_reduction_inner", on_a_copy if torch.__version__ < "2.13" else as_for_triton)
 
 
 def _add_version_to_key(codecache: ModuleType) -> None:
