@@ -9,6 +9,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from rankwise.config.settings import Settings
 from rankwise.launch.process.program import Program
 from rankwise.session.device_choice import choose
@@ -18,6 +20,8 @@ from rankwise.session.rank.function import FunctionTask
 from rankwise.session.rank.script import ScriptTask
 from rankwise.session.supervisor.blame import Verdict, judge
 from rankwise.session.supervisor.result import Result
+
+IS_OLD_TORCH = torch.__version__ < "2.13"
 
 
 @dataclass

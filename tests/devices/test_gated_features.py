@@ -161,7 +161,8 @@ def test_compilers_and_copies_do_not_notice_the_watch():
     values = torch.ones(2, 2, device="virtual", requires_grad=True)
     compiled(values).sum().backward()
     assert compiled(values).dtype == with_a_break(values).dtype == torch.float16
-    assert torch.compile(with_a_subclass, backend="eager", fullgraph=True)(values).dtype == torch.float16
+    if torch.__version__ >= "2.13":  # An older Dynamo cannot trace a subclass on any device.
+        assert torch.compile(with_a_subclass, backend="eager", fullgraph=True)(values).dtype == torch.float16
     assert not any("feature_hooks" in str(code()) for code in torch._dynamo.convert_frame.input_codes.seen)
     assert scripted(torch.ones(1)).item() == 2
     """

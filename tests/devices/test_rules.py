@@ -4,6 +4,7 @@ import json
 import os
 import runpy
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def test_gloo_stands_in_for_a_device_that_differs(tmp_path):
         ("item", None),
     ]
     assert [finding["code"] for finding in written["findings"]] == ["prediction-differs"]
-    for text in (torch.__version__, "cpu      works", "virtual  raises: ValueError", "ProcessGroupNCCL.cpp"):
+    for text in (version("torch"), "cpu      works", "virtual  raises: ValueError", "ProcessGroupNCCL.cpp"):
         assert text in done.output
     assert done.output.endswith("1 the same, 1 different, 1 untested\n")
 

@@ -9,6 +9,7 @@ import torch
 
 from rankwise.devices import cuda_api
 from rankwise.lint.rules.hidden_tests import TORCH_WRAPPERS
+from tests.support import IS_OLD_TORCH
 
 
 def test_every_name_exists_in_torch_cuda():
@@ -40,6 +41,8 @@ def test_top_level_names():
 
 @pytest.mark.parametrize("name", TORCH_WRAPPERS)
 def test_the_decorator_turns_a_class_into_a_function(name):
+    if IS_OLD_TORCH and name.endswith("_BUGGY"):
+        pytest.skip("this torch lacks the decorator")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         decorator = pkgutil.resolve_name(name)

@@ -5,6 +5,7 @@ import subprocess
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 from rankwise.launch.family import descendants
 from tests.runner.suite import pytest_command, run_suite, write_suite
@@ -110,7 +111,7 @@ def test_the_differences_are_put_together_by_cause(run):
     assert first["cause"].startswith("error[hard-coded-device]")
     assert first["location"]["source"] == "torch.ones(size).cuda()"
     assert found["test_guarded"]["cause"] == "needs CUDA"
-    assert "CUDA" in found["test_ones"]["cause"]
+    assert ("NVIDIA" if torch.version.cuda else "CUDA") in found["test_ones"]["cause"]
     assert "GradScaler is for CUDA" in found["test_scaled"]["evidence"][0]
 
 

@@ -69,13 +69,13 @@ def test_dtensors_work_while_a_call_is_pending_and_their_reads_are_seen(world, f
 def test_fsdp_modules_run_in_different_orders(world, fixed):
     from torch.distributed.fsdp import fully_shard
 
-    class Experts(nn.ModuleList):
+    class Experts(nn.Sequential):
         def forward(self, tokens):
             for expert in self if fixed or world.rank == 0 else reversed(self):
                 tokens = expert(tokens)  # fault
             return tokens
 
-    mesh, model = world.mesh(2), Experts([nn.Linear(2, 2), nn.Linear(2, 2)]).to(world.device)
+    mesh, model = world.mesh(2), Experts(nn.Linear(2, 2), nn.Linear(2, 2)).to(world.device)
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
     model(torch.ones(2, device=world.device)).sum().backward()

@@ -14,7 +14,7 @@ from rankwise.devices.pinning import find_registrar
 from rankwise.doctor.examination import PROBES, probe
 from rankwise.session.device_choice import choose
 from rankwise.staging import Stager, is_pinned
-from tests.support import run_on_ranks
+from tests.support import IS_OLD_TORCH, run_on_ranks
 from tests.virtual.test_as_cuda import needs_cpu_or_cuda_wheel
 from tests.virtual.test_cuda_surface import declared_members, other_failure, sample_arguments
 from tests.virtual.test_training import batch, make_model, on_one_cpu, sharded, train
@@ -119,6 +119,7 @@ def test_the_stager_pins_through_level_zero_and_torch_does_not_see_it():
     passes(program, ranks=1)
 
 
+@pytest.mark.skipif(IS_OLD_TORCH, reason="its meshes split groups only on CUDA")
 def test_a_mesh_cannot_split_a_group_that_is_bound_to_a_device():
     def program(world):
         dist.init_process_group("xccl", device_id=world.device)

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from tests.support import run_on_ranks
+from tests.support import IS_OLD_TORCH, run_on_ranks
 from tests.virtual.test_as_cuda import needs_cpu_or_cuda_wheel
 
 on_both = pytest.mark.parametrize(
@@ -77,6 +77,8 @@ def test_it_is_sharded_by_batch_and_by_head(device):
                 (4, {"attn_mask": mask}),
                 (2, {"is_causal": True, "enable_gqa": True}),
             ):
+                if IS_OLD_TORCH and "attn_mask" in options:
+                    continue  # Its DTensor fails on a mask that needs no gradient.
                 inputs = make_inputs(key_heads)
                 results = output_and_gradients(
                     scaled_dot_product_attention,
@@ -98,7 +100,9 @@ def test_context_parallel(device):
 
         inputs, mesh = [tensor.contiguous() for tensor in make_inputs()], world.mesh()
         expected = output_and_gradients(scaled_dot_product_attention, inputs, is_causal=True)
-        for choice in (contextlib.nullcontext(), *map(only, KERNELS)):
+        # Flash pads these heads, and an old DTensor gathers the sequence to cut the padding off.
+        kernels = [name for name in KERNELS if not (IS_OLD_TORCH and name == "FLASH_ATTENTION")]
+        for choice in (contextlib.nullcontext(), *map(only, kernels)):
             parts = [tensor.to(world.device) for tensor in inputs]
             with context_parallel(mesh, buffers=parts, buffer_seq_dims=[2] * 3), choice:
                 assert parts[0].size(2) == 8 // dist.get_world_size()

@@ -21,6 +21,7 @@ DEVICE = "virtual"
 def rank_0_ahead():
     on_host = dist.new_group(backend="gloo")
     dist.barrier()
+    dist.barrier(on_host)  # An old torch keeps the last barrier's tensor, which should not be the device's.
     if dist.get_rank() == 1:
         dist.barrier(on_host)
     yield

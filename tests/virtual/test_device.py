@@ -11,6 +11,7 @@ from torch import nn
 
 import rankwise.virtual
 from rankwise.support.errors import UsageError
+from tests.support import IS_OLD_TORCH
 from tests.virtual.helpers import passes_on
 
 DEVICE = "virtual"
@@ -161,7 +162,8 @@ def test_a_registered_range_is_pinned_throughout():
     with pytest.raises(RuntimeError, match="no registered range"):
         torch.virtual.host_unregister(start)
     assert shared.pin_memory().is_pinned()
-    torch.accelerator.empty_host_cache()
+    if not IS_OLD_TORCH:
+        torch.accelerator.empty_host_cache()
 
 
 @passes_on(1)
