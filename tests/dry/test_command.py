@@ -173,6 +173,10 @@ def test_over(world):
 def test_too_large(world):
     work(world)
 
+@pytest.mark.ranks(1024, dry_run={"ranks": [5]})
+def test_raising(world):
+    raise ValueError("on a late rank")
+
 @pytest.mark.ranks(2, dry_run={"memroy": "1GiB"})
 def test_mistyped(world):
     pass
@@ -188,13 +192,14 @@ def test_a_budget_guards_a_full_size_model(tmp_path):
     (tmp_path / "test_sizes.py").write_text(TESTS)
     command = [sys.executable, "-m", "pytest", "-v"]
     ran = subprocess.run(command, cwd=tmp_path, env=outside_environment(), capture_output=True, text=True)
-    assert "3 failed, 1 passed, 1 error" in ran.stdout, ran.stdout
+    assert "4 failed, 1 passed, 1 error" in ran.stdout, ran.stdout
     pytest.LineMatcher(ran.stdout.splitlines()).fnmatch_lines_random(
         [
             "*test_within PASSED*",
             "*error[[]over-budget]*is 90.0 GiB and the peak is 96.0 GiB*",
             "*backward of exp*",
             "*error[[]out-of-memory]*",
+            "*rank 5 failed: ValueError: on a late rank*",
             "*memroy*memory*",
             "*fake tensors have no memory*rankwise dry-run*",
             "*test_within: fits: rank 0 needs*",

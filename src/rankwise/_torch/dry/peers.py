@@ -29,7 +29,7 @@ def replace_gloo(add_stand_in: Callable[[Any, list[int]], None]) -> None:
     class ProcessGroupGloo(metaclass=_IsGloo):
         _Options = options
 
-        def __new__(cls, store: dist.Store, rank: int, size: int, timeout: object = None) -> Any:
+        def __new__(cls, store: dist.Store, rank: int, size: int, *_more: object, **_named: object) -> Any:
             carrier = dist.ProcessGroup(store, rank, size)
             add_stand_in(carrier.boxed(), members if len(members) == size else list(range(size)))
             return carrier._get_backend(torch.device("cpu"))

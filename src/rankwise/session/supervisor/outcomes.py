@@ -17,7 +17,8 @@ def to_outcome(test: str, job: Job, result: Result, verdict: Verdict) -> Outcome
     if cause is None and verdict.skip:
         outcome = replace(outcome, status="skipped", message=verdict.skip.reason)
     elif cause is not None and cause.code == "rank-failed" and not result.child_casualties:
-        outcome = replace(outcome, message=verdict.ranks[cause.ranks[0]].error or cause.headline)
+        errors = {state.rank: state.error for state in verdict.ranks}  # A dry run leaves most ranks out.
+        outcome = replace(outcome, message=errors.get(cause.ranks[0]) or cause.headline)
     output = result.transcript.text("stdout") + result.transcript.text("stderr")
     return replace(outcome, duration=result.duration, ranks=verdict.ranks, output=output)
 
