@@ -171,8 +171,9 @@ def on_cuda(values):
     return values.cuda() + 1
 
 
-# A build for CUDA traces the call, and fails only when the graph runs.
-LINE_OF_CUDA = "def on_cuda(values):" if torch.version.cuda else "return values.cuda() + 1"
+# An older build for CUDA traces the call, and fails only when the graph runs.
+IS_TRACED = torch.version.cuda and torch.__version__ < "2.14"
+LINE_OF_CUDA = "def on_cuda(values):" if IS_TRACED else "return values.cuda() + 1"
 
 
 def of_two_sizes(values):
