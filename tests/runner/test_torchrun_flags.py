@@ -50,6 +50,7 @@ def test_a_flag_may_be_shortened_and_overrules_its_variable(monkeypatch):
         (["--rdzv=x"], "could be --rdzv-endpoint or"),
         (["--numa-binding=node"], "--numa-binding is not supported"),
         (["--event-log-handler=console"], "--event-log-handler is not supported"),
+        (["--print-completion=zsh"], "--print-completion is not supported"),
         (["--local-ranks-filter=a"], "--local-ranks-filter"),
         (["--signals-to-handle=SIGNONE"], "SIGNONE"),
         (["--no-python", "-m"], "cannot be used together"),

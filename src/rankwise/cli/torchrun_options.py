@@ -17,7 +17,7 @@ from rankwise.support.errors import UsageError
 Command = Callable[..., int]
 
 _MAX_PORT = 65535
-_WITHOUT_VARIABLE = ("logs-specs", "numa-binding")
+_WITHOUT_VARIABLE = ("logs-specs", "numa-binding", "print-completion")
 _SHORT = {"nproc-per-node": "-n", "module": "-m", "redirects": "-r", "tee": "-t"}
 _FLAGS: dict[str, dict[str, Any]] = {
     "nproc-per-node": {
@@ -62,6 +62,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "event-log-handler": {"default": "null", "hidden": True},
     "numa-binding": {"hidden": True},
+    "print-completion": {"hidden": True},
+    # Lines keep the label that findings use.
+    "log-line-prefix-template": {"expose_value": False, "hidden": True},
 }
 
 
@@ -119,6 +122,8 @@ def _refuse_what_cannot_be_honoured(flags: dict[str, Any]) -> None:
         raise UsageError(f"--numa-binding is not supported; {advice}")
     if flags["event_log_handler"] != "null":
         raise UsageError(f"--event-log-handler is not supported, since no elastic agent runs; {advice}")
+    if flags["print_completion"] is not None:
+        raise UsageError("--print-completion is not supported, since it describes torchrun's own command")
     if flags["module"] and flags["no_python"]:
         raise UsageError("--no-python and --module cannot be used together")
 
