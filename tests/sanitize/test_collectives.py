@@ -17,7 +17,8 @@ def test_the_table_has_every_operator_and_names_real_functions():
 def test_the_methods_that_start_work_are_those_that_return_it():
     names = [name for name in vars(dist.ProcessGroup) if not name.startswith("__")]
     returning = {name for name in names if "Work\n" in (getattr(dist.ProcessGroup, name).__doc__ or "")}
-    assert set(starting_methods()) == returning - {"_end_coalescing"}
+    # The first ends a batch of calls, and the second changes a group's members. Neither runs an operator.
+    assert set(starting_methods()) == returning - {"_end_coalescing", "reconfigure"}
 
 
 def test_a_missing_method_is_an_error(monkeypatch):
