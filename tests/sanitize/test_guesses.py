@@ -1,7 +1,9 @@
 """What is guessed from a program's source does not hang on how the program is spelled."""
 
 import functools
+import sys
 
+import pytest
 import torch
 import torch as th
 import torch.distributed as dist
@@ -13,6 +15,9 @@ from torch.distributed import all_reduce as add_up
 from torch.distributed import isend as post
 from torch.distributed.tensor import DTensor, Replicate
 
+from rankwise._torch.comm.decorators import require_decorators_at_home
+from rankwise._torch.patching import TorchChangedError
+from rankwise.sanitize.guesses.source import find_call
 from tests.sanitize.programs import correct, faulty
 from tests.support import run_on_ranks
 
@@ -43,6 +48,36 @@ def test_order_of_a_gather_that_returns_its_result(world, fixed):
     metrics = scores(world, fixed)
     for name in metrics:
         all_gather(metrics[name], dist.group.WORLD)  # fault
+
+
+@faulty("order-mismatch")
+def test_order_through_a_decorator_of_torchs(world, fixed):
+    @torch.no_grad()
+    def total(value):
+        dist.all_reduce(value)  # fault
+
+    metrics = scores(world, fixed)
+    for name in metrics:
+        total(metrics[name])
+
+
+def test_a_decorator_that_has_moved_is_an_error(monkeypatch):
+    require_decorators_at_home()
+    monkeypatch.setattr(torch.no_grad, "__call__", lambda self, function: lambda: function())
+    with pytest.raises(TorchChangedError, match=r"torch\.utils\._contextlib"):
+        require_decorators_at_home()
+
+
+def test_a_call_is_remembered_only_while_its_names_mean_the_same():
+    def own_call():
+        return find_call(sys._getframe(1))
+
+    def look(join):
+        return own_call(), join
+
+    first, second, third = (look(join)[0] for join in (torch.cat, torch.stack, torch.cat))
+    assert (first.torch_names, second.torch_names) == ({"join": "cat"}, {"join": "stack"})
+    assert third is first
 
 
 @faulty("order-mismatch")

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rankwise._torch.comm import device_trace, replica_hooks
 from rankwise._torch.comm import hooks as comm_hooks
+from rankwise._torch.comm.decorators import require_decorators_at_home
 from rankwise._torch.comm.registry import require_collectives_in_c10d
 from rankwise.records.finding import Finding
 from rankwise.records.instrument import Reporter
@@ -31,6 +32,7 @@ _DDP_COMPLAINTS = {
 def preload() -> None:
     """The work that a process needs only once. Its hooks do nothing until a sanitizer starts."""
     require_collectives_in_c10d()
+    require_decorators_at_home()
     comm_hooks.install()
     replica_hooks.install()
     note_thread_starts()

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 
@@ -54,8 +55,8 @@ class CallSite:
     user_depth: int
     module_depth: int | None
     """Indices into the frames that `CallSites.find` returns."""
-    sources: list[CallSource | None]
-    """The user's call of torch, and the call that led to it. Empty if a library made the call."""
+    source: CallSource | None
+    """The user's call of torch. None if a library made the call."""
     subject: Subject
     codes: list[CodeType]
     """Kept so that their ids, which are in the key of this site, are not used again."""
@@ -111,16 +112,16 @@ def _study(frames: list[FrameType]) -> CallSite:
     subject = Subject()
     if entry and (direct or part == "functional collectives"):
         subject = subject_of(frames, caller, through[-1][1])
-    sources = []
+    source = None
     if entry and (direct or part in ("functional collectives", "DTensor")):
-        sources = _sources(frames[caller:])
+        source = users_call(frames, caller)
     origin = _origin(frames, _api(through), subject)
     user_depth = owners.index(Owner.USER) if Owner.USER in owners else caller
     modules = (depth for depth, frame in enumerate(frames[:caller]) if is_sharded_module_frame(frame))
     module_depth = next(modules, None)
     moves_objects = any(code.co_name in PICKLING_FUNCTIONS for code in codes)
     return CallSite(
-        origin, entry, part, direct, user_depth, module_depth, sources, subject, codes, moves_objects
+        origin, entry, part, direct, user_depth, module_depth, source, subject, codes, moves_objects
     )
 
 
@@ -141,10 +142,7 @@ def _api(through: list[tuple[str, CodeType]]) -> str:
     return " ".join([*functions[-1:], *(f"({part})" for part in named[:1])])
 
 
-def _sources(frames: list[FrameType]) -> list[CallSource | None]:
-    sources = []
-    for frame in frames[:2]:
-        if owner_of(frame.f_code.co_filename) is not Owner.USER:
-            break
-        sources.append(find_call(frame))
-    return sources
+def users_call(frames: Sequence[FrameType], depth: int) -> CallSource | None:
+    """The call that a frame is making, if there is such a frame and it is the user's."""
+    is_users = depth < len(frames) and owner_of(frames[depth].f_code.co_filename) is Owner.USER
+    return find_call(frames[depth]) if is_users else None

@@ -16,8 +16,10 @@ import executing
 from rankwise.sanitize.guesses.scopes import UNKNOWN, evaluate, read_variable
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+_Scope = _Function | ast.Module
 _Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 _LONGEST_SOURCE = 20_000
+_MOST_REMEMBERED = 256
 _SELF = ("self", "cls")
 
 Loop = ast.For | ast.comprehension
@@ -31,8 +33,10 @@ class Parameter:
     of_method: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class CallSource:
+    """A call is given the same one while its torch names mean the same, so it can be the key of a cache."""
+
     call: ast.Call
     enclosing: tuple[ast.AST, ...]
     """From the call's parent out to its function or module."""
@@ -107,7 +111,7 @@ class CallSource:
         return _walk(self.enclosing[-1])
 
     def mentions(self, name: str) -> list[ast.Name]:
-        return [node for node in self.scope if isinstance(node, ast.Name) and node.id == name]
+        return _mentions(self.enclosing[-1]).get(name, [])
 
     def _loops(self) -> Iterator[Loop]:
         for node in self.enclosing:
@@ -144,10 +148,19 @@ def find_call(frame: FrameType) -> CallSource | None:
     call = _Source.executing(frame).node
     if not isinstance(call, ast.Call) or _reorders_arguments(call, frame):
         return None
-    enclosing: list[Any] = [call.parent]
-    while not isinstance(enclosing[-1], _Function | ast.Module):
+    return _source_of(call, _torch_names(_enclosing(call)[-1], frame))
+
+
+@functools.lru_cache(maxsize=_MOST_REMEMBERED)
+def _source_of(call: ast.Call, torch_names: tuple[tuple[str, str], ...]) -> CallSource:
+    return CallSource(call, _enclosing(call), dict(torch_names))
+
+
+def _enclosing(call: Any) -> tuple[ast.AST, ...]:
+    enclosing = [call.parent]
+    while not isinstance(enclosing[-1], _Scope):
         enclosing.append(enclosing[-1].parent)
-    return CallSource(call, tuple(enclosing), _torch_names(enclosing[-1], frame))
+    return tuple(enclosing)
 
 
 def _reorders_arguments(call: ast.Call, frame: FrameType) -> bool:
@@ -158,9 +171,9 @@ def _reorders_arguments(call: ast.Call, frame: FrameType) -> bool:
     return function is UNKNOWN and isinstance(call.func, ast.Name)
 
 
-def _torch_names(scope: ast.AST, frame: FrameType) -> dict[str, str]:
-    found = {}
-    for name in {node.id for node in _walk(scope) if isinstance(node, ast.Name)}:
+def _torch_names(scope: ast.AST, frame: FrameType) -> tuple[tuple[str, str], ...]:
+    found = []
+    for name in _mentions(scope):
         value: Any = read_variable(frame, name)
         kind = type(value)  # isinstance() would wake lazy modules and proxies.
         if issubclass(kind, ModuleType):
@@ -170,13 +183,22 @@ def _torch_names(scope: ast.AST, frame: FrameType) -> dict[str, str]:
         else:
             continue
         if str(home).partition(".")[0] == "torch":
-            found[name] = value.__name__
-    return found
+            found.append((name, str(value.__name__)))
+    return tuple(found)
 
 
 @functools.lru_cache(maxsize=64)
 def _walk(scope: ast.AST) -> list[ast.AST]:
     return list(ast.walk(scope))
+
+
+@functools.lru_cache(maxsize=64)
+def _mentions(scope: ast.AST) -> dict[str, list[ast.Name]]:
+    found: dict[str, list[ast.Name]] = {}
+    for node in _walk(scope):
+        if isinstance(node, ast.Name):
+            found.setdefault(node.id, []).append(node)
+    return found
 
 
 class _Source(executing.Source):
@@ -204,10 +226,8 @@ def _cut_out(code: CodeType) -> executing.Source | None:
     end = max(line or 0 for _, _, line in code.co_lines())
     while end < len(lines) and (not lines[end].strip() or _indent(lines[end]) > indent):
         end += 1
-    head = ["\n"] * first
-    if indent and head:
-        head[-1] = "if 1:\n"
-    source = _Source(code.co_filename, head + lines[first:end])
+    head = "\n" * (first - 1) + "if 1:\n" if indent and first else "\n" * first
+    source = _Source(code.co_filename, [head, *lines[first:end]])
     return source if source.tree else None
 
 

@@ -4,16 +4,18 @@ Two calls can fit each other in every way and still carry different things. Only
 """
 
 import ast
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
 from msgspec.structs import replace
 
+from rankwise._torch.comm.decorators import is_decorator_frame
 from rankwise.records.comm import Origin
 from rankwise.sanitize.guesses.scopes import evaluate, read_variable
 from rankwise.sanitize.guesses.source import CallSource, Loop, Parameter, find_call, names_in
-from rankwise.support.frames import Owner, module_of, owner_of
+from rankwise.support.frames import Owner, owner_of
 
 _MAY_TAKE_AN_OUTPUT = ("all_gather", "reduce_scatter", "all_to_all")
 _OUTPUT_NAMES = ("out", "tensor_list", "object_list")
@@ -23,8 +25,6 @@ _DATA_KEYWORDS = ("tensor", "input", "input_tensor", "input_list", "obj")
 _CONVERSIONS = {"tensor", "as_tensor", "stack", "cat", "list", "tuple", "float", "int"}
 _KEEPING_ORDER = {"to", "float", "double", "detach", "clone", "contiguous", "cpu", "cuda"}
 _REORDERINGS = {"sorted", "list", "tuple", "reversed"}
-_PASSES_ARGUMENTS_ON = "torch.utils._contextlib"
-"""The home of decorators such as `torch.no_grad()`."""
 _LONGEST = 80
 _MOST_VALUES = 256
 
@@ -89,10 +89,9 @@ def subject_of(frames: Sequence[FrameType], caller: int, entry: CodeType) -> Sub
     subject = Subject(numbered=api in _IN_PLACE)
     wanted: Parameter | None = None
     for depth in range(caller, len(frames)):
-        filename = frames[depth].f_code.co_filename
-        if module_of(filename) == _PASSES_ARGUMENTS_ON:
+        if is_decorator_frame(frames[depth]):
             continue
-        owner = owner_of(filename)
+        owner = owner_of(frames[depth].f_code.co_filename)
         source = None if owner is Owner.MACHINERY else find_call(frames[depth])
         data = None if source is None else _data_of(source, wanted, entry)
         if isinstance(data, Parameter):
@@ -101,7 +100,7 @@ def subject_of(frames: Sequence[FrameType], caller: int, entry: CodeType) -> Sub
         if source is None or data is None:
             break
         subject.depth = depth
-        subject.text = ast.unparse(data)[:_LONGEST] if _is_name(data) else ""
+        subject.text = _text_of(data)
         wanted = _follow(data, source, source.call.lineno, subject)
         if subject.key and api in _TRANSFERS and _steers_the_call(subject.key, data, source):
             subject.key = None
@@ -122,6 +121,11 @@ def _data_of(source: CallSource, wanted: Parameter | None, entry: CodeType) -> a
     )
     position = 1 if takes_output else 0
     return source.argument(position, *_DATA_KEYWORDS) or source.argument_for(Parameter("tensor", position))
+
+
+@functools.lru_cache(maxsize=256)
+def _text_of(data: ast.expr) -> str:
+    return ast.unparse(data)[:_LONGEST] if _is_name(data) else ""
 
 
 def _is_name(node: ast.expr) -> bool:

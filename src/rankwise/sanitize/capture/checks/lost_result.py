@@ -1,6 +1,7 @@
 """Notices a result that is written to a copy, or returned, and that the program cannot read."""
 
 import ast
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -10,7 +11,7 @@ import torch
 from rankwise._torch.comm.replica_hooks import is_plain
 from rankwise.sanitize.capture.calls import Call, show
 from rankwise.sanitize.capture.outlet import Outlet
-from rankwise.sanitize.guesses.call_sites import CallSite
+from rankwise.sanitize.guesses.call_sites import CallSite, users_call
 from rankwise.sanitize.guesses.scopes import UNKNOWN, evaluate
 from rankwise.sanitize.guesses.source import CallSource, Loop, Parameter, names_in
 from rankwise.support.frames import Line
@@ -50,7 +51,7 @@ class LostResults:
     def check(self, call: Call, frames: Sequence[FrameType], writes: Sequence[torch.Tensor]) -> None:
         site = call.site
         if site not in self._suspects:
-            self._study(call)
+            self._study(call, frames)
         if (
             _CODE in site.done
             or not writes
@@ -69,9 +70,8 @@ class LostResults:
             listed = (frame.f_code.co_filename, suspect.made_from.lineno) if suspect.in_batch else None
             self._warn(call, message, hint, show(writes[0]), listed)
 
-    def _study(self, call: Call) -> None:
-        site = call.site
-        source = site.sources[0] if site.sources else None
+    def _study(self, call: Call, frames: Sequence[FrameType]) -> None:
+        site, source = call.site, call.site.source
         returns = site.entry in _RETURNING and site.part in ("functional collectives", "DTensor")
         if source is not None and returns and source.is_statement:
             message = (
@@ -83,7 +83,7 @@ class LostResults:
             if site.entry == "batch_isend_irecv":
                 suspect = _suspect_in_batch(source)
             elif call.blocking or call.is_transfer or not _may_read_through_handle(source):
-                suspect = _suspect(site)
+                suspect = _suspect(site, source, frames)
         if suspect is None:
             site.done.add(_CODE)
         else:
@@ -97,20 +97,24 @@ class LostResults:
             call.site.done.add(_CODE)
 
 
-def _suspect(site: CallSite) -> _Suspect | None:
-    source = site.sources[0]
-    output = source.argument(0, *_OUTPUT_KEYWORDS) if source else None
-    if source is None or output is None:
-        return None
+def _suspect(site: CallSite, source: CallSource, frames: Sequence[FrameType]) -> _Suspect | None:
+    output = source.argument(0, *_OUTPUT_KEYWORDS)
     found = _Suspect(output, source) if isinstance(output, _Temporary) else None
     if isinstance(output, ast.Name):
-        found = _unread_variable(output.id, source, site.sources[1] if len(site.sources) > 1 else None)
+        unread = _unread_variable(output.id, source)
+        found = _passed_for(unread, site, frames) if isinstance(unread, Parameter) else unread
     if found is None or "object" not in site.entry:
         return found
     match found.made_from:
         case ast.List(elts=[ast.Name() | ast.Attribute(), *_]) if site.entry in _OBJECT_LISTS:
             return _Suspect(found.made_from, source, is_object_list=True)
     return None
+
+
+def _passed_for(parameter: Parameter, site: CallSite, frames: Sequence[FrameType]) -> _Suspect | None:
+    caller = users_call(frames, site.user_depth + 1)
+    passed = None if caller is None else caller.argument_for(parameter)
+    return _Suspect(passed, caller, depth=1) if caller and isinstance(passed, ast.expr) else None
 
 
 def _may_read_through_handle(source: CallSource) -> bool:
@@ -162,8 +166,9 @@ def _rebound_before_the_call(buffers: Sequence[ast.expr], source: CallSource) ->
     )
 
 
-def _unread_variable(name: str, source: CallSource, caller: CallSource | None) -> _Suspect | None:
-    """As in `local = x.contiguous(); all_reduce(local); return x`."""
+@functools.lru_cache(maxsize=256)
+def _unread_variable(name: str, source: CallSource) -> _Suspect | Parameter | None:
+    """As in `local = x.contiguous(); all_reduce(local); return x`. For a parameter, the caller decides."""
     assignment = source.binding(name, source.call.lineno)
     if not isinstance(assignment, ast.Assign) or isinstance(assignment.value, ast.BinOp):
         return None
@@ -176,10 +181,7 @@ def _unread_variable(name: str, source: CallSource, caller: CallSource | None) -
     if origin == name:
         is_read_later = declared or any(node.lineno >= assignment.lineno for node in uses)
         is_converted = isinstance(root, ast.Name) and root is not assignment.value
-        if is_read_later or not is_converted or caller is None or not isinstance(made, Parameter):
-            return None
-        passed = caller.argument_for(made)
-        return _Suspect(passed, caller, depth=1) if isinstance(passed, ast.expr) else None
+        return made if isinstance(made, Parameter) and is_converted and not is_read_later else None
     outlives = not isinstance(made, ast.Assign) or any(
         n.lineno > source.call.lineno for n in source.mentions(origin)
     )
