@@ -14,6 +14,15 @@ def test_the_table_has_every_operator_and_names_real_functions():
     assert vars(dist).keys() >= PICKLING_FUNCTIONS | BLOCKING_TRANSFER_FUNCTIONS
 
 
+def test_every_number_and_list_after_the_group_is_in_the_key():
+    for operator in operators():
+        arguments = list(enumerate(operator.overload._schema.arguments))[operator.group_at + 1 :]
+        left_out = {
+            a.name for at, a in arguments if at < operator.numbers_from and at not in operator.others_at
+        }
+        assert left_out <= {"reduce_op", "sparse_indices"}, operator.name
+
+
 def test_the_methods_that_start_work_are_those_that_return_it():
     names = [name for name in vars(dist.ProcessGroup) if not name.startswith("__")]
     returning = {name for name in names if "Work\n" in (getattr(dist.ProcessGroup, name).__doc__ or "")}

@@ -1,8 +1,11 @@
 """What is known of a call is kept for its repeats, and must never pass for a call that differs."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import run_on_ranks
 
@@ -19,6 +22,20 @@ def transfer(tag):
     (dist.recv if dist.get_rank() else dist.send)(square(), 1 - dist.get_rank(), tag=tag)
 
 
+class SumInstead(TorchDispatchMode):
+    """Changes a call between the group's method and the sanitizer's kernel."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.c10d.allreduce_.default:
+            args = (*args[:2], torch.classes.c10d.ReduceOp(), *args[3:])
+        return func(*args, **kwargs or {})
+
+
+def max_under(mode):
+    with mode:
+        dist.all_reduce(square(), dist.ReduceOp.MAX)
+
+
 CHANGES = {
     "shape": ("shape-mismatch", dist.all_reduce, square, lambda: torch.ones(2, 3)),
     "dtype": ("dtype-mismatch", dist.all_reduce, square, lambda: square().int()),
@@ -29,6 +46,19 @@ CHANGES = {
         lambda op: dist.all_reduce(square(), op),
         lambda: dist.ReduceOp.SUM,
         lambda: dist.ReduceOp.MAX,
+    ),
+    "reduction without options": (
+        "argument-mismatch",
+        lambda op: dist.group.WORLD.allreduce([square()], op).wait(),
+        lambda: dist.ReduceOp(dist.ReduceOp.SUM),
+        lambda: dist.ReduceOp(dist.ReduceOp.MAX),
+    ),
+    "reduction under a mode": ("argument-mismatch", max_under, contextlib.nullcontext, SumInstead),
+    "root beside a reduction": (
+        "argument-mismatch",
+        lambda root: dist.reduce(square(), root),
+        int,
+        lambda: 1,
     ),
     "root": ("argument-mismatch", lambda root: dist.broadcast(square(), root), lambda: 0, lambda: 1),
     "splits": ("argument-mismatch", exchange, lambda: [2, 2], lambda: [1, 3]),

@@ -6,8 +6,9 @@ above every backend. The hooks do nothing while there is no listener.
 
 import functools
 import inspect
+import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -41,10 +42,13 @@ Run = Callable[[], Any]
 
 
 class Listener(Protocol):
-    def operator(self, operator: Operator, args: Sequence[Any], run: Run) -> Any: ...
+    def operator(self, operator: Operator, args: tuple[Any, ...], run: Run) -> Any: ...
 
-    def method(self, run: Run) -> Any:
-        """Python calls a method of a group. It runs an operator and returns the handle of its work."""
+    def method(self, options: object, run: Run) -> Any:
+        """Python calls a method of a group. It runs an operator and returns the handle of its work.
+
+        `options` is its last positional argument, which is where torch's own functions put them.
+        """
 
     def begin_batch(self) -> None:
         """The calls that follow share the handle that `end_batch` returns."""
@@ -150,7 +154,9 @@ def _hook_group_methods() -> None:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             if _listener is None:
                 return original(self, *args, **kwargs)
-            return _listener.method(functools.partial(original, self, *args, **kwargs))
+            return _listener.method(
+                args[-1] if args else None, functools.partial(original, self, *args, **kwargs)
+            )
 
         return method
 
@@ -187,7 +193,7 @@ def _hook_work() -> None:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             if _listener is None:
                 return original(self, *args, **kwargs)
-            seconds = _seconds(*args, *kwargs.values()) if args or kwargs else float("inf")
+            seconds = _seconds(*args, *kwargs.values()) if args or kwargs else math.inf
             return _listener.wait(self, seconds, functools.partial(original, self, *args, **kwargs))
 
         return method
@@ -219,7 +225,7 @@ def _hook_work() -> None:
 
 def _seconds(timeout: object, *_: object) -> float:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    return seconds if isinstance(seconds, int | float) and seconds > 0 else float("inf")
+    return seconds if isinstance(seconds, int | float) and seconds > 0 else math.inf
 
 
 def _hook_group_lifetime() -> None:

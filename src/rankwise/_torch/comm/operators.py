@@ -40,6 +40,11 @@ _ARGUMENTS_RELIED_ON = {
     "send": ("dst", "tag"),
 }
 """Operators and arguments are found by name, so one that torch renamed would go unchecked without a word."""
+_OPTIONS_THAT_REDUCE = frozenset(
+    required(torch._C._distributed_c10d, f"{call}Options")
+    for call in ("Allreduce", "AllreduceCoalesced", "Reduce", "ReduceScatter")
+)
+_NUMBERS = ("int", "bool")
 _unbox_group: Callable[[Any], dist.ProcessGroup] = required(dist.ProcessGroup, "unbox")
 
 
@@ -57,19 +62,27 @@ class Operator:
     splits_at: int | None
     async_at: int | None
     timeout_at: int | None
+    numbers_from: int
+    """All the arguments from here on are numbers."""
+    others_at: tuple[int, ...]
+    """The lists and numbers between those and the group."""
 
-    def options(self, args: Sequence[Any]) -> tuple[object, ...]:
-        """All arguments but the tensors and the group, in a form that can be a key."""
-        options: list[object] = []
-        for value in args[self.group_at + 1 :]:
-            if type(value) is list:
-                options.append(tuple(value))
-            else:
-                options.append(value if isinstance(value, int) else None)
-        if self.reduction_at is not None:
-            # `.op()` would first raise and catch an AttributeError.
-            options.append(args[self.reduction_at]._get_method("op")())
-        return tuple(options)
+    def options(self, args: tuple[Any, ...], given: Any) -> tuple[object, ...]:
+        """All arguments but the tensors and the group, in a form that can be a key.
+
+        `given` is the last argument of the group's method that made them, if one did.
+        """
+        options = args[self.numbers_from :]
+        for at in self.others_at:
+            value = args[at] if at < len(args) else None
+            options += (tuple(value) if type(value) is list else value,)
+        if self.reduction_at is None:
+            return options
+        # The operator's copy can be read only through TorchScript, which takes several times as long.
+        if type(given) in _OPTIONS_THAT_REDUCE:
+            return (*options, given.reduceOp.op.value)
+        # `.op()` would first raise and catch an AttributeError.
+        return (*options, args[self.reduction_at]._get_method("op")())
 
     def group(self, args: Sequence[Any]) -> dist.ProcessGroup:
         return _unbox_group(args[self.group_at])
@@ -117,6 +130,9 @@ def _describe(name: str) -> Operator | None:
     at = _positions(overload)
     if at.get("process_group") not in (1, 2):
         return None
+    types = [str(argument.type) for argument in overload._schema.arguments]
+    numbers_from = max(index for index, kind in enumerate(types) if kind not in _NUMBERS) + 1
+    between = range(at["process_group"] + 1, numbers_from)
     return Operator(
         overload,
         _NAMES.get(name, name.strip("_")),
@@ -127,6 +143,8 @@ def _describe(name: str) -> Operator | None:
         splits_at=at.get("output_split_sizes"),
         async_at=at.get("async_op"),
         timeout_at=at.get("timeout"),
+        numbers_from=numbers_from,
+        others_at=tuple(index for index in between if any(number in types[index] for number in _NUMBERS)),
     )
 
 

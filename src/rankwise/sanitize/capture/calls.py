@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+import msgspec
 import torch
 
 from rankwise.records.comm import NO_RANK, Origin, TensorInfo
@@ -32,8 +32,7 @@ Link = tuple[Communicator, str, int]
 """One direction to one peer, or with no operation and no peer, the rings that collectives use."""
 
 
-@dataclass(slots=True, eq=False)
-class Queuing:
+class Queuing(msgspec.Struct, eq=False):
     """Where a call stands on the device."""
 
     communicator: Communicator
@@ -49,9 +48,8 @@ class Queuing:
     """Set for the first call on a link. Outside a batch, NCCL returns from it only once it is answered."""
 
 
-@dataclass(slots=True, eq=False)
-class Call:
-    """It holds no tensor, so it may outlive them."""
+class Call(msgspec.Struct, eq=False):
+    """It holds no tensor, so it may outlive them. A dataclass would take several times as long to make."""
 
     id: int
     op: str

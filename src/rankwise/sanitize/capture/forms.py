@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from rankwise._torch.comm.operators import Operator
-from rankwise.devices.profile import Profile
 from rankwise.records import comm
 from rankwise.sanitize.capture.calls import describe
 from rankwise.sanitize.capture.checks.buffers import is_plainly_dense
 from rankwise.sanitize.capture.groups import Group, Groups
+from rankwise.sanitize.capture.streams import Lane, lane_of
 from rankwise.sanitize.collectives import collective_named
 
 LONGEST_OWN_TIMEOUT_SECONDS = 15
@@ -26,10 +26,9 @@ _STRIDED = torch.strided
 @dataclass(slots=True, eq=False)
 class Form:
     group: Group
-    profile: Profile
     event: comm.CommEvent
     """With the fields that the arguments settle."""
-    queued_on: torch.device | None
+    lane: Lane | None
     """None where the host itself communicates."""
     is_blocking: bool
     is_time_limited: bool
@@ -47,15 +46,32 @@ class Forms:
         self._tensors = 0
 
     def find(
-        self, operator: Operator, args: Sequence[Any], inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+        self,
+        operator: Operator,
+        args: tuple[Any, ...],
+        given: object,
+        inputs: list[torch.Tensor],
+        outputs: list[torch.Tensor],
     ) -> Form | None:
-        """None for a call that is not watched, or that torch is about to refuse."""
+        """None for a call that is not watched, or that torch is about to refuse.
+
+        `given` is as for `Operator.options`. It only finds a form, which is always made from `args`.
+        """
         handle = operator.group(args)
         group = self._groups.find(handle)
         tensors = inputs if inputs is outputs else inputs + outputs
         if group is None or not tensors:
             return None
-        key = (operator, group, operator.options(args), len(inputs), *map(_outline, tensors))
+        parts = [operator, group, operator.options(args, given), len(inputs)]
+        for tensor in tensors:
+            layout = tensor.layout
+            parts += (
+                tensor.dtype,
+                tensor.shape,
+                tensor.device,
+                tensor.stride() if layout is _STRIDED else layout,
+            )
+        key = tuple(parts)
         try:
             return self._known[key]
         except KeyError:
@@ -101,17 +117,11 @@ class Forms:
         is_queued = profile.queues_on_streams and not (first.is_cpu or first.is_meta)
         return Form(
             group,
-            profile,
             event,
-            queued_on=first.device if is_queued else None,
+            lane=lane_of(event, group, first.device, profile) if is_queued else None,
             is_blocking=operator.is_blocking(args) or operator.name == "monitored_barrier",
             is_time_limited=operator.timeout_seconds(args) <= LONGEST_OWN_TIMEOUT_SECONDS,
             reads=collective.senders.includes(is_root=place == group.place),
             writes=collective.receivers.includes(is_root=place == group.place),
             is_one_block=inputs is outputs and len(inputs) == 1 and is_plainly_dense(first),
         )
-
-
-def _outline(tensor: torch.Tensor) -> tuple[object, ...]:
-    layout = tensor.layout
-    return tensor.dtype, tensor.shape, tensor.device, tensor.stride() if layout is _STRIDED else layout

@@ -47,12 +47,15 @@ class CallListener:
         self._unclaimed: dict[int, Call] = {}
         self._in_this_backward: list[Call] = []
 
-    def operator(self, operator: Operator, args: Sequence[Any], run: Run) -> Any:
+    def operator(self, operator: Operator, args: tuple[Any, ...], run: Run) -> Any:
         thread, started = self._thread(), None
+        options, thread.options = thread.options, None
         try:
             # Frames that are never looked at cost nothing, so ours are stepped over.
             caller = sys._getframe(3 if thread.in_method else 1).f_back
-            started = self._recorder.record(operator, args, thread, caller)
+            if options is not None and sys._getframe(2).f_code is not _IN_METHOD:
+                options = None  # Python in between, such as a dispatch mode, may have changed the call.
+            started = self._recorder.record(operator, args, options, thread, caller)
             if started is not None and not thread.in_method:
                 self._follow_without_handle(started, thread, caller)
         except Exception as error:
@@ -66,13 +69,14 @@ class CallListener:
             return self._queue(call, call.queuing, thread, run)
         return self._blocked_on((call,), thread, run, starting=operator.name != "monitored_barrier")
 
-    def method(self, run: Run) -> Any:
+    def method(self, options: object, run: Run) -> Any:
         thread = self._thread()
-        outer, thread.in_method = thread.in_method, True
+        outer, thread.in_method, thread.options = thread.in_method, True, options
         try:
             work = run()
         finally:
-            started, thread.started, thread.in_method = thread.started, None, outer
+            started, thread.started = thread.started, None
+            thread.in_method, thread.options = outer, None
         if started is not None and thread.batch is not None:
             thread.batch.append(started)
         elif started is not None and started[0].blocking:
@@ -109,7 +113,7 @@ class CallListener:
         if self._pending.calls or self._pending.watch.is_on or seconds <= LONGEST_OWN_TIMEOUT_SECONDS:
             self._before_wait(calls, seconds)
         result = self._blocked_on(calls, thread, run)
-        if calls:
+        if calls and calls[0].queuing is not None:
             self._streams.waited(calls)
         if calls and calls[0].op in ("send", "recv", "barrier"):
             self._after_wait(work, calls[0])
@@ -294,3 +298,6 @@ class CallListener:
         for thread in list(self._recorder.threads.states.values()):
             if thread.waiting is reductions:
                 thread.waiting = ()
+
+
+_IN_METHOD = CallListener.method.__code__

@@ -26,6 +26,16 @@ class Origins:
         self._names = names
 
     def origin(self, op: str, site: CallSite, frames: Sequence[FrameType], thread: ThreadState) -> Origin:
+        origin = site.origin if site.is_complete else self._completed(op, site, frames)
+        if thread.name:
+            origin = replace(origin, thread=thread.name)
+        if not origin.lines and (line := self._threads.borrowed_line()):
+            origin = replace(origin, lines=(line,))
+        if (error := sys.exc_info()[1]) is not None:
+            origin = replace(origin, handling=_summary(error))
+        return origin
+
+    def _completed(self, op: str, site: CallSite, frames: Sequence[FrameType]) -> Origin:
         origin = site.origin
         if site.subject.varies:
             origin = site.subject.read(origin, frames)
@@ -36,12 +46,6 @@ class Origins:
             origin = replace(origin, subject=module, subject_kind="module")
         if origin.api.startswith("("):
             origin = replace(origin, api=f"{op} {origin.api}")
-        if thread.name:
-            origin = replace(origin, thread=thread.name)
-        if not origin.lines and (line := self._threads.borrowed_line()):
-            origin = replace(origin, lines=(line,))
-        if (error := sys.exc_info()[1]) is not None:
-            origin = replace(origin, handling=_summary(error))
         return origin
 
     def _with_gradient(

@@ -49,11 +49,16 @@ class Recorder:
         self._forms = Forms(self.groups)
 
     def record(
-        self, operator: Operator, args: Sequence[Any], thread: ThreadState, caller: FrameType | None
+        self,
+        operator: Operator,
+        args: tuple[Any, ...],
+        options: object,
+        thread: ThreadState,
+        caller: FrameType | None,
     ) -> Started | None:
         """None for a call that is not watched, or that torch is about to refuse."""
         inputs, outputs = operator.tensors(args)
-        form = self._forms.find(operator, args, inputs, outputs)
+        form = self._forms.find(operator, args, options, inputs, outputs)
         if form is None:
             return None
         event, group = form.event, form.group
@@ -61,8 +66,8 @@ class Recorder:
         origin = self.origins.origin(event.op, site, frames, thread)
         blocking = form.is_blocking or site.entry in BLOCKING_TRANSFER_FUNCTIONS
         call = Call(self.outlet.next_id(), event.op, group, event.backend, site, origin, blocking, event.peer)
-        if form.queued_on is not None:
-            call.queuing = self.streams.plan(call, form.queued_on, form.profile, thread, form.is_blocking)
+        if form.lane is not None:
+            call.queuing = self.streams.plan(call, form.lane, thread, form.is_blocking)
         reads, writes = inputs if form.reads else (), outputs if form.writes else ()
         if not form.is_one_block:
             check_buffers(self.outlet, call, reads, writes)

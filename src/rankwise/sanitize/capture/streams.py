@@ -8,19 +8,42 @@ stream wait for it in turn. The host waits only when it synchronises, as `item()
 import contextlib
 import threading
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from types import FrameType
 
 import torch
 
 from rankwise._torch.comm import device_trace
 from rankwise.devices.profile import Profile
-from rankwise.records.comm import NO_RANK
+from rankwise.records.comm import NO_RANK, CommEvent
 from rankwise.sanitize.capture.calls import Call, Communicator, Link, Queuing
 from rankwise.sanitize.capture.groups import Group
 from rankwise.sanitize.capture.threads import Instruction, Threads, ThreadState
+from rankwise.sanitize.collectives import TRANSFERS
 
 _Frontier = dict[Communicator, Sequence[Call]]
 """The latest call or batch of each communicator, which stands for all before it. Never changed in place."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Lane:
+    """Where the calls of one form are queued."""
+
+    device: torch.device
+    profile: Profile
+    is_eager: bool
+    """The group's one communicator was made with it."""
+    link_alone: Link
+    link_in_batch: Link
+
+
+def lane_of(event: CommEvent, group: Group, device: torch.device, profile: Profile) -> Lane:
+    is_eager = group.is_bound and profile.splits_groups
+    whole = Communicator(group, event.backend, NO_RANK)
+    if event.op not in TRANSFERS:
+        return Lane(device, profile, is_eager, (whole, "", NO_RANK), (whole, "", NO_RANK))
+    pair = whole if is_eager else Communicator(group, event.backend, event.peer)
+    return Lane(device, profile, is_eager, (pair, event.op, event.peer), (whole, event.op, event.peer))
 
 
 class StreamOrder:
@@ -34,21 +57,17 @@ class StreamOrder:
         self._connected: set[Communicator] = set()
         self._links: set[Link] = set()
 
-    def plan(
-        self, call: Call, device: torch.device, profile: Profile, thread: ThreadState, on_stream: bool
-    ) -> Queuing:
+    def plan(self, call: Call, lane: Lane, thread: ThreadState, on_stream: bool) -> Queuing:
         """Where a call is about to be queued. `on_stream` is for one that is not asynchronous."""
-        assert call.group is not None
-        is_eager = call.group.is_bound and profile.splits_groups
-        uses_pair = call.is_transfer and thread.batch is None and not is_eager
-        communicator = Communicator(call.group, call.backend, call.peer if uses_pair else NO_RANK)
-        link = (communicator, call.op, call.peer) if call.is_transfer else (communicator, "", NO_RANK)
+        link = lane.link_alone if thread.batch is None else lane.link_in_batch
+        communicator, device = link[0], lane.device
         is_new = link not in self._links
         if is_new:
-            device_trace.install(device.type, traces_host_waits=profile.traces_host_waits)
+            device_trace.install(device.type, traces_host_waits=lane.profile.traces_host_waits)
         stream = device_trace.current_handle(device)
         ahead = self._streams.get(stream, {})
-        if latest := self._latest.get(communicator):
+        latest = self._latest.get(communicator)
+        if latest and ahead.get(communicator) is not latest:
             ahead = ahead | {communicator: latest}
         return Queuing(
             communicator,
@@ -57,7 +76,7 @@ class StreamOrder:
             on_stream,
             after=tuple([calls[0].id for calls in ahead.values()]),
             batch=thread.batch[0][0].id if thread.batch else call.id,
-            is_connecting=is_new and not is_eager and communicator not in self._connected,
+            is_connecting=is_new and not lane.is_eager and communicator not in self._connected,
             new_link=link if is_new else None,
         )
 
@@ -129,13 +148,15 @@ class StreamOrder:
 
     def _follow(self, stream: Hashable, others: _Frontier) -> None:
         frontier = dict(self._streams.get(stream, {}))
-        implied: set[int] = set()
+        implied: tuple[int, ...] = ()
         for communicator, calls in others.items():
             known = frontier.get(communicator)
             if known is None or known[0].id < calls[0].id:
                 frontier[communicator] = calls
-                implied.update(calls[0].queuing.after if calls[0].queuing else ())
-        self._streams[stream] = {key: calls for key, calls in frontier.items() if calls[0].id not in implied}
+                implied += calls[0].queuing.after if calls[0].queuing else ()
+        if len(frontier) > 1:
+            frontier = {key: calls for key, calls in frontier.items() if calls[0].id not in implied}
+        self._streams[stream] = frontier
 
 
 def _calls_of(frontier: _Frontier) -> list[Call]:

@@ -53,6 +53,8 @@ class ThreadState:
     about_to_wait: tuple[int, Sequence[Call]] = (0, ())
     """The id of the handle of a blocking call that has just been started."""
     in_method: bool = False
+    options: object = None
+    """Those of that method, until it runs its operator."""
     started: Started | None = None
     batch: list[Started] | None = None
     in_backward: bool = False

@@ -62,6 +62,8 @@ class CallSite:
     """Kept so that their ids, which are in the key of this site, are not used again."""
     moves_objects: bool
     """The call is one of those that a function such as `all_gather_object` makes."""
+    is_complete: bool
+    """`origin` has its API and its subject, whatever the call and the program's variables are."""
     done: set[str] = field(default_factory=set)
     """The checks that have nothing more to learn here."""
 
@@ -120,8 +122,19 @@ def _study(frames: list[FrameType]) -> CallSite:
     modules = (depth for depth, frame in enumerate(frames[:caller]) if is_sharded_module_frame(frame))
     module_depth = next(modules, None)
     moves_objects = any(code.co_name in PICKLING_FUNCTIONS for code in codes)
+    is_complete = not subject.varies and module_depth is None and not origin.api.startswith("(")
     return CallSite(
-        origin, entry, part, direct, user_depth, module_depth, source, subject, codes, moves_objects
+        origin,
+        entry,
+        part,
+        direct,
+        user_depth,
+        module_depth,
+        source,
+        subject,
+        codes,
+        moves_objects,
+        is_complete,
     )
 
 
