@@ -103,7 +103,7 @@ for index, body in enumerate({bodies}):
 # No pytest in the ranks, no checks, no output and no supervisor. The parent is as warm as a template.
 BARE_FORK = """
 import gc, os, socket
-from rankwise._torch.comm.groups import host_store
+from rankwise._torch.comm.stores import host_store
 from rankwise._torch.forking import clear_trace_rules, import_slow_modules
 from rankwise.launch.pages import use_huge_pages
 

@@ -11,7 +11,7 @@ import sys
 
 import pytest
 
-from rankwise._torch.comm.groups import host_store
+from rankwise._torch.comm.stores import host_store
 from rankwise.records.record_file import read_record
 from tests.runner.suite import write_suite
 from tests.support import is_running, outside_environment, run_command, wait_until

@@ -12,6 +12,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
+from rankwise._torch.comm.stores import reach_store
 from rankwise.devices import conformance
 from rankwise.devices.conformance import Place, Probe, Unsupported, Untested, WrongResult
 from rankwise.devices.device import Device
@@ -164,7 +165,7 @@ class _ProbeTask:
 
     def run(self, rank: "Rank") -> None:
         world = rank.world
-        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+        store = reach_store(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
         for name, each in self.probes.items():
             place = Place(world.rank, world.size, world.device, dist.PrefixStore(f"probe/{name}", store))
             answer = self._try(each, place)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from rankwise._torch.comm.stores import reach_store
 from rankwise._torch.patching import replace, required
 
 _Backend: Any = torch._C._distributed_c10d.Backend
@@ -56,7 +57,7 @@ def meet_at(address: str, port: int) -> None:
     uses = itertools.count()
 
     def create_store(*_arguments: object, **_options: object) -> dist.Store:
-        return dist.PrefixStore(f"use{next(uses)}", dist.TCPStore(address, port))
+        return dist.PrefixStore(f"use{next(uses)}", reach_store(address, port))
 
     replace(
         importlib.import_module("torch.distributed.rendezvous"), "_create_c10d_store", lambda _: create_store

@@ -10,7 +10,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from rankwise._torch.comm import default_group, groups, worlds
+from rankwise._torch.comm import default_group, groups, stores, worlds
 from rankwise._torch.device.custom_device import make_default_in_groups
 from rankwise._torch.forking import accelerator_has_started, reseed_unless_seeded
 from rankwise.instruments.host import Host, Seat
@@ -193,7 +193,7 @@ class Rank:
     def _set_up(self) -> None:
         job, environment = self.job, self.environment
         os.environ.update(environment)
-        groups.limit_agent_store_to(int(environment["MASTER_PORT"]))
+        stores.limit_agent_store_to(int(environment["MASTER_PORT"]))
         boot.reach_descendants()
         endings.follow(None)
         worlds.listen(self._notice_world)
@@ -245,7 +245,7 @@ class Rank:
             if self.job.device.is_real:  # For "cpu:gloo,xpu:xccl", torch may choose no default at all.
                 make_default_in_groups(world.device.type)
             backend = self.job.backend or f"cpu:gloo,{world.device.type}:{backend}"
-        store = dist.TCPStore(environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
+        store = stores.reach_store(environment["MASTER_ADDR"], int(environment["MASTER_PORT"]))
         dist.init_process_group(
             backend, store=dist.PrefixStore("rankwise", store), rank=world.rank, world_size=world.size
         )

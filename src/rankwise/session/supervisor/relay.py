@@ -20,7 +20,7 @@ from pathlib import Path
 
 import msgspec
 
-from rankwise._torch.comm.groups import host_store
+from rankwise._torch.comm.stores import host_store
 from rankwise.dry.analysis.answer import gather
 from rankwise.dry.analysis.calls import CallLog
 from rankwise.dry.analysis.choice import RankChoice

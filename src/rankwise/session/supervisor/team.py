@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Sequence
 
-from rankwise._torch.comm.groups import host_store
+from rankwise._torch.comm.stores import host_store
 from rankwise.launch.crew import Exited, Printed
 from rankwise.launch.network import LOOPBACK, listen
 from rankwise.launch.output import Transcript

@@ -5,7 +5,7 @@ import multiprocessing.util
 import os
 from pathlib import Path
 
-from rankwise._torch.comm import groups, worlds
+from rankwise._torch.comm import stores, worlds
 from rankwise.instruments.host import crash_finding
 from rankwise.instruments.scope import Scope
 from rankwise.launch import WATCH_VARIABLE
@@ -87,7 +87,7 @@ def _set_up(presence: Presence, terms: Terms) -> None:
 
         state.real_gpus = terms.real_gpus
     if terms.run_id == os.environ.get("TORCHELASTIC_RUN_ID"):
-        groups.limit_agent_store_to(terms.store_port)
+        stores.limit_agent_store_to(terms.store_port)
     boot.reach_descendants()
     presence.start()
     watch_from_now_on(presence)
