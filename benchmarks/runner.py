@@ -1,4 +1,4 @@
-"""The cost of one more test, beside torch's MultiProcessTestCase, `torchrun -m pytest` and a bare fork.
+"""The cost of one more test, beside torch's MultiProcessTestCase, `torchrun -m pytest` and bare forks.
 
 Every row is timed inside its pytest run, from the start of a test to the end of the last, after a few that
 warm up. A figure is the median of interleaved rounds. All rows take about six minutes on two cores.
@@ -136,6 +136,46 @@ def test_{number}(body):
     assert not any([os.waitpid(pid, 0)[1] for pid in pids])
 """
 
+# pytest hands each test to two kept forks, and logs the reports of one. No checks, no output, no time-outs.
+BARE_REUSE = """
+import gc, multiprocessing, pytest, torch, torch.distributed as dist
+from _pytest.runner import runtestprotocol
+
+forking = multiprocessing.get_context("fork")
+lines = []
+
+def serve(session, rank, line):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    items, config = {item.nodeid: item for item in session.items}, session.config
+    while True:
+        item, nextitem = map(items.get, line.recv())
+        reports = runtestprotocol(item, log=False, nextitem=nextitem)
+        line.send([config.hook.pytest_report_to_serializable(config=config, report=one) for one in reports])
+
+def pytest_collection_finish(session):
+    gc.freeze()
+    for rank in range(2):
+        ours, theirs = multiprocessing.Pipe()
+        forking.Process(target=serve, args=(session, rank, theirs), daemon=True).start()
+        theirs.close()
+        lines.append(ours)
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    hook = item.ihook
+    hook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+    for line in lines:
+        line.send((item.nodeid, nextitem and nextitem.nodeid))
+    first, second = [line.recv() for line in lines]
+    assert [data["outcome"] for data in first + second] == ["passed"] * 6
+    for data in first:
+        report = hook.pytest_report_from_serializable(config=item.config, data=data)
+        hook.pytest_runtest_logreport(report=report)
+    hook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+    return True
+"""
+
 CLOCK = """
 import collections, json, os, pathlib, re, resource, time
 
@@ -168,12 +208,14 @@ class Harness(NamedTuple):
     arguments: tuple[str, ...]
     tests: str
     set_up: str = ""
+    hooks: str = ""
 
 
 HARNESSES = {
     "torch": Harness(PYTEST, MULTI_PROCESS_TESTS, MULTI_PROCESS),
     "torchrun": Harness((*TORCHRUN_FLAGS, *PYTEST), TORCHRUN_TESTS, TORCHRUN),
     "floor": Harness(PYTEST, BARE_FORK_TESTS, BARE_FORK),
+    "bare": Harness((*PYTEST, "--capture=no"), TORCHRUN_TESTS, hooks=BARE_REUSE),
     "cpu": Harness((*PYTEST, "--rankwise-device=cpu"), RANKWISE_TESTS),
     "virtual": Harness((*PYTEST, "--rankwise-device=virtual"), RANKWISE_TESTS),
 }
@@ -207,6 +249,7 @@ ROWS = [
     Row("fsdp2", "cpu", "[fsdp2]", 1, 6, "fsdp2/torch"),
     Row("fsdp2", "virtual", "[fsdp2]", 1, 6, "fsdp2/torch"),
     Row("reuse", "torchrun", "[all_reduce]", 20, 200),
+    Row("reuse", "bare", "[all_reduce]", 20, 200, "reuse/torchrun"),
     Row("reuse", "cpu", "[all_reduce]", 20, 200, "reuse/torchrun", reuse=True),
     Row("reuse", "virtual", "[all_reduce]", 20, 200, "reuse/torchrun", reuse=True),
     Row("16-ranks", "cpu", "[all_reduce]", 0, 1, ranks=16),
@@ -234,7 +277,7 @@ def run_together(rows: list[Row]) -> tuple[dict[Row, list[Timing]], float]:
     ]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_it.py").write_text("".join([BODIES, harness.set_up, *tests]))
-        Path(folder, "conftest.py").write_text(CLOCK)
+        Path(folder, "conftest.py").write_text(CLOCK + harness.hooks)
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
         start = time.perf_counter()
         command = [sys.executable, *harness.arguments]
