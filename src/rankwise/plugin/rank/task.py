@@ -1,11 +1,12 @@
 """One test as a job's task: how a rank comes by the test's item, and runs it."""
 
 import contextlib
+import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 
@@ -23,8 +24,16 @@ __all__ = ["EXIT", "RandomState", "TestTask", "adopt_session", "inherited_by_for
 _WORDS_IN_STATE = 624
 _MOST_REFILLS_ON_IMPORT = 64
 
-_inherited: "tuple[pytest.Session, object] | None" = None
-_adopted: RankSession | None = None
+
+class _Inheritance(NamedTuple):
+    """What a template that is a fork of pytest hands to its ranks."""
+
+    session: Callable[[], RankSession]
+    """The first call makes it, and takes pytest over."""
+    random_state: object
+
+
+_inherited: _Inheritance | None = None
 _session: RankSession | None = None
 
 
@@ -49,7 +58,8 @@ class RandomState:
 def inherited_by_forks(session: pytest.Session, random_state: RandomState) -> Iterator[None]:
     global _inherited, _session
     outer = _session
-    _inherited, _session = (session, random_state.if_seeded_since()), None
+    adopt = functools.cache(lambda: RankSession(session))
+    _inherited, _session = _Inheritance(adopt, random_state.if_seeded_since()), None
     try:
         yield
     finally:
@@ -58,9 +68,8 @@ def inherited_by_forks(session: pytest.Session, random_state: RandomState) -> It
 
 def adopt_session() -> None:
     """Runs in a template that is a fork of pytest, so that its ranks need not each do this."""
-    global _adopted
     assert _inherited is not None
-    _adopted = RankSession(_inherited[0])
+    _inherited.session()
 
 
 @dataclass
@@ -91,14 +100,8 @@ class TestTask:
 
     def prepare(self, rank: "Rank") -> None:
         global _session
-        if _session is None and _inherited is not None and _adopted is not None:
-            _, random_state = _inherited
-            _session = _adopted
-            _session.enter(rank)
-            if isinstance(random_state, tuple):
-                random.setstate(random_state)
-        elif _session is None:
-            _session = RankSession(self.invocation.start_session(rank))
+        if _session is None:
+            _session = self._open_session(rank)
             _session.enter(rank)
         _session.collect(self.key, self.path)
 
@@ -108,3 +111,10 @@ class TestTask:
         folder.mkdir(exist_ok=True)
         with measuring(self.coverage, rank):
             _session.run(rank, self.key, self.next_key, folder)
+
+    def _open_session(self, rank: "Rank") -> RankSession:
+        if _inherited is None:
+            return RankSession(self.invocation.start_session(rank))
+        if isinstance(_inherited.random_state, tuple):
+            random.setstate(_inherited.random_state)
+        return _inherited.session()
