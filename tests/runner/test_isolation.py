@@ -80,6 +80,45 @@ def test_reused_ranks_last_until_something_goes_wrong(tmp_path):
     assert pid["after_destroying"] != pid["destroying"]
 
 
+def test_each_test_on_reused_ranks_has_a_new_folder(tmp_path):
+    source = """
+        earlier = []
+
+        @pytest.mark.ranks(2, reuse=True)
+        @pytest.mark.parametrize("deed", ["nothing", "write", "remove", "write", "nothing"])
+        def test_it(world, deed):
+            assert not list(world.tmp_path.iterdir())
+            assert not any(folder.exists() for folder in earlier)
+            earlier.append(world.tmp_path)
+            meet()
+            if deed == "write":
+                (world.tmp_path / str(world.rank)).touch()
+            if deed == "remove" and world.rank == 0:
+                world.tmp_path.rmdir()
+
+        @pytest.mark.ranks(2, reuse=True)
+        def test_the_ranks_were_kept():
+            assert len(earlier) == 5
+            meet()
+    """
+    run = run_suite(tmp_path, source)
+    assert list(run.statuses.values()) == ["passed"] * 6
+
+
+def test_a_deadlock_on_reused_ranks_is_blamed_on_its_own_test(tmp_path):
+    source = """
+        pytestmark = pytest.mark.ranks(2, reuse=True, timeout=30)
+
+        @pytest.mark.parametrize("turn", range(30))
+        def test_quick(turn): meet()
+        def test_deadlock(world): dist.recv(torch.ones(1), 1 - world.rank)
+        def test_after(): meet()
+    """
+    run = run_suite(tmp_path, source)
+    assert [name for name, status in run.statuses.items() if status != "passed"] == ["test_deadlock"]
+    assert run["test_deadlock"].findings[0].code == "deadlock"
+
+
 def test_a_reused_rank_that_crashes_as_it_exits_fails_the_run(tmp_path):
     source = """
         @pytest.mark.ranks(1, reuse=True)

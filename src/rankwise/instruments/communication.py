@@ -29,7 +29,8 @@ def instrument(scope: Scope) -> Instrument | None:
     if not _is_wanted(scope):
         _unload()
         return None
-    preload(scope.device)
+    if not _is_preloaded:
+        preload(scope.device)
     from rankwise.sanitize import capture
 
     return capture.Sanitizer()

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import itertools
+import mmap
 import os
 import resource
 import select
@@ -62,8 +63,11 @@ class Terminal(NamedTuple):
 
 
 class _Member:
-    def __init__(self, rank: int, template: Template, entry: Entry, terminal: Terminal) -> None:
+    def __init__(
+        self, rank: int, template: Template, entry: Entry, terminal: Terminal, buffer: mmap.mmap
+    ) -> None:
         self.rank = rank
+        self._buffer = buffer
         self.template = template
         self.control, their_control = (end.detach() for end in socket.socketpair())
         pipes = [os.pipe() for _ in range(4)]
@@ -94,7 +98,7 @@ class _Member:
         if descriptor not in ready or descriptor not in self.open:
             return b""
         try:
-            data = os.read(descriptor, _PIPE_BYTES)
+            data = self._buffer[: os.readv(descriptor, [self._buffer])]
         except ConnectionError:
             data = b""
         if not data:
@@ -135,9 +139,11 @@ class Crew:
         self._templates = templates
         self._members: dict[int, _Member] = {}
         _allow_descriptors(len(ranks) * len(Descriptors._fields))
+        # For every read, each of which would otherwise map and unmap this much memory.
+        buffer = mmap.mmap(-1, _PIPE_BYTES, mmap.MAP_PRIVATE)
         try:
             for rank, template in zip(ranks, itertools.cycle(templates)):
-                self._members[rank] = _Member(rank, template, entry, terminal)
+                self._members[rank] = _Member(rank, template, entry, terminal, buffer)
         except BaseException:
             self.close()
             raise

@@ -38,7 +38,14 @@ _REPORTING_HOOKS = (
     "pytest_warning_recorded",
     "pytest_exception_interact",
 )
-_PARENT_PLUGINS = ("rankwise-runner", "rankwise-recorder", "_cov", "_cov_contexts")
+_PARENT_PLUGINS = (
+    "rankwise-runner",
+    "rankwise-recorder",
+    "rankwise-children",
+    "rankwise-plain-checks",
+    "_cov",
+    "_cov_contexts",
+)
 
 
 class RankSession:

@@ -13,6 +13,8 @@ from rankwise.session.device_choice import find
 from rankwise.session.drivers.canary import cache, trials
 from rankwise.session.drivers.canary.trials import Trial
 
+_USUAL = Settings()
+
 _results: dict[str, str | None] = {}
 """What `run_trials` has said of each trial that this process has needed."""
 
@@ -51,11 +53,10 @@ def prove(scope: Scope, *, with_budget: bool = False) -> Proof:
 
 def _stand_in_for(device: Device) -> Device:
     """The trials take no real device from the user's run, and must pass whatever the settings take away."""
-    usual = Settings()
     if not device.is_virtual:
-        return find("cpu", usual)
+        return find("cpu", _USUAL)
     profile = VIRTUAL_DEVICES.get(device.name, VIRTUAL)
-    count, memory = usual.virtual_devices, usual.virtual_memory
+    count, memory = _USUAL.virtual_devices, _USUAL.virtual_memory
     return Device(virtual_name(profile), profile.kind, profile.backend, count, memory=memory)
 
 

@@ -81,9 +81,12 @@ class Overseer:
             self._listener.bind(address)
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
+        self._arrivals = select.poll()
+        self._arrivals.register(self._listener, select.POLLIN)
         self._followed: list[_Followed] = []
         self._strangers = Strangers(time.monotonic())
         self._stranded_since: dict[Gathering, float] = {}
+        self._terms: Terms | None = None
         self._worlds: Worlds | None = None
         self.processes = 0
         """How many have been watched."""
@@ -100,7 +103,10 @@ class Overseer:
 
     def begin(self, terms: Terms) -> None:
         """Also to change the terms for the processes that come from now on."""
+        if terms == self._terms:
+            return
         write_terms(self._folder, terms)
+        self._terms = terms
         self._worlds = self._worlds or Worlds(terms.scope, may_lack_ranks=self._events is not None)
         self._worlds.scope = terms.scope
 
@@ -150,7 +156,7 @@ class Overseer:
             followed.close()
 
     def _accept(self) -> None:
-        while True:
+        while self._arrivals.poll(0):
             try:
                 connection, _ = self._listener.accept()
             except BlockingIOError:
