@@ -53,6 +53,7 @@ CONTENDERS_ALONE = {
 }
 CONTENDERS_ON_VIRTUAL = {
     "virtual, --no-sanitize": ([*RANKWISE_ALONE, "virtual", "--no-sanitize"], {"DEVICE": "virtual"}),
+    "the floor": ([*RANKWISE_ALONE, "virtual", "--no-sanitize"], {"DEVICE": "virtual", "EMPTY_KERNEL": "1"}),
     "virtual": ([*RANKWISE_ALONE, "virtual"], {"DEVICE": "virtual"}),
 }
 WARM_UP, TURNS = 3, 20

@@ -30,6 +30,12 @@ def test_the_methods_that_start_work_are_those_that_return_it():
     assert set(starting_methods()) == returning - {"_end_coalescing", "reconfigure"}
 
 
+def test_reductions_that_share_a_hash_are_an_error(monkeypatch):
+    monkeypatch.setattr(dist.ReduceOp, "__hash__", lambda self: 0)
+    with pytest.raises(TorchChangedError, match="hash of ReduceOp"):
+        operators()
+
+
 def test_a_missing_method_is_an_error(monkeypatch):
     monkeypatch.delattr(dist.ProcessGroup, "allreduce")
     with pytest.raises(TorchChangedError, match=r"ProcessGroup\.allreduce"):

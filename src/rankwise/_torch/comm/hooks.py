@@ -122,14 +122,19 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+@functools.cache
+def _below(raw_keys: int) -> Any:
+    """Making a set of keys takes longer than finding it."""
+    return torch._C.DispatchKeySet.from_raw_repr(raw_keys) & _BELOW
+
+
 def _hook_operators() -> None:
     def kernel_for(operator: Operator) -> Callable[..., Any]:
         redispatch = operator.overload._handle.redispatch_boxed
 
         def kernel(keys: Any, *args: Any) -> Any:
-            if _listener is None:
-                return redispatch(keys & _BELOW, *args)
-            return _listener.operator(operator, args, functools.partial(redispatch, keys & _BELOW, *args))
+            run = functools.partial(redispatch, _below(keys.raw_repr()), *args)
+            return run() if _listener is None else _listener.operator(operator, args, run)
 
         return never_compiled(kernel)
 

@@ -22,7 +22,8 @@ _NAMES = {
     "recv_any_source_": "recv",
     "reduce_scatter_tensor_coalesced_": "reduce_scatter_tensor",
 }
-_REDUCTIONS = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTION_KINDS = dist.ReduceOp.RedOpType.__members__
+_REDUCTIONS = {kind.value: name for name, kind in _REDUCTION_KINDS.items()}
 _ARGUMENTS_RELIED_ON = {
     "_allgather_base_": ("async_op",),
     "_reduce_scatter_base_": ("reduce_op",),
@@ -80,7 +81,7 @@ class Operator:
             return options
         # The operator's copy can be read only through TorchScript, which takes several times as long.
         if type(given) in _OPTIONS_THAT_REDUCE:
-            return (*options, given.reduceOp.op.value)
+            return (*options, hash(given.reduceOp))
         # `.op()` would first raise and catch an AttributeError.
         return (*options, args[self.reduction_at]._get_method("op")())
 
@@ -118,6 +119,10 @@ def operators() -> list[Operator]:
         for argument in arguments:
             if argument not in _positions(found[name].overload):
                 raise TorchChangedError(f"argument {argument} in the operator c10d::{name}")
+    # A hash that two reductions shared would let one pass for the other in `options`.
+    for name, kind in _REDUCTION_KINDS.items():
+        if name != "PREMUL_SUM" and hash(dist.ReduceOp(kind)) != kind.value:
+            raise TorchChangedError(f"hash of ReduceOp.{name} that is its number")
     return list(found.values())
 
 
