@@ -196,6 +196,25 @@ def test_the_choice_is_an_h100s_and_the_results_are_laid_out_as_cudas(device):
     assert not ran.findings, ran
 
 
+@pytest.mark.parametrize("length", [100, 140, 200, 260])
+def test_the_results_do_not_depend_on_how_many_heads_are_computed_together(length):
+    """At these lengths the host takes two samples, one sample, a group of heads and one head at a time."""
+
+    def program(world):
+        torch.manual_seed(0)
+        shapes = (6, length, 16), (3, length, 16), (3, length, 8)
+        inputs = [torch.randn(3, *shape) for shape in shapes]
+        options = {"is_causal": True, "enable_gqa": True}
+        with only("CUDNN_ATTENTION"):
+            on_device = [tensor.to(world.device) for tensor in inputs]
+            results = output_and_gradients(scaled_dot_product_attention, on_device, **options)
+        expected = output_and_gradients(scaled_dot_product_attention, inputs, **options)
+        assert_close([result.cpu() for result in results], expected, atol=1e-4, rtol=1e-4)
+
+    ran = run_on_ranks(program, ranks=1, device="virtual")
+    assert not ran.findings, ran
+
+
 @on_both
 def test_dropout_follows_the_devices_generator_and_backward_drops_the_same(device):
     def program(world):
