@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from rankwise.session.drivers.ending import SIGNAL_STATUS, Ending
 from rankwise.session.environment import describe_environment
 from rankwise.session.job import Job
 from rankwise.support.files import reserve
+from rankwise.support.text import as_plain_text
 
 Command = Callable[..., int]
 
@@ -97,8 +98,8 @@ class Request:
             dry=dry,
         )
 
-    def report(self, ending: Ending, **own_fields: object) -> int:
-        """Returns the exit status. `own_fields` are what the command adds to the JSON."""
+    def report(self, ending: Ending, remarks: Iterable[str] = (), /, **own_fields: object) -> int:
+        """Returns the exit status. `remarks` follow the findings, and `own_fields` are added to the JSON."""
         outcome, status = ending.outcome, ending.exit_status
         if ending.reported_on:
             verdict = "failed" if status else "passed"
@@ -109,6 +110,8 @@ class Request:
             return status
         for finding in () if ending.reported_on else outcome.findings:
             self.output.show(finding, on_stderr=True)
+        for remark in remarks:
+            click.echo(f"rankwise: {as_plain_text(remark)}", err=True)
         fields: dict[str, object] = {
             "status": outcome.status,
             "device": outcome.device,

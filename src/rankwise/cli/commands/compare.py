@@ -1,31 +1,26 @@
 """`rankwise compare`."""
 
 import contextlib
-import dataclasses
 import itertools
 import shlex
-import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
 from rankwise.cli.output import Output, json_option, strict_option
+from rankwise.cli.program_options import Request
 from rankwise.compare.recording import RUNS_FOR_A_REFERENCE, RunConditions
 from rankwise.compare.reference import Reference, load_reference, save_reference
-from rankwise.config.settings import load_project
 from rankwise.launch.process.program import Program
-from rankwise.records.ignoring import ignore_rules, under_settings
-from rankwise.records.record_file import write_record
-from rankwise.records.run import Run
-from rankwise.session.device_choice import AUTO, choose, device_names, one_device_name
-from rankwise.session.environment import describe_environment
+from rankwise.session.device_choice import choose, one_device_name
+from rankwise.session.drivers.ending import Ending
 from rankwise.session.job import Job, check_world_size
 from rankwise.support.errors import UsageError
 from rankwise.support.files import reserve
-from rankwise.support.text import as_plain_text, count_of
+from rankwise.support.text import count_of
 
 if TYPE_CHECKING:
     from rankwise.session.drivers.comparing import Compared
@@ -62,7 +57,6 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def command(
     ranks: int,
-    device: str | None,
     reference_ranks: int | None,
     reference_device: str | None,
     reference_args: str | None,
@@ -72,18 +66,12 @@ def command(
     save: Path | None,
     saved: Path | None,
     is_module: bool,
-    timeout: float,
-    ignore: tuple[str, ...],
-    record: Path | None,
-    strict: bool,
-    output: Output,
     script: str,
     arguments: tuple[str, ...],
+    **given: Any,
 ) -> int:
     """Find where a script on several ranks first departs from the same script on one."""
-    settings = load_project(Path.cwd()).settings
-    ignored = ignore_rules([*settings.ignore, *(code for codes in ignore for code in codes.split(","))])
-    click.get_current_context().with_resource(under_settings(settings.packages, ignored))
+    request = Request({"sanitize": None, "track_memory": False, **given})
     program = Program(script, arguments, is_module)
     program.check_exists()
     reference_program = Program(
@@ -100,61 +88,30 @@ def command(
                 "--reference is a finished run, so it goes with no --save or --reference-* option"
             )
         stored = _load(saved, steps, conditions)
-    output.check_writable()
-    if record:
-        reserve(record)
+    request.reserve_files()
     if save and not save.exists():  # An earlier reference stays until there is a new one.
         reserve(save)
-    name = one_device_name(device) if device is not None else device_names(settings.device or AUTO)[0]
-    choice = choose(name, check_world_size(ranks), settings)
-    if choice.reason:
-        click.echo(f"rankwise: using {choice}", err=True)
+    choice = choose(request.device, check_world_size(ranks), request.settings)
+    request.announce(choice)
     reference_name = choice.device.name if reference_device is None else one_device_name(reference_device)
-    reference_choice = choose(reference_name, reference_size, settings)
+    reference_choice = choose(reference_name, reference_size, request.settings)
 
     from rankwise.session.drivers.conclusion import conclude
-    from rankwise.session.rank.script import ScriptTask
     from rankwise.session.supervisor.outcomes import to_outcome
 
-    job = Job(
-        ScriptTask(program),
-        choice.device,
-        ranks,
-        init=False,
-        timeout=timeout,
-        sanitize=settings.sanitize,
-        ignore=ignored,
-        is_script=True,
-        strict=strict or settings.strict,
-        is_device_named=name != AUTO,
-    )
-    reference_job = dataclasses.replace(
-        job, task=ScriptTask(reference_program), device=reference_choice.device, size=reference_size
-    )
-    environment = describe_environment(["rankwise", *sys.argv[1:]])
-    job, result, comparison = _compare(job, stored or reference_job, conditions, save, output)
+    job = request.job(program, choice.device, ranks)
+    reference_job = request.job(reference_program, reference_choice.device, reference_size)
+    job, result, comparison = _compare(job, stored or reference_job, conditions, save, request.output)
     verdict = conclude(job, result)
     outcome = to_outcome(script, job, result, verdict)
-    status = int(outcome.status != "passed")
-    for finding in outcome.findings:
-        output.show(finding, on_stderr=True)
-    for line in comparison.account():
-        click.echo(f"rankwise: {as_plain_text(line)}", err=True)
-    output.show_checked(verdict.checked)
-    output.write_json(
-        outcome.findings,
-        status=outcome.status,
-        device=outcome.device,
-        ranks=outcome.ranks,
-        checked=verdict.checked.as_json(),
+    return request.report(
+        Ending(outcome, int(outcome.status != "passed"), checked=verdict.checked),
+        comparison.account(),
         first=comparison.first,
         steps=comparison.steps,
         agreed=comparison.agreed,
         not_compared=comparison.not_compared,
     )
-    if record:
-        write_record(record, Run(environment=environment, outcomes=[outcome], exit_status=status))
-    return status
 
 
 def _split(arguments: str) -> tuple[str, ...]:
