@@ -252,9 +252,10 @@ ROWS = [
     Row("reuse", "bare", "[all_reduce]", 20, 200, "reuse/torchrun"),
     Row("reuse", "cpu", "[all_reduce]", 20, 200, "reuse/torchrun", reuse=True),
     Row("reuse", "virtual", "[all_reduce]", 20, 200, "reuse/torchrun", reuse=True),
-    Row("16-ranks", "cpu", "[all_reduce]", 0, 1, ranks=16),
-    Row("64-ranks", "floor", "[all_reduce]", 0, 1, ranks=64),
-    Row("64-ranks", "cpu", "[all_reduce]", 0, 1, ranks=64),
+    Row("16-ranks", "floor", "[all_reduce]", 0, 3, ranks=16),
+    Row("16-ranks", "cpu", "[all_reduce]", 0, 3, "16-ranks/floor", ranks=16),
+    Row("64-ranks", "floor", "[all_reduce]", 0, 2, ranks=64),
+    Row("64-ranks", "cpu", "[all_reduce]", 0, 2, "64-ranks/floor", ranks=64),
     Row("suite-of-eight", "torchrun", "EIGHT", 1, 0, suite="eight"),
     Row("suite-of-eight", "cpu", "EIGHT", 1, 0, "suite-of-eight/torchrun", suite="eight"),
 ]
