@@ -80,9 +80,9 @@ def test_reused_ranks_last_until_something_goes_wrong(tmp_path):
     assert pid["after_destroying"] != pid["destroying"]
 
 
-def test_each_test_on_reused_ranks_has_a_new_folder(tmp_path):
+def test_each_test_on_reused_ranks_has_a_new_folder_and_run_id(tmp_path):
     source = """
-        earlier = []
+        earlier, run_ids = [], set()
 
         @pytest.mark.ranks(2, reuse=True)
         @pytest.mark.parametrize("deed", ["nothing", "write", "remove", "write", "nothing"])
@@ -90,6 +90,7 @@ def test_each_test_on_reused_ranks_has_a_new_folder(tmp_path):
             assert not list(world.tmp_path.iterdir())
             assert not any(folder.exists() for folder in earlier)
             earlier.append(world.tmp_path)
+            run_ids.add(os.environ["TORCHELASTIC_RUN_ID"])
             meet()
             if deed == "write":
                 (world.tmp_path / str(world.rank)).touch()
@@ -98,11 +99,28 @@ def test_each_test_on_reused_ranks_has_a_new_folder(tmp_path):
 
         @pytest.mark.ranks(2, reuse=True)
         def test_the_ranks_were_kept():
-            assert len(earlier) == 5
+            assert len(earlier) == len(run_ids) == 5
             meet()
     """
     run = run_suite(tmp_path, source)
     assert list(run.statuses.values()) == ["passed"] * 6
+
+
+def test_a_reused_rank_that_stayed_in_its_folder_finds_none_of_its_files(tmp_path):
+    source = """
+        pytestmark = pytest.mark.ranks(1, reuse=True)
+
+        def test_writing(world):
+            os.chdir(world.tmp_path)
+            for number in range(2000):
+                open(str(number), "w").close()
+            meet()
+
+        def test_after():
+            assert not os.listdir()
+            meet()
+    """
+    assert list(run_suite(tmp_path, source).statuses.values()) == ["passed"] * 2
 
 
 def test_a_deadlock_on_reused_ranks_is_blamed_on_its_own_test(tmp_path):

@@ -8,7 +8,6 @@ import itertools
 import os
 import socket
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,12 @@ from rankwise.support.name_servers import without_name_servers
 _LOOPBACK = "127.0.0.1"
 _ERRORS_ONLY = 2
 
-_c10 = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libc10.so"))
+try:
+    _log_level: ctypes.c_int | None = ctypes.c_int.in_dll(
+        ctypes.CDLL(torch._C.__file__), "FLAGS_caffe2_log_level"
+    )
+except ValueError:  # Optional: a build with gflags has no such symbol, and then asks the name server.
+    _log_level = None
 
 
 def host_store(listener: socket.socket) -> dist.TCPStore:
@@ -71,14 +75,13 @@ def _connecting_to(address: str) -> Iterator[None]:
     It asks about `::ffff:127.0.0.1`, which no hosts file has. A query that is lost costs five seconds, and
     one among many ranks' often is. When the lookup fails, torch warns and goes on.
     """
-    if address != _LOOPBACK:
+    if address != _LOOPBACK or _log_level is None:
         yield
         return
-    log_level = ctypes.c_int.in_dll(_c10, "FLAGS_caffe2_log_level")
-    before = log_level.value
-    log_level.value = max(before, _ERRORS_ONLY)
+    before = _log_level.value
+    _log_level.value = max(before, _ERRORS_ONLY)
     try:
         with without_name_servers():
             yield
     finally:
-        log_level.value = before
+        _log_level.value = before

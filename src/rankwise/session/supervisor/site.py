@@ -18,7 +18,6 @@ from rankwise.session.environment import rank_environment
 from rankwise.session.job import Assignment, Job, Placement
 from rankwise.session.messages import OfChildren, Order
 from rankwise.session.rank.lifecycle import serve
-from rankwise.session.supervisor.job_folders import JobFolders
 from rankwise.session.supervisor.log_files import LogFiles
 from rankwise.session.supervisor.overseer.live import Overseer
 from rankwise.session.terms import Terms
@@ -66,16 +65,18 @@ class LocalSite(Crew):
     ) -> None:
         self._options = options or TorchrunOptions()
         self._log_files = log_files
-        self._folders = JobFolders(templates[0].scratch)
+        self._scratch = templates[0].scratch
+        self._folder: Path | None = None
         self._environment = environment or {}
         self._interface = interface_of(address)
         self._first_rank = ranks[0]
-        self._overseer_folder = Path(tempfile.mkdtemp(dir=templates[0].scratch))
+        self._overseer_folder = Path(tempfile.mkdtemp(dir=self._scratch))
         self._overseer = Overseer(self._overseer_folder)
         super().__init__(templates, ranks, serve, terminal)
 
     def assign(self, job: Job, placement: Placement) -> None:
-        folder = self._folders.next()
+        self._remove_folder()
+        self._folder = folder = Path(tempfile.mkdtemp(dir=self._scratch))
         scope = dataclasses.replace(job.scope, size=placement.local_size, must_see_leaks=False)
         self._overseer.begin(Terms(scope, placement.run_id, placement.port))
         environments = [self._environment_of(rank, job, placement) for rank in placement.ranks]
@@ -88,7 +89,6 @@ class LocalSite(Crew):
         # All at once, since a rank that wakes may take this process's core.
         for rank, frame in frames.items():
             self.send(rank, frame)
-        self._folders.tidy(expects_more=job.reuse)
 
     def tell(self, rank: int, order: Order) -> None:
         self.send(rank, pickle.dumps(order))
@@ -106,7 +106,7 @@ class LocalSite(Crew):
         super().close()
         self._overseer.close()
         shutil.rmtree(self._overseer_folder, ignore_errors=True)
-        self._folders.close()
+        self._remove_folder()
 
     def _environment_of(self, rank: int, job: Job, placement: Placement) -> dict[str, str]:
         environment = {
@@ -129,3 +129,7 @@ class LocalSite(Crew):
         if self._log_files is None or not isinstance(news, Printed):
             return True
         return self._log_files.take(news.rank - self._first_rank, news.stream, news.data)
+
+    def _remove_folder(self) -> None:
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)

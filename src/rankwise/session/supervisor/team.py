@@ -30,10 +30,9 @@ class Team:
         run_id: str | None = None,
         attempt: int = 0,
     ) -> None:
-        """The store has a free port, and each store a new run id, unless one is given."""
+        """The store has a free port, and each job a new run id, unless one is given."""
         self._wanted_port = port
-        self._wanted_run_id = run_id
-        self._run_id = ""
+        self._run_id = run_id
         self._attempt = attempt
         self._sites = sites
         self._address = address
@@ -48,7 +47,7 @@ class Team:
         if not self._port or not job.init:
             self._store = store = host_store(self._listen())
             self._port = store.port
-            self._run_id = self._wanted_run_id or str(uuid.uuid4())
+        run_id = self._run_id or str(uuid.uuid4())
         for machine, (site, share) in enumerate(zip(self._sites, self._shares, strict=True)):
             where = Placement(
                 share.start,
@@ -57,7 +56,7 @@ class Team:
                 len(self._sites),
                 self._address,
                 self._port,
-                self._run_id,
+                run_id,
                 self._attempt,
             )
             site.assign(job, where)

@@ -86,7 +86,6 @@ class Overseer:
         self._followed: list[_Followed] = []
         self._strangers = Strangers(time.monotonic())
         self._stranded_since: dict[Gathering, float] = {}
-        self._terms: Terms | None = None
         self._worlds: Worlds | None = None
         self.processes = 0
         """How many have been watched."""
@@ -103,10 +102,7 @@ class Overseer:
 
     def begin(self, terms: Terms) -> None:
         """Also to change the terms for the processes that come from now on."""
-        if terms == self._terms:
-            return
         write_terms(self._folder, terms)
-        self._terms = terms
         self._worlds = self._worlds or Worlds(terms.scope, may_lack_ranks=self._events is not None)
         self._worlds.scope = terms.scope
 
