@@ -3,6 +3,7 @@
 import re
 import traceback
 
+_COMPILER_ERRORS = "torch._dynamo.exc"
 _CAUSES = (
     re.compile(r"backend=.* raised:\n(.+)"),
     re.compile(r"Dynamo failed to run FX node with fake tensors: (?s:.*?): got (\w+\(.+)"),
@@ -12,7 +13,7 @@ _CAUSES = (
 
 def cause_beneath(error: BaseException) -> str:
     """One line. Empty unless the error is the compiler's, whose own first line seldom says enough."""
-    if type(error).__module__ == "torch._dynamo.exc":
+    if type(error).__module__ == _COMPILER_ERRORS:
         for pattern in _CAUSES:
             if found := pattern.search(str(error)):
                 return found[1]
