@@ -188,6 +188,7 @@ def test_fake():
 """
 
 
+@pytest.mark.slow
 def test_a_budget_guards_a_full_size_model(tmp_path):
     (tmp_path / "test_sizes.py").write_text(TESTS)
     command = [sys.executable, "-m", "pytest", "-v"]

@@ -3,7 +3,7 @@ import pytest
 from tests.harnesses.samples import run_sample
 
 
-@pytest.fixture(scope="module", params=["forked", "imported-anew"])
+@pytest.fixture(scope="module", params=["forked", pytest.param("imported-anew", marks=pytest.mark.slow)])
 def run(request, tmp_path_factory):
     folder, files = tmp_path_factory.mktemp("devices"), {"unit/test_it.py": "torch_devices.py"}
     if request.param == "forked":

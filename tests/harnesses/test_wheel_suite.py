@@ -26,6 +26,7 @@ NCCL = {
 ON_A_CPU_WHEEL = pytest.mark.skipif(bool(torch.version.cuda), reason="virtual-cuda needs torch's CPU wheel")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "backend", "size", "expected"),
     [

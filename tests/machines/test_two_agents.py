@@ -145,6 +145,7 @@ def test_a_fault_across_machines_is_reported_once(run_twice, tmp_path, fault, co
     assert logs(tmp_path).count(f"error[{code}]") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lost", "number"), [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)])
 def test_a_lost_machine_is_named_and_leaves_no_rank(run_twice, tmp_path, lost, number):
     agents, pids = run_twice("wait"), tmp_path / "pids"
@@ -170,6 +171,7 @@ def test_machines_that_are_cut_off_name_each_other(namespaces, run_twice, tmp_pa
     assert not any(map(is_running, pids.read_text().split()))
 
 
+@pytest.mark.slow
 def test_pytest_under_torchrun_gives_one_report(start, tmp_path, endpoint):
     write_suite(tmp_path, SUITE)
     (tmp_path / "pyproject.toml").write_text("[tool.rankwise]\ndevice = 'cpu'")

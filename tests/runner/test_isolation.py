@@ -159,6 +159,7 @@ def test_ranks_draw_the_numbers_that_new_processes_would(tmp_path, seeding, equa
     assert "imports the tests itself" not in run.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("on_import", "device"),
     [

@@ -1,5 +1,7 @@
 """xdist workers and real devices. The stand-in only counts devices: with init=False no rank touches one."""
 
+import pytest
+
 from rankwise.devices.accelerator import Accelerator
 from tests.runner.suite import run_suite
 
@@ -27,6 +29,7 @@ def test_too_large(): pass
 """
 
 
+@pytest.mark.slow
 def test_workers_never_share_a_device(tmp_path):
     (tmp_path / "conftest.py").write_text(STAND_IN)
     run = run_suite(tmp_path, SUITE, "-n2", device="cuda", environment={"CUDA_VISIBLE_DEVICES": "4,6,7"})

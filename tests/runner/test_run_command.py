@@ -29,6 +29,7 @@ threading.Thread(target=lambda: (time.sleep(0.2), print("thread", file=never_clo
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", [["app/main.py"], ["-m", "app.main"]], ids=["script", "module"])
 def test_a_program_sees_what_it_would_under_torchrun(tmp_path, target):
     (tmp_path / "app").mkdir()

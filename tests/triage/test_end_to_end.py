@@ -31,6 +31,7 @@ SUITE = """
 """
 
 
+@pytest.mark.slow
 def test_the_pinning_fault_from_triage_to_a_verified_fix():
     if reason := unavailable_reason():
         pytest.skip(reason)

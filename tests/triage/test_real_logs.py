@@ -98,6 +98,7 @@ def test_a_crash_of_pytest_names_the_test_that_was_running():
     assert (said.status, said.codes, said["counts"]) == (1, ["incomplete-run"], {"passed": 1})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"), [("{}['shard']", "KeyError: 'shard'"), ("ctypes.string_at(0)", "killed by SIGSEGV")]
 )
@@ -126,6 +127,7 @@ def test_torchrun(fault, cause):
     assert (said.status, said.group["ranks"]) == (1, [1])
 
 
+@pytest.mark.slow
 def test_multi_process_test_case():
     write(
         "test_comm.py",

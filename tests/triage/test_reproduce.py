@@ -41,6 +41,7 @@ def test_plain_tests(test, status, words):
     assert (said.status, words in said.words) == (status, True), said.words
 
 
+@pytest.mark.slow
 def test_another_error_with_fewer_ranks_is_not_the_failure():
     write("test_a.py", SUITE)
     said = rankwise("reproduce", "test_a.py::test_last_rank", "--repeat", 1, "--device", "cpu,nothing")

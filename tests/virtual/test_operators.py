@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 
 from tests.virtual.helpers import on_virtual
@@ -16,6 +17,7 @@ ALWAYS = (
 )
 
 
+@pytest.mark.slow
 def test_operators_equal_the_cpu_bit_for_bit():
     def compare():
         from tests.virtual.operator_sweep import operators, sweep
